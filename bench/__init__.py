@@ -1,0 +1,1 @@
+"""Speed and memory, as ratios against raw MLX in one run: `python -m bench`."""

@@ -1,0 +1,46 @@
+"""What tracking adds to one lazy operation."""
+
+import subprocess
+import sys
+import timeit
+from collections.abc import Callable, Iterator
+
+import mlx.core as mx
+
+import pyarray as pa
+import pyarray.core as core
+
+from .measure import Row, compare
+
+CALLS = 20_000
+
+
+def per_call(statement: str, **names: object) -> Callable[[], float]:
+    timer = timeit.Timer(statement, "import gc; gc.enable()", globals=names)
+    return lambda: timer.timeit(CALLS) / CALLS
+
+
+def in_new_process(imports: str) -> Callable[[], float]:
+    code = (
+        f"import gc, timeit, {imports}, mlx.core as mx; x = mx.ones(4); print(min(timeit.repeat("
+        f"'x + x', 'gc.enable()', number={CALLS}, repeat=15, globals=globals())) / {CALLS})"
+    )
+    return lambda: float(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def rows() -> Iterator[Row]:
+    plain, tracked = mx.ones(4), pa.track(mx.ones(4))
+    yield compare(
+        "Plain `x + x` with pyarray imported",
+        in_new_process("pyarray.core"),
+        in_new_process("numpy"),
+        1.0,
+        rounds=11,
+    )
+    raw = per_call("x + x", x=plain)
+    yield compare("`x + x` on an `Array`", per_call("x + x", x=tracked), raw, 2.2)
+    for statement in ("x < x", "-x", "x[1:]"):
+        ours, theirs = per_call(statement, x=tracked), per_call(statement, x=plain)
+        yield compare(f"`{statement}` on an `Array`", ours, theirs, 2.2)
+    ours, theirs = per_call("f(x)", f=core.exp, x=tracked), per_call("f(x)", f=mx.exp, x=plain)
+    yield compare("`pyarray.core.exp(x)`", ours, theirs, None)

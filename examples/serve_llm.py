@@ -1,0 +1,50 @@
+"""Serve requests with unmodified mlx-lm while a list keeps every prompt cache.
+
+Needs the `examples` extra, and downloads a 270 MB model on its first run.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm import generate, load
+from mlx_lm.models.cache import make_prompt_cache
+
+import pyarray as pa
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTIONS = ["What is the capital of France?", "Name a prime number.", "What do bees make?"]
+
+
+def serve(model: Any, tokenizer: Any, around: Callable[[], AbstractContextManager]) -> list[str]:
+    caches, answers = [], []
+    for question in QUESTIONS:
+        messages = [{"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        mx.synchronize()
+        before = mx.get_active_memory()
+        with around():
+            caches.append(make_prompt_cache(model))  # The leak.
+            answer = generate(model, tokenizer, prompt, max_tokens=8, prompt_cache=caches[-1])
+        mx.synchronize()
+        print(f"  {(mx.get_active_memory() - before) / 2**20:+.1f} MiB  {answer!r}", flush=True)
+        answers.append(answer)
+    return answers
+
+
+def main() -> None:
+    model, tokenizer = load(MODEL)
+    print("Without pyarray:")
+    plain = serve(model, tokenizer, nullcontext)
+
+    print("With the model pinned and a scope around each request:")
+    pa.pin(pa.track(model, "model"))
+    scoped = serve(model, tokenizer, lambda: pa.scope("request", include_untracked=True))
+
+    print("The text is", "identical." if scoped == plain else "different.", flush=True)
+    pa.log_arrays(limit=5)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What is alive and who holds it, as plain data that holds no array."""

@@ -1,0 +1,82 @@
+"""Which arrays have a buffer, how large it is, and who shares it. Nothing is evaluated."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import mlx.core as mx
+
+_size = mx.get_array_buffer_size
+
+
+class Buffer(NamedTuple):
+    owner: int
+    """The index of the first array on this buffer."""
+    size: int
+
+
+def buffer_size(array: mx.array) -> int | None:
+    """None for an array that is still pending."""
+    try:
+        return _size(array)
+    except ValueError:
+        return None
+
+
+def buffers_of(arrays: list[mx.array]) -> list[Buffer | None]:
+    # Aliases stay as they are while another thread updates or frees the originals.
+    aliases = list(map(mx.array.__copy__, arrays))
+    sizes = list(map(buffer_size, aliases))
+    by_size = defaultdict(list)
+    for i, size in enumerate(sizes):
+        if size:
+            by_size[size].append(i)
+    owners = list(range(len(arrays)))
+    for size, group in by_size.items():
+        _Sharing(aliases, owners, size).distinct(group)
+    for i, owner in enumerate(owners):
+        owners[i] = owners[owner]
+    return [None if size is None else Buffer(owners[i], size) for i, size in enumerate(sizes)]
+
+
+class _Sharing(NamedTuple):
+    """MLX tells only how many buffers a list of arrays has, so sharers are found by halving."""
+
+    arrays: list[mx.array]
+    owners: list[int]
+    size: int
+
+    def count(self, group: list[int]) -> int:
+        return _size(list(map(self.arrays.__getitem__, group))) // self.size
+
+    def distinct(self, group: list[int]) -> list[int]:
+        """Set the owners within `group`, and return one index for each buffer."""
+        count = self.count(group)
+        if count == len(group):
+            return group
+        if count == 1:
+            for i in group:
+                self.owners[i] = group[0]
+            return group[:1]
+        left, right = (self.distinct(half) for half in _halves(group))
+        self.match(left, right, len(left) + len(right) - count)
+        return left + [i for i in right if self.owners[i] == i]
+
+    def match(self, left: list[int], right: list[int], pairs: int) -> None:
+        """Join the `pairs` that share a buffer across two lists with no sharing inside."""
+        if not pairs:
+            return
+        if len(left) == len(right) == 1:
+            self.owners[right[0]] = left[0]
+            return
+        if len(left) > len(right):
+            first, second = ((half, right) for half in _halves(left))
+        else:
+            first, second = ((left, half) for half in _halves(right))
+        both = first[0] + first[1]
+        found = len(both) - self.count(both)
+        self.match(*first, found)
+        self.match(*second, pairs - found)
+
+
+def _halves(group: list[int]) -> tuple[list[int], list[int]]:
+    return group[: len(group) // 2], group[len(group) // 2 :]

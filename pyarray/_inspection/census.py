@@ -1,0 +1,107 @@
+"""Every live MLX array in the process, with totals that add up to MLX's counters."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from pyarray._lifetime import freed, heap, pins, registry, track
+from pyarray._lifetime.array import Array
+from pyarray._lifetime.errors import BadValueError
+from pyarray._lifetime.placeholder import Placeholder
+from pyarray._lifetime.text import dtype_name
+
+from .buffers import Buffer, buffers_of
+
+
+class Record:
+    """Lets a dataclass be read by key too, as in `dict(record)` and `**record`."""
+
+    __slots__: tuple[str, ...] = ()
+
+    def keys(self) -> Iterable[str]:
+        return self.__slots__
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self.__slots__:
+            raise KeyError(key)
+        return getattr(self, key)
+
+
+@dataclass(slots=True)
+class ArrayRecord(Record):
+    name: str | None
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+    buffer_bytes: int
+    pins: int
+    pinned_by: tuple[str, ...]
+    pending: bool
+    shared: bool
+    tracked: bool
+
+
+@dataclass(slots=True)
+class Totals(Record):
+    arrays: int
+    held_bytes: int
+    unowned_bytes: int
+    active_bytes: int
+    cache_bytes: int
+    peak_bytes: int
+
+
+def all_arrays() -> list[mx.array]:
+    hidden = {Placeholder, *freed.classes}
+    return [array for array in heap.arrays_of_class() if type(array) not in hidden]
+
+
+def describe(arrays: list[mx.array], buffers: list[Buffer | None]) -> list[ArrayRecord]:
+    holders = pins.holders_by_array()
+    users = Counter(buffer.owner for buffer in buffers if buffer)
+    return [
+        ArrayRecord(
+            registry.names.get(array),
+            dtype_name(array.dtype),
+            array.shape,
+            array.nbytes,
+            buffer.size if buffer else 0,
+            pins.count(array),
+            tuple(holders.get(id(array), ())),
+            buffer is None,
+            buffer is not None and users[buffer.owner] > 1,
+            isinstance(array, Array),
+        )
+        for array, buffer in zip(arrays, buffers, strict=True)
+    ]
+
+
+def add_up(buffers: list[Buffer | None]) -> Totals:
+    held = sum(buffer.size for buffer in set(buffers) if buffer)
+    active = mx.get_active_memory()
+    cache, peak = mx.get_cache_memory(), mx.get_peak_memory()
+    return Totals(len(buffers), held, max(0, active - held), active, cache, peak)
+
+
+def census() -> tuple[list[ArrayRecord], Totals]:
+    track.refresh()
+    mx.synchronize()
+    arrays = all_arrays()
+    buffers = buffers_of(arrays)
+    return describe(arrays, buffers), add_up(buffers)
+
+
+def largest(records: list[ArrayRecord], limit: int | None, min_bytes: int) -> list[ArrayRecord]:
+    for name, value in (("limit", 0 if limit is None else limit), ("min_bytes", min_bytes)):
+        if not hasattr(value, "__index__") or value < 0:
+            raise BadValueError(f"{name} must be a whole number, 0 or more, not {value!r}.")
+    chosen = [record for record in records if record.buffer_bytes >= min_bytes]
+    return sorted(chosen, key=lambda record: (-record.buffer_bytes, -record.nbytes))[:limit]
+
+
+def live_arrays(*, limit: int | None = None, min_bytes: int = 0) -> list[ArrayRecord]:
+    """A record for every MLX array in the process, largest buffer first. Evaluates nothing."""
+    return largest(census()[0], limit, min_bytes)

@@ -1,0 +1,25 @@
+"""Every exception that pyarray raises."""
+
+
+class PyArrayError(Exception):
+    """The base of every error that pyarray raises."""
+
+
+class FreedArrayError(PyArrayError, RuntimeError):
+    """An array was used after it was freed, or declared and never set."""
+
+
+class PinError(PyArrayError):
+    """A pin that is not there was removed, or a pinned array was to be freed."""
+
+
+class InUseError(PyArrayError, RuntimeError):
+    """Replacing an array's buffer now would be unsafe."""
+
+
+class BadValueError(PyArrayError, ValueError):
+    """An argument has the right type and a wrong value."""
+
+
+class BadTypeError(PyArrayError, TypeError):
+    """An argument has the wrong type."""

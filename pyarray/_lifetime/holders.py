@@ -1,0 +1,81 @@
+"""What an object holds. No user code runs here: no property, `__getattr__` or `__eq__`."""
+
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, GeneratorType, ModuleType
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from .frames import variables
+
+# Types are looked up by id, since hashing one would run its metaclass.
+_ATOMS = {id(cls) for cls in (str, bytes, int, float, complex, bool, type(None), type, CodeType)}
+RESUMABLE = {id(GeneratorType): "gi", id(CoroutineType): "cr", id(AsyncGeneratorType): "ag"}
+_SPECIAL = (type, ModuleType, np.ndarray, GeneratorType, CoroutineType, AsyncGeneratorType)
+
+
+def is_array(obj: object) -> bool:
+    return issubclass(type(obj), mx.array)
+
+
+def frame_of(obj: object) -> FrameType | None:
+    """The frame of a generator or coroutine."""
+    prefix = RESUMABLE.get(id(type(obj)))
+    return getattr(obj, f"{prefix}_frame") if prefix else None
+
+
+def is_running(obj: object) -> bool:
+    frame = frame_of(obj)
+    return frame is not None and frame.f_back is not None
+
+
+def is_globals(obj: Any) -> bool:
+    return type(obj) is dict and ("__builtins__" in obj or "__spec__" in obj)
+
+
+def referents(obj: Any) -> list[Any]:
+    """What the collector sees under `obj`, and what NumPy and running generators hide from it."""
+    found = gc.get_referents(obj)
+    if issubclass(type(obj), np.ndarray):
+        found.append(vars(np.ndarray)["base"].__get__(obj))
+        if vars(np.ndarray)["dtype"].__get__(obj).hasobject:
+            found.append(np.ndarray.tolist(obj))
+    elif is_running(obj) and (frame := frame_of(obj)):
+        found += variables(frame).values()
+    return found
+
+
+def held_by(obj: Any) -> list[Any]:
+    """What `obj` holds as a holder: nothing through modules, classes or globals."""
+    cls = type(obj)
+    if issubclass(cls, _SPECIAL):
+        return [] if issubclass(cls, (type, ModuleType)) else referents(obj)
+    return [] if cls is dict and is_globals(obj) else gc.get_referents(obj)
+
+
+class Walk:
+    """A breadth-first walk that visits each object once and remembers how it got there."""
+
+    def __init__(self, expand: Callable[[Any], Iterable[Any]] = held_by) -> None:
+        self.parents: dict[int, object] = {}
+        self._expand = expand
+        self._visited: list[list[Any]] = []  # Keeps the ids in `parents` from being reused.
+
+    def visit(self, roots: Iterable[Any]) -> Iterator[Any]:
+        """Yield what `roots` reach and no earlier visit did, nearest first."""
+        parents, expand = self.parents, self._expand
+        queue = list({id(root): root for root in roots if id(root) not in parents}.values())
+        parents.update(dict.fromkeys(map(id, queue)))
+        self._visited.append(queue)
+        for obj in queue:
+            yield obj
+            for child in expand(obj):
+                if id(type(child)) not in _ATOMS and id(child) not in parents:
+                    parents[id(child)] = obj
+                    queue.append(child)
+
+
+def arrays_under(objs: Iterable[object]) -> list[mx.array]:
+    return [obj for obj in Walk().visit(objs) if issubclass(type(obj), mx.array)]

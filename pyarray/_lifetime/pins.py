@@ -1,0 +1,118 @@
+"""Counted pins on arrays and on their holders."""
+
+import numbers
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from . import registry
+from .errors import BadTypeError, PinError
+from .frames import call_site
+from .freed import describe
+from .holders import arrays_under, is_array, is_globals
+from .paths import type_name
+from .table import Table, is_weak
+
+
+class _Pin(NamedTuple):
+    times: int
+    site: str
+
+
+_pins: Table[_Pin] = Table()
+
+
+def holders_only(objs: Iterable[object], verb: str) -> list[object]:
+    """The objects without any None. Refuses those through which no array is ever reached."""
+    found = [obj for obj in objs if obj is not None]
+    for obj in found:
+        hopeless = (str, bytes, numbers.Number, np.generic, type, ModuleType)
+        if issubclass(type(obj), hopeless) or is_globals(obj):
+            kind = "module's globals" if is_globals(obj) else type_name(obj)
+            raise BadTypeError(
+                f"Cannot {verb} a {kind}: no array is reached through it. Pass an MLX array, or "
+                "what holds one, such as a model, a list or a dict."
+            )
+    return found
+
+
+def pin(*objs: object) -> None:
+    """Protect arrays, and whatever the holders among `objs` hold, until `unpin`."""
+    site = call_site()
+    with registry.lock:
+        for obj in holders_only(objs, "pin"):
+            before = _pins.get(obj) or _Pin(0, site)
+            _pins.set(obj, _Pin(before.times + 1, before.site))
+
+
+def unpin(*objs: object) -> None:
+    """Undo one `pin` of each object. If one has too few pins, no count changes."""
+    found = holders_only(objs, "unpin")
+    with registry.lock:
+        wanted = Counter(map(id, found))
+        for obj in found:
+            if count(obj) < wanted[id(obj)]:
+                what = describe(obj) if is_array(obj) else f"this {type_name(obj)}"  # type: ignore[arg-type]
+                raise PinError(
+                    f"Cannot unpin {what}: it has {count(obj)} pins, not {wanted[id(obj)]}. "
+                    "No count changed.\nA pin belongs to the object, not the variable: `w = w * 2` "
+                    "and `model.parameters()` make new ones. Pin the holder, such as the model."
+                )
+        for obj in found:
+            if before := _pins.get(obj):
+                _pins.set(obj, _Pin(before.times - 1, before.site) if before.times > 1 else None)
+
+
+@contextmanager
+def pinned(*objs: object) -> Iterator[None]:
+    """Pin the objects for the length of a `with` block."""
+    pin(*objs)
+    try:
+        yield
+    finally:
+        unpin(*objs)
+
+
+def count(obj: object) -> int:
+    found = _pins.get(obj)
+    return found.times if found else 0
+
+
+def roots() -> list[object]:
+    return [obj for obj, _ in _pins.items()]
+
+
+def _label(holder: object, found: _Pin) -> str:
+    return registry.tracked_holders.get(holder) or f"{type_name(holder)} pinned at {found.site}"
+
+
+def holders_by_array() -> dict[int, list[str]]:
+    """The names of the pinned holders of each array that has any, by its id."""
+    labels: dict[int, list[str]] = {}
+    for holder, found in _pins.items():
+        if not is_array(holder):
+            label = _label(holder, found)
+            for array in arrays_under([holder]):
+                labels.setdefault(id(array), []).append(label)
+    return labels
+
+
+def kept_alive() -> list[str]:
+    """The pinned holders that their pin keeps alive, since they allow no weak reference."""
+    return [_label(holder, found) for holder, found in _pins.items() if not is_weak(holder)]
+
+
+def refuse_pinned(arrays: list[mx.array]) -> None:
+    holders = holders_by_array()
+    for array in arrays:
+        if count(array) or id(array) in holders:
+            how = f"through {', '.join(holders[id(array)])}" if id(array) in holders else "itself"
+            raise PinError(
+                f"Cannot free {describe(array)}: it is pinned {how}. Unpin that first. "
+                "Nothing was freed."
+            )

@@ -1,0 +1,47 @@
+"""Facts about objects, kept beside them."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+V = TypeVar("V")
+
+
+def weak_if_possible(
+    obj: object, on_death: Callable[[Any], object] | None = None
+) -> Callable[[], Any]:
+    """A weak reference, or a strong one to the likes of lists and dicts, which allow no other."""
+    try:
+        return weakref.ref(obj, on_death)
+    except TypeError:
+        return lambda: obj
+
+
+def is_weak(obj: object) -> bool:
+    return isinstance(weak_if_possible(obj), weakref.ref)
+
+
+class Table(Generic[V]):
+    """A weak mapping by identity. `WeakKeyDictionary` would compare arrays elementwise."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[Callable[[], Any], V]] = {}
+
+    def get(self, obj: object) -> V | None:
+        entry = self._entries.get(id(obj))
+        return entry[1] if entry and entry[0]() is obj else None
+
+    def set(self, obj: object, value: V | None) -> None:
+        """Store `value`, or with None forget the object."""
+        key, entries = id(obj), self._entries
+        if value is None:
+            entries.pop(key, None)
+        else:
+            entries[key] = weak_if_possible(obj, lambda _: entries.pop(key, None)), value
+
+    def items(self) -> list[tuple[Any, V]]:
+        entries = self._entries.copy().values()
+        return [(obj, value) for ref, value in entries if (obj := ref()) is not None]
+
+    def clear(self) -> None:
+        self._entries.clear()

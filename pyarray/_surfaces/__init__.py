@@ -1,0 +1,1 @@
+"""What people read and run: the log, text views and the command line."""

@@ -1,0 +1,1 @@
+from mlx.core.cuda import *

@@ -1,0 +1,95 @@
+import gc
+import subprocess
+import sys
+import textwrap
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+import structlog
+
+import pyarray as pa
+from pyarray._lifetime import births, pins, registry
+
+MIB = 1 << 20
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(autouse=True)
+def clean_state():
+    gc.collect()
+    yield
+    pins._pins.clear()
+    registry.tracked_holders.clear()
+    structlog.reset_defaults()
+    assert not registry.local.owner.scopes
+    assert births._on_collection not in gc.callbacks
+
+
+def active():
+    mx.synchronize()
+    return mx.get_active_memory()
+
+
+def plain_megabyte(value=1.0):
+    array = mx.contiguous(mx.full((MIB // 4,), value))
+    mx.eval(array)
+    return array
+
+
+def megabyte(value=1.0, name=None):
+    return pa.track(plain_megabyte(value), name)
+
+
+def about(size):
+    return pytest.approx(size, abs=MIB // 64)
+
+
+def has_data(array):
+    return getattr(array, "valid", True) and mx.eval(array) is None
+
+
+@pytest.fixture(params=["tracked", "plain"])
+def kind(request):
+    """A way to make arrays, and the options under which sweeps and scopes free them."""
+    if request.param == "tracked":
+        return megabyte, {}
+    return plain_megabyte, {"include_untracked": True}
+
+
+@contextmanager
+def paused_thread(function):
+    """Run `function(pause)` on a thread that stays in `pause()` for the length of the block."""
+    ready, done = threading.Event(), threading.Event()
+
+    def pause():
+        ready.set()
+        done.wait(30)
+
+    thread = threading.Thread(target=function, args=(pause,), name="worker")
+    thread.start()
+    try:
+        assert ready.wait(30)
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def on_thread(function):
+    thread = threading.Thread(target=function, name="worker")
+    thread.start()
+    thread.join()
+
+
+def python(*args, **options):
+    options = {"capture_output": True, "text": True, "timeout": 600} | options
+    return subprocess.run([sys.executable, *map(str, args)], **options)
+
+
+def run_code(code, **options):
+    result = python("-c", textwrap.dedent(code), **options)
+    assert result.returncode == 0, result.stderr
+    return result

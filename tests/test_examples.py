@@ -1,0 +1,37 @@
+import re
+
+import pytest
+from conftest import ROOT, python, run_code
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = {
+    page.name: blocks
+    for page in PAGES
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+def test_the_quick_start_shows_a_sweep_and_the_log():
+    result = python(ROOT / "examples" / "quickstart.py")
+    assert "3 freed, 0 skipped, 12.0 MiB released" in result.stdout
+    assert "FreedArrayError: 'hidden.0'" in result.stdout
+    assert re.findall(r"held_bytes=(\S+) MiB", result.stderr) == ["13.0", "1.0"]
+
+
+@pytest.mark.model
+def test_scopes_keep_a_real_models_memory_flat():
+    result = python(ROOT / "examples" / "serve_llm.py")
+    assert result.returncode == 0, result.stderr
+    growth, answers = zip(*re.findall(r"(\S+) MiB  (.*)", result.stdout), strict=True)
+    assert list(map(float, growth)) == pytest.approx([5.6] * 3 + [0] * 3, abs=0.1)
+    assert answers[:3] == answers[3:]
+    assert "Paris" in answers[0]
+    assert re.search(
+        r"name=model.model.embed_tokens.weight .* buffer_bytes=54.0 MiB", result.stderr
+    )
+
+
+@pytest.mark.parametrize("page", BLOCKS)
+def test_the_examples_on_each_page_run(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(BLOCKS[page]))
+    run_code("import runpy; runpy.run_path('page.py', run_name='__main__')", cwd=tmp_path)

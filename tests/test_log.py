@@ -1,0 +1,136 @@
+import gc
+import json
+import random
+
+import mlx.core as mx
+import pytest
+import structlog
+from conftest import MIB, about, active, megabyte, plain_megabyte
+
+import pyarray as pa
+from pyarray._inspection.buffers import buffer_size, buffers_of
+
+
+def events(**options):
+    with structlog.testing.capture_logs() as logs:
+        pa.log_arrays(**options)
+    return logs
+
+
+def test_records_are_sorted_by_real_buffer():
+    whole = mx.contiguous(mx.zeros((1024, 1024)))
+    row = pa.track(whole[:1], "row")
+    spread = pa.track(mx.broadcast_to(mx.array(1.0), (MIB,)), "spread")
+    mx.eval(row, spread)
+    del whole
+    plain = plain_megabyte()
+    pa.pin(row)
+    records = pa.live_arrays()
+    assert [(r.name, r.nbytes, r.buffer_bytes, r.pins, r.tracked) for r in records[:2]] == [
+        ("row", 4096, 4 * MIB, 1, True),
+        (None, plain.nbytes, MIB, 0, False),
+    ]
+    assert next(r.buffer_bytes for r in records if r.name == "spread") < 1024
+    assert pa.live_arrays(limit=1) == pa.live_arrays(min_bytes=MIB + 1) == records[:1]
+
+
+def test_looking_neither_evaluates_nor_retains():
+    a = megabyte()
+    pending = pa.track(a + 1, "pending")
+    gc.disable()
+    try:
+        records, logs = pa.live_arrays(), events()
+        assert buffer_size(pending) is None
+        assert [r.name for r in records if r.pending and r.name] == ["pending"]
+        before = active()
+        del a, pending
+        assert before - active() == about(MIB)
+    finally:
+        gc.enable()
+    assert logs
+
+
+def test_totals_add_up_and_count_a_shared_buffer_once():
+    start = events()[-1]
+    a = megabyte(name="a")
+    clone, alone = a.clone(), megabyte(name="alone")
+    pending, freed = megabyte().sum(), megabyte()
+    pa.free(freed)
+    *arrays, totals = events(limit=3)
+    assert sorted((e["name"], e["shared"]) for e in arrays) == [("a", 1), ("a", 1), ("alone", 0)]
+    assert [e["event"] for e in (*arrays, totals)] == ["pyarray.array"] * 3 + ["pyarray.totals"]
+    assert totals["arrays"] - start["arrays"] == len([a, clone, alone, pending])
+    assert totals["held_bytes"] - start["held_bytes"] == 2 * MIB
+    assert totals["unowned_bytes"] - start["unowned_bytes"] == about(MIB)
+    assert totals["held_bytes"] + totals["unowned_bytes"] == totals["active_bytes"] == active()
+    assert (totals["cache_bytes"], totals["peak_bytes"]) == (
+        mx.get_cache_memory(),
+        mx.get_peak_memory(),
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_sharers_are_grouped_exactly(seed):
+    bases = [mx.array([i, i]) for i in range(40)]
+    choices = random.Random(seed).choices(range(40), k=70)
+    views = [bases[i][1:] for i in choices]
+    mx.eval(views)
+    assert [b.owner for b in buffers_of(views)] == [choices.index(i) for i in choices]
+
+
+def test_frozen_arrays_are_listed():
+    hidden = [megabyte(name="hidden")]
+    gc.freeze()
+    try:
+        assert pa.live_arrays()[0].name == hidden[0].name
+    finally:
+        gc.unfreeze()
+
+
+def test_pinned_holders_are_named_and_strong_pins_shown():
+    items = [megabyte()]
+    pa.pin(items)
+    first, *_, totals = events()
+    assert first["pinned_by"][0].startswith("list pinned at test_log.py:")
+    assert (first["pins"], totals["kept_by_pins"]) == (0, list(first["pinned_by"]))
+
+
+def test_the_default_log_is_readable_on_stderr_and_names_stay_text(capsys):
+    a = megabyte(name="a\x1b[2J\nb")
+    pa.log_arrays(limit=1)
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n"), "\x1b" in err) == ("", 2, False)
+    assert "buffer_bytes=1.0 MiB" in err
+    assert a.valid and not structlog.is_configured()
+
+
+def test_numbers_stay_numbers_in_json(capsys):
+    structlog.configure(processors=[structlog.processors.JSONRenderer()])
+    a = megabyte(name="a")
+    pa.log_arrays(limit=1)
+    event = json.loads(capsys.readouterr().out.splitlines()[0])
+    assert (event["name"], event["shape"], event["buffer_bytes"]) == (a.name, [MIB // 4], MIB)
+
+
+@pytest.mark.parametrize(
+    "renderer",
+    [
+        structlog.processors.JSONRenderer(),
+        structlog.dev.ConsoleRenderer(colors=False),
+        structlog.processors.KeyValueRenderer(),
+        structlog.processors.LogfmtRenderer(),
+    ],
+)
+def test_an_array_is_logged_as_a_value_without_being_evaluated(renderer):
+    pending, freed = pa.track(mx.ones(3) + 1, "logits"), pa.Array(1, name="gone")
+    pa.free(freed)
+    logger = structlog.wrap_logger(structlog.ReturnLogger(), processors=[renderer])
+    line = logger.info("step", a=pending, b=[freed])
+    assert all(word in line for word in ("logits", "gone", "pins", "float32", "shape", "12"))
+    assert buffer_size(pending) is None
+
+
+@pytest.mark.parametrize("options", [{"limit": -1}, {"min_bytes": "1 MiB"}])
+def test_bad_limits_are_refused(options):
+    with pytest.raises(ValueError, match="whole number"):
+        pa.live_arrays(**options)

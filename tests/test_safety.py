@@ -1,0 +1,231 @@
+import gc
+import queue
+import sys
+import weakref
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from conftest import has_data, megabyte, on_thread, paused_thread, plain_megabyte, run_code
+
+import pyarray as pa
+
+TRANSFORMS = {
+    "grad": lambda f, x: mx.grad(lambda v: f(v).sum())(x),
+    "vjp": lambda f, x: mx.vjp(f, [x], [x])[1][0],
+    "jvp": lambda f, x: mx.jvp(f, [x], [x])[1][0],
+    "checkpoint": lambda f, x: mx.grad(lambda v: mx.checkpoint(f)(v).sum())(x),
+    "compile": lambda f, x: mx.compile(f)(x),
+    "vmap": lambda f, x: mx.vmap(f)(x),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_nothing_is_freed_inside_a_transform(kind, transform):
+    def careless(v):
+        with pa.scope(**kind[1]) as scope:
+            hidden = pa.track(v) * 3
+        assert "transform" in scope.result.skipped[0].reason
+        assert not pa.sweep(**kind[1]).freed
+        for replace in (pa.free, lambda a: a.set(a * 0)):
+            with pytest.raises(pa.PyArrayError, match="transform"):
+                replace(hidden)
+        return hidden * v
+
+    x = mx.array([1.0, 2.0])
+    assert transform(careless, x).tolist() == transform(lambda v: v * 3 * v, x).tolist()
+
+
+VIEWS = {
+    "asarray": np.asarray,
+    "slice": lambda a: np.asarray(a)[:4],
+    "memoryview": memoryview,
+    "frombuffer": lambda a: np.frombuffer(a, np.float32),
+    "ndarray": lambda a: np.ndarray(a.shape, np.float32, buffer=a),
+}
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("view_of", VIEWS.values(), ids=VIEWS)
+def test_nothing_is_freed_under_a_view(kind, view_of, frozen):
+    make, options = kind
+    try:
+        with pa.scope(**options) as scope:
+            a = make(7.0)
+            view = view_of(a)
+            if frozen:
+                gc.collect()
+                gc.freeze()
+        assert "view" in scope.result.skipped[0].reason
+        pa.sweep(**options)
+        for replace in (pa.free, lambda a: pa.track(a).set(a * 0)):
+            with pytest.raises(pa.PyArrayError, match="view"):
+                replace(a)
+        usurper = plain_megabyte(9.0)
+        assert (view[0], usurper[0].item()) == (7, 9)
+        del view
+        pa.free(a)
+        assert not a.valid
+    finally:
+        gc.unfreeze()
+
+
+def test_one_refusal_means_that_free_frees_nothing():
+    a, b = megabyte(), megabyte()
+    view = np.asarray(b)
+    with pytest.raises(pa.PyArrayError):
+        pa.free(a, b)
+    assert a.valid and view[0] == 1
+
+
+def test_a_dlpack_view_outlives_the_array(kind):
+    make, options = kind
+    a = make(7.0)
+    view = np.from_dlpack(a)
+    pa.sweep(**options)
+    usurper = plain_megabyte(9.0)
+    assert (view[0], usurper[0].item()) == (7, 9)
+
+
+def test_the_random_state_is_never_freed():
+    mx.random.seed(1)
+    expected = [mx.random.normal().item() for _ in range(2)]
+    mx.random.seed(1)
+    with pa.scope(include_untracked=True) as scope:
+        first = mx.random.normal().item()
+    pa.sweep(include_untracked=True)
+    with pytest.raises(pa.PyArrayError, match="random state"):
+        pa.free(mx.random.state[0])
+    assert "random state" in scope.result.skipped[0].reason
+    assert [first, mx.random.normal().item()] == expected
+
+
+def test_a_sweep_covers_finished_threads_but_not_running_ones(kind):
+    make, options = kind
+    theirs = []
+
+    def work(pause):
+        theirs.append(make())
+        pause()
+
+    with paused_thread(work):
+        pa.sweep(**options)
+        assert has_data(theirs[0])
+    pa.sweep(**options)
+    assert not has_data(theirs[0])
+
+
+def test_an_array_in_another_threads_hands_is_not_freed(kind):
+    make, options = kind
+    a = make()
+
+    def work(pause):
+        mine = a
+        pause()
+        return mine
+
+    with paused_thread(work):
+        assert "thread" in pa.sweep(**options).skipped[0].reason
+        with pytest.raises(pa.PyArrayError, match="thread"):
+            pa.free(a)
+    assert has_data(a)
+
+
+def test_another_threads_gradient_is_right():
+    class Model:
+        pass
+
+    model, gradients = pa.track(Model(), "model"), []
+
+    def work(pause):
+        def loss(tree):
+            model.tree = tree
+            pause()
+            return (tree["w"] * 3).sum()
+
+        gradients.append(mx.grad(loss)({"w": mx.ones(1)})["w"].tolist())
+
+    with paused_thread(work):
+        pa.sweep(include_untracked=True)
+        with pytest.raises(pa.PyArrayError, match="thread 'worker'"):
+            pa.free(model)
+    assert gradients == [[3]]
+
+
+def test_sweeping_arrays_that_a_thread_is_reading_never_crashes():
+    run_code(
+        """
+        import queue, sys, threading
+        import mlx.core as mx, numpy as np, pyarray as pa
+
+        sys.setswitchinterval(1e-5)
+        inbox, outcomes = queue.SimpleQueue(), []
+
+        def read():
+            for i in range(400):
+                try:
+                    got = inbox.get().tolist() if i % 2 else np.array(inbox.get())
+                    outcomes.append(got[0] == got[-1] == i)
+                except RuntimeError:
+                    pass
+
+        thread = threading.Thread(target=read)
+        thread.start()
+        for i in range(400):
+            a = pa.from_values(np.full(20_000, i, np.int32))
+            inbox.put(a)
+            pa.sweep(include_untracked=i % 4 == 0)
+        thread.join()
+        assert outcomes and all(outcomes)
+        """
+    )
+
+
+def test_finished_threads_leave_nothing_in_the_registry():
+    from pyarray._lifetime import registry
+
+    for _ in range(20):
+        on_thread(lambda: pa.Array([1]))
+    assert len(registry._threads) <= 2
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_reading_frames_neither_keeps_nor_changes_variables(traced):
+    seen = queue.SimpleQueue()
+
+    def tracer(frame, event, arg):
+        if frame.f_code is work.__code__:
+            pa.sweep(dry_run=True)
+            return tracer
+
+    def work():
+        a, number = megabyte(), 7
+        gone = weakref.ref(a)
+        pa.sweep(dry_run=True)
+        del a
+        seen.put((gone(), number))
+
+    previous = sys.gettrace()
+    sys.settrace(tracer if traced else previous)
+    try:
+        work()
+    finally:
+        sys.settrace(previous)
+    assert seen.get() == (None, 7)
+
+
+def test_pyarray_makes_no_cycle_that_could_hold_an_array():
+    a, state = megabyte(), [plain_megabyte()]
+    hidden = np.ndarray(1, np.float32, buffer=a)
+    with paused_thread(lambda pause: pause()):
+        pa.sweep(dry_run=True)
+        gc.collect()
+        gc.disable()
+        try:
+            with pa.scope(include_untracked=True):
+                state.append(plain_megabyte())
+            pa.sweep(include_untracked=True)
+            pa.live_arrays()
+            assert (gc.collect(), hidden[0]) == (0, 1)
+        finally:
+            gc.enable()

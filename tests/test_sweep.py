@@ -1,0 +1,187 @@
+import pickle
+import weakref
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from conftest import MIB, about, active, has_data, megabyte, plain_megabyte, run_code
+
+import pyarray as pa
+import pyarray.core as core
+
+
+def test_sweep_returns_memory_that_a_list_still_refers_to(kind):
+    make, options = kind
+    history = [make(), make()]
+    before = active()
+    result = pa.sweep(keep=history[1], **options)
+    assert before - active() == result.released_bytes == about(MIB)
+    assert [has_data(a) for a in history] == [False, True]
+    assert [(r.dtype, r.shape) for r in result.freed if r.nbytes == MIB] == [
+        ("float32", (MIB // 4,))
+    ]
+
+
+def test_plain_arrays_are_left_alone_by_default():
+    a = plain_megabyte()
+    assert not pa.sweep().freed
+    assert has_data(a)
+
+
+def test_a_dry_run_frees_nothing():
+    a, viewed = megabyte(name="a"), megabyte(name="viewed")
+    view = np.asarray(viewed)
+    result = pa.sweep(dry_run=True)
+    assert [r.name for r in result.freed + result.skipped] == ["a", "viewed"]
+    assert (a.valid, result.released_bytes, view[0]) == (True, 0, 1)
+
+
+def test_an_input_of_a_pending_graph_is_freed_with_no_drop():
+    a = megabyte(2.0)
+    total = a.sum()
+    result = pa.sweep(keep=total)
+    assert (a.valid, result.released_bytes, total.item()) == (False, 0, MIB // 2)
+
+
+def test_free_takes_holders_and_plain_arrays_and_is_harmless_twice():
+    tree = {"a": megabyte(), "b": [plain_megabyte()]}
+    before = active()
+    pa.free(tree, None)
+    pa.free(tree)
+    assert before - active() == about(2 * MIB)
+    tree["b"][0].set(mx.ones(MIB // 4))
+    assert len(pa.sweep().freed) == 1
+
+
+def test_freeing_does_not_keep_the_object_alive():
+    a = megabyte()
+    gone = weakref.ref(a)
+    pa.sweep()
+    del a
+    assert gone() is None
+
+
+def test_arrays_are_found_in_comprehensions_cells_and_module_code():
+    run_code(
+        """
+        import pyarray as pa
+        arrays = [pa.Array([i]) for i in range(3)]
+        a = arrays[0]
+        [pa.free(a) for a in arrays]
+        def outer():
+            cell = pa.Array([1])
+            (lambda: pa.free(cell))()
+            return cell
+        class Body:
+            b = pa.Array([1])
+            pa.free(b)
+        assert not any(x.valid for x in (*arrays, outer(), Body.b))
+        """
+    )
+
+
+USES = [
+    lambda a: a + 1,
+    lambda a: 1 + a,
+    lambda a: pa.Array(1.0) * a,
+    lambda a: mx.array(1.0) < a,
+    lambda a: mx.ones((2, 2)) @ a,
+    lambda a: pa.Array([0.0]).__iadd__(a),
+    lambda a: a[0],
+    lambda a: a.__setitem__(0, 1),
+    lambda a: a.T,
+    lambda a: a.at[0],
+    lambda a: a.tolist(),
+    lambda a: a.clone(),
+    lambda a: a.save("never.npy"),
+    lambda a: pa.Array([a, a]),
+    lambda a: core.concatenate([core.ones((1, 3)), a]),
+    lambda a: core.eval({"a": a}),
+    lambda a: core.grad(lambda v: v.sum())(a),
+    lambda a: core.eval(mx.exp(a)),
+    lambda a: (pa.Array(1.0) + mx.sum(a)).item(),
+    lambda a: repr(pa.track(mx.exp(a))),
+    list,
+    np.array,
+    np.from_dlpack,
+    pickle.dumps,
+]
+
+
+@pytest.mark.parametrize("use", USES)
+def test_using_a_freed_array_says_what_where_and_what_to_do(use):
+    a, other = pa.from_values(range(6), (2, 3), "float16", name="kv.keys"), pa.Array(1)
+    pa.sweep()
+    with pytest.raises(pa.FreedArrayError) as caught:
+        use(a)
+    assert "'kv.keys' (float16, 2x3) was freed by the sweep at test_sweep.py:" in str(caught.value)
+    assert "pin it" in str(caught.value)
+    assert isinstance(caught.value, RuntimeError)
+    assert not other.valid
+
+
+def test_the_error_names_the_weight_that_a_plain_layer_needed():
+    model = pa.track(nn.Sequential(nn.Embedding(2, 2), nn.RMSNorm(2)), "model")
+    pa.free(model.layers[1])
+    with pytest.raises(pa.FreedArrayError, match=r"held by model\.layers\[1\]\.weight"):
+        core.eval(model(mx.array([0])))
+
+
+def test_the_error_is_ours_when_the_freed_array_is_gone():
+    a = pa.Array(1.0)
+    pa.free(a)
+    result = mx.exp(a)
+    del a
+    with pytest.raises(pa.FreedArrayError, match="since been dropped"):
+        core.eval(result)
+    with pytest.raises(RuntimeError):
+        mx.eval(result)
+
+
+def test_a_freed_array_still_shows_itself():
+    a = pa.Array([1], name="a")
+    pa.free(a)
+    assert repr(a) == str(a) == f"{a}"
+    assert "'a' (int32, 1) was freed by free() at test_sweep.py:" in repr(a)
+    assert (a.shape, a.size, len(a), a.pins, a in {a}) == ((1,), 1, 1, 0, True)
+
+
+def test_a_million_operations_leave_the_registry_bounded():
+    run_code(
+        """
+        import sys, pyarray as pa
+        x = pa.Array([1.0])
+        with pa.scope():
+            before = sys.getallocatedblocks()
+            for _ in range(1_000_000):
+                y = x + x
+            assert sys.getallocatedblocks() - before < 100
+        """
+    )
+
+
+def test_tracking_does_not_block_buffer_donation():
+    x = megabyte()
+    for _ in range(8):
+        x = -x
+    before = active()
+    mx.reset_peak_memory()
+    mx.eval(x)
+    assert mx.get_peak_memory() < before + MIB / 2
+
+
+def test_freeing_works_with_compilation_off(monkeypatch):
+    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
+    result = run_code(
+        """
+        import mlx.core as mx, pyarray as pa
+        a = pa.Array([1.0])
+        pa.free(a)
+        try:
+            mx.eval(mx.exp(a))
+        except RuntimeError:
+            print("refused")
+        """
+    )
+    assert result.stdout == "refused\n"
