@@ -229,3 +229,19 @@ def test_pyarray_makes_no_cycle_that_could_hold_an_array():
             assert (gc.collect(), hidden[0]) == (0, 1)
         finally:
             gc.enable()
+
+
+def test_passing_an_array_down_neither_hides_a_view_nor_blocks_freeing():
+    def inner(array):
+        pa.free(array)
+
+    def outer(array):
+        inner(array)
+
+    a = megabyte()
+    view = np.ndarray(1, np.float32, buffer=a)
+    with pytest.raises(pa.PyArrayError, match="view"):
+        inner(a)
+    del view
+    outer(a)
+    assert not a.valid

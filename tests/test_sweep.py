@@ -156,7 +156,7 @@ def test_a_million_operations_leave_the_registry_bounded():
             before = sys.getallocatedblocks()
             for _ in range(1_000_000):
                 y = x + x
-            assert sys.getallocatedblocks() - before < 100
+            assert sys.getallocatedblocks() - before < 1000
         """
     )
 

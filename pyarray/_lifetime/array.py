@@ -74,12 +74,14 @@ class Array(Signatures):
                 f"{value.shape}: it must stay {dtype_name(self.dtype)} of shape {self.shape}. To "
                 "change either, pin the holder of the array and assign the new one to that."
             )
-        if self.valid:
-            refusal = overwrite([self], [value], [type(self)]).get(0)
+        target: list[Any] = [self]
+        del self  # On 3.14 an argument's reference cannot always be counted.
+        if target[0].valid:
+            refusal = overwrite(target, [value], [type(target[0])]).get(0)
         elif not (refusal := TRANSFORM if in_transform() else None):
-            _revive(self, value)
+            _revive(target[0], value)
         if refusal:
-            raise InUseError(f"Cannot set {freed.describe(self)}: {refusal}.")
+            raise InUseError(f"Cannot set {freed.describe(target[0])}: {refusal}.")
 
     def clone(self) -> "Array":
         """A new handle on the same data, with the same name and no pins."""

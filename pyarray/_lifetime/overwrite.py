@@ -128,19 +128,21 @@ def _places(caller: FrameType, ids: set[int], in_frames: Counter[int]) -> Iterat
 
 
 def _read_frame(frame: FrameType, ids: set[int], in_frames: Counter[int]) -> dict[int, object]:
+    """Count the frame's own references, and return the objects that its code can name."""
     code, found = frame.f_code, variables(frame)
     slots = set(code.co_varnames).difference(code.co_cellvars)
     if not is_function(frame):
         # Only the variables of a running comprehension have slots here.
-        namespace = frame.f_locals
-        found = (
-            {} if namespace is frame.f_locals else {n: namespace[n] for n in slots & {*namespace}}
-        )
-    in_frames.update([id(found[name]) for name in slots & found.keys() if id(found[name]) in ids])
-    named = [frame.f_globals.get(name) for name in code.co_names]
-    return {
-        id(obj): obj for obj in (frame.f_globals, *found.values(), *named) if id(obj) not in ids
-    }
+        space = frame.f_locals
+        found = {} if space is frame.f_locals else {name: space[name] for name in slots & {*space}}
+    held = [id(found[name]) for name in slots & found.keys() if id(found[name]) in ids]
+    if sys.version_info >= (3, 14) and held and code.co_argcount + code.co_kwonlyargcount:
+        # An argument, and any copy of it, may borrow the reference of its caller's variable.
+        lent = set(map(id, variables(frame.f_back).values())) if frame.f_back else set()
+        held = [key for key in held if key not in lent]
+    in_frames.update(held)
+    nearby = (frame.f_globals, *found.values(), *map(frame.f_globals.get, code.co_names))
+    return {id(obj): obj for obj in nearby if id(obj) not in ids}
 
 
 def _nearby(roots: Iterable[object], is_small: Any, ids: set[int]) -> list[object]:

@@ -3,13 +3,16 @@
 import sys
 import threading
 import weakref
+from itertools import compress, repeat
+from operator import call, is_not
 from types import FrameType
-from typing import Any
 
 import mlx.core as mx
 
 from .errors import BadTypeError
 from .table import Table
+
+BATCH = 256
 
 names: Table[str] = Table()
 tracked_holders: Table[str] = Table()
@@ -28,25 +31,31 @@ def check_name(name: str | None) -> str | None:
 
 
 class Ledger:
-    """The arrays of one owner. An entry removes itself when its array dies."""
+    """The arrays of one owner. Dead references are dropped in batches, which is the cheapest."""
 
     def __init__(self) -> None:
-        self._refs: set[weakref.ref[mx.array]] = set()
-        self.sink = self._refs.add, self._refs.discard
-
-    def __len__(self) -> int:
-        return len(self._refs)
+        self.refs: list[weakref.ref[mx.array]] = []
+        self._survivors = 0
 
     def add(self, array: mx.array) -> None:
-        self._refs.add(weakref.ref(array, self._refs.discard))
+        self.refs.append(weakref.ref(array))
+        if not len(self.refs) % BATCH:
+            self.tidy()
+
+    def tidy(self) -> None:
+        with lock:
+            if (size := len(self.refs)) >= 2 * self._survivors:
+                refs = self.refs[:size]
+                self.refs[:size] = compress(refs, map(is_not, map(call, refs), repeat(None)))
+                self._survivors = len(self.refs)
 
     def arrays(self) -> list[mx.array]:
-        return [array for ref in self._refs.copy() if (array := ref()) is not None]
+        return [array for ref in self.refs.copy() if (array := ref()) is not None]
 
     def move_to(self, other: "Ledger") -> None:
-        for array in self.arrays():
-            other.add(array)
-        self._refs.clear()
+        other.refs += self.refs
+        self.refs.clear()
+        other.tidy()
 
 
 class ScopeLedger(Ledger):
@@ -93,13 +102,13 @@ class _Token:
 
 
 class _Local(threading.local):
-    sink: tuple[Any, Any] | None
-    """The `Ledger.sink` for new arrays, or None while that depends on who is running."""
+    refs: list[weakref.ref[mx.array]] | None
+    """Where new arrays go, or None while that depends on who is running."""
 
     def __init__(self) -> None:
         self.token = _Token()
         self.owner = ThreadLedger(self.token)
-        self.sink = self.owner.sink
+        self.refs = self.owner.refs
         with lock:
             _retire_threads()
             _threads.append(self.owner)
@@ -146,4 +155,4 @@ def close_scope(scope: ScopeLedger) -> None:
 def _route() -> None:
     scopes = local.owner.scopes
     fixed = len(scopes) == (None in scopes) and not any(s.generator for s in scopes.get(None, ()))
-    local.sink = current().sink if fixed else None
+    local.refs = current().refs if fixed else None

@@ -138,8 +138,7 @@ class Watch:
     def close(self) -> None:
         with lock:
             _watches.discard(self)
-            hook: object = threading.getprofile()
-            if not _watches and isinstance(hook, _StartHook):
+            if not _watches and isinstance(hook := threading.getprofile(), _StartHook):
                 threading.setprofile(hook.previous)
 
 
@@ -150,14 +149,13 @@ class _StartHook:
     """Judges a new thread at its first call, since it may be gone when a watch ends."""
 
     def __init__(self) -> None:
-        self.previous = threading.getprofile()
+        self.previous: Any = threading.getprofile()
 
     def __call__(self, frame: FrameType, event: Any, arg: Any) -> None:
         if self.previous:
             self.previous(frame, event, arg)
         if event == "call" and package_of(frame) != "threading":
-            if sys.getprofile() is self:
-                sys.setprofile(self.previous)
+            sys.setprofile(self.previous)
             if _may_use_mlx([frame]):
                 for watch in _watches.copy():
                     watch.started = threading.current_thread().name

@@ -11,9 +11,10 @@ import mlx.core as mx
 from . import freed, registry
 from .array import Array, adopt, adopt_existing, named
 from .holders import arrays_under
-from .registry import local
+from .registry import BATCH, local
 
 _plain = mx.array
+_COMPARISONS = {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"}
 _FUNCTIONS = (type(mx.exp), type(mx.grad(mx.exp)))
 
 
@@ -48,8 +49,10 @@ def tracking(function: Callable[..., Any], *, opaque: bool = False) -> Callable[
             raise
         if type(result) is _plain:
             result.__class__ = Array
-            add, discard = local.sink or registry.current().sink
-            add(ref(result, discard))
+            refs = local.refs or registry.current().refs
+            refs.append(ref(result))
+            if not len(refs) % BATCH:
+                registry.current().tidy()
             return result
         if isinstance(result, list | tuple | dict):
             _adopt_results(result)
@@ -81,8 +84,10 @@ def _operator(raw: Callable[..., Any]) -> Callable[..., Any]:
         result = raw(self, other)
         if type(result) is _plain:
             result.__class__ = Array
-            add, discard = local.sink or registry.current().sink
-            add(ref(result, discard))
+            refs = local.refs or registry.current().refs
+            refs.append(ref(result))
+            if not len(refs) % BATCH:
+                registry.current().tidy()
         return result
 
     return operate
@@ -123,6 +128,8 @@ def _derive() -> dict[str, Any]:
             reflected = f"__r{name[2:]}"
             members[name] = _operator(member)
             members[reflected] = _operator(raw.get(reflected) or _reflected(member))
+        elif name in _COMPARISONS:
+            members[name] = _operator(member)
         elif callable(member) and name not in members:
             members[name] = tracking(member)
     members["at"] = property(lambda self: _At(raw["at"].__get__(self)), doc=raw["at"].__doc__)
