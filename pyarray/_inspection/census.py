@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import mlx.core as mx
 
 from pyarray._lifetime import freed, heap, pins, registry, track
 from pyarray._lifetime.array import Array
 from pyarray._lifetime.errors import BadValueError
+from pyarray._lifetime.holders import is_array
 from pyarray._lifetime.placeholder import Placeholder
 from pyarray._lifetime.text import dtype_name
 
@@ -19,13 +20,14 @@ from .buffers import Buffer, buffers_of
 class Record:
     """Lets a dataclass be read by key too, as in `dict(record)` and `**record`."""
 
-    __slots__: tuple[str, ...] = ()
+    __slots__ = ()
+    __match_args__: ClassVar[tuple[str, ...]]
 
     def keys(self) -> Iterable[str]:
-        return self.__slots__
+        return self.__match_args__
 
     def __getitem__(self, key: str) -> Any:
-        if key not in self.__slots__:
+        if key not in self.__match_args__:
             raise KeyError(key)
         return getattr(self, key)
 
@@ -44,6 +46,9 @@ class ArrayRecord(Record):
     tracked: bool
 
 
+R = TypeVar("R", bound=ArrayRecord)
+
+
 @dataclass(slots=True)
 class Totals(Record):
     arrays: int
@@ -54,9 +59,8 @@ class Totals(Record):
     peak_bytes: int
 
 
-def all_arrays() -> list[mx.array]:
-    hidden = {Placeholder, *freed.classes}
-    return [array for array in heap.arrays_of_class() if type(array) not in hidden]
+def is_live(obj: object) -> bool:
+    return is_array(obj) and type(obj) is not Placeholder and type(obj) not in freed.classes
 
 
 def describe(arrays: list[mx.array], buffers: list[Buffer | None]) -> list[ArrayRecord]:
@@ -89,12 +93,12 @@ def add_up(buffers: list[Buffer | None]) -> Totals:
 def census() -> tuple[list[ArrayRecord], Totals]:
     track.refresh()
     mx.synchronize()
-    arrays = all_arrays()
+    arrays = list(filter(is_live, heap.instances(mx.array)))
     buffers = buffers_of(arrays)
     return describe(arrays, buffers), add_up(buffers)
 
 
-def largest(records: list[ArrayRecord], limit: int | None, min_bytes: int) -> list[ArrayRecord]:
+def largest(records: list[R], limit: int | None, min_bytes: int) -> list[R]:
     for name, value in (("limit", 0 if limit is None else limit), ("min_bytes", min_bytes)):
         if not hasattr(value, "__index__") or value < 0:
             raise BadValueError(f"{name} must be a whole number, 0 or more, not {value!r}.")

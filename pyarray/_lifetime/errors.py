@@ -23,3 +23,7 @@ class BadValueError(PyArrayError, ValueError):
 
 class BadTypeError(PyArrayError, TypeError):
     """An argument has the wrong type."""
+
+
+class BadFileError(PyArrayError, ValueError):
+    """A file is not one that pyarray wrote, or cannot be read by this version."""

@@ -92,7 +92,7 @@ def explain(failure: Exception, arguments: object, *, opaque: bool = False) -> N
     if isinstance(failure, FreedArrayError) or not classes or not re.search("eval|Stream", message):
         return
     arrays = arrays_under([arguments])
-    suspects = [array for cls in list(classes) for array in heap.arrays_of_class(cls)]
+    suspects = [array for cls in list(classes) for array in heap.instances(cls)]
     lead = "This result cannot be computed: "
     inputs = _inputs_among(suspects, arrays)
     if inputs:
@@ -109,7 +109,8 @@ def explain(failure: Exception, arguments: object, *, opaque: bool = False) -> N
 
 
 def _inputs_among(suspects: list[Any], arrays: list[mx.array]) -> list[Any] | None:
-    text = graph.export(arrays, {f"_{i}": suspect for i, suspect in enumerate(suspects)})
+    named = {f"_{i}": suspect for i, suspect in enumerate(suspects)}
+    text = graph.Reader().export(arrays, named)
     if text is None:
         return None
     direct = [array for array in arrays if is_freed(array)]

@@ -7,10 +7,11 @@ iterators inside a single call, which no other thread can interrupt.
 
 import gc
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from itertools import chain, compress, starmap
-from operator import not_
+from itertools import chain, compress, repeat, starmap, takewhile
+from operator import and_, gt, is_, is_not, not_, or_, truth
 from typing import Any
 
 import mlx.core as mx
@@ -57,12 +58,48 @@ def frozen() -> Iterator[Any]:
         yield from Walk(referents).visit([sys.modules, *roots])
 
 
-def arrays_of_class(cls: type = mx.array) -> list[Any]:
-    """Every instance of `cls` and its subclasses in the process."""
-    types = [cls]
+def instances(*classes: type) -> list[Any]:
+    """Every instance of these heap classes and their subclasses in the process."""
+    types = list(classes)
     for base in types:
         types += type.__subclasses__(base)
     found = of_type(chain.from_iterable(starmap(gc.get_referrers, [types])), *types)
     if hidden := of_type(frozen(), *types):
         return list({id(array): array for array in hidden + found}.values())
     return found
+
+
+def _until(mark: object, pool: list[Any]) -> Iterator[bool]:
+    return takewhile(truth, map(is_not, pool, repeat(mark)))
+
+
+def born_after(mark: object, *types: type) -> list[Any]:
+    """The youngest generation's objects of these types, back to `mark`."""
+    wanted = set(map(id, types)).__contains__
+    newest_first = chain.from_iterable(map(reversed, map(gc.get_objects, [0])))
+    return _select(
+        newest_first, lambda p: map(and_, _until(mark, p), map(wanted, map(id, map(type, p))))
+    )
+
+
+def born_before(mark: object, generations: Iterable[int], skip: Container[int]) -> list[Any]:
+    """The objects older than the young `mark`, less tuples and those whose id is in `skip`."""
+
+    def test(pool: list[Any]) -> Iterable[bool]:
+        tuples = map(is_, map(type, pool), repeat(tuple))
+        unwanted = map(or_, tuples, map(skip.__contains__, map(id, pool)))
+        return map(gt, _until(mark, pool), unwanted)
+
+    return _select(chain.from_iterable(map(gc.get_objects, sorted(generations)[::-1])), test)
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """No collection runs in here, so looking frees nothing and the generations keep their order."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -11,8 +11,8 @@ import numpy as np
 from .frames import variables
 
 # Types are looked up by id, since hashing one would run its metaclass.
-_ATOMS = {id(cls) for cls in (str, bytes, int, float, complex, bool, type(None), type, CodeType)}
-RESUMABLE = {id(GeneratorType): "gi", id(CoroutineType): "cr", id(AsyncGeneratorType): "ag"}
+_ATOMS = {id(cls) for cls in (str, bytes, int, float, complex, bool, type(None), CodeType)}
+_RESUMABLE = {id(GeneratorType): "gi", id(CoroutineType): "cr", id(AsyncGeneratorType): "ag"}
 _SPECIAL = (type, ModuleType, np.ndarray, GeneratorType, CoroutineType, AsyncGeneratorType)
 
 
@@ -22,7 +22,7 @@ def is_array(obj: object) -> bool:
 
 def frame_of(obj: object) -> FrameType | None:
     """The frame of a generator or coroutine."""
-    prefix = RESUMABLE.get(id(type(obj)))
+    prefix = _RESUMABLE.get(id(type(obj)))
     return getattr(obj, f"{prefix}_frame") if prefix else None
 
 
@@ -75,6 +75,9 @@ class Walk:
                 if id(type(child)) not in _ATOMS and id(child) not in parents:
                     parents[id(child)] = obj
                     queue.append(child)
+
+    def visited(self) -> list[Any]:
+        return [obj for queue in self._visited for obj in queue]
 
 
 def arrays_under(objs: Iterable[object]) -> list[mx.array]:

@@ -102,9 +102,9 @@ def holders_by_array() -> dict[int, list[str]]:
     return labels
 
 
-def kept_alive() -> list[str]:
+def kept_alive() -> list[tuple[str, object]]:
     """The pinned holders that their pin keeps alive, since they allow no weak reference."""
-    return [_label(holder, found) for holder, found in _pins.items() if not is_weak(holder)]
+    return [(_label(obj, found), obj) for obj, found in _pins.items() if not is_weak(obj)]
 
 
 def refuse_pinned(arrays: list[mx.array]) -> None:

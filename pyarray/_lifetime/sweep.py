@@ -1,7 +1,7 @@
 """Freeing arrays: `free`, `sweep`, and the release that scopes share with them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -69,9 +69,14 @@ def release(
         before = mx.get_active_memory()
         refusals = _drop_buffers(doomed, cause, dry_run)
         released = 0 if dry_run else max(0, before - mx.get_active_memory())
-    records = [_record(array, refusals.get(i)) for i, array in enumerate(doomed)]
-    skipped += [record for record in records if record.reason]
-    return SweepResult(tuple(r for r in records if not r.reason), tuple(skipped), released)
+    result = outcome(doomed, refusals, released)
+    return replace(result, skipped=(*skipped, *result.skipped))
+
+
+def outcome(arrays: list[mx.array], refusals: Mapping[int, str], released: int) -> SweepResult:
+    records = [_record(array, refusals.get(i)) for i, array in enumerate(arrays)]
+    done, skipped = (tuple(r for r in records if bool(r.reason) is side) for side in (False, True))
+    return SweepResult(done, skipped, released)
 
 
 def _drop_buffers(arrays: list[mx.array], cause: freed.Cause, dry_run: bool) -> dict[int, str]:
@@ -104,7 +109,7 @@ def sweep(
     track.refresh()
     arrays = registry.unowned.arrays()
     if include_untracked:
-        arrays += [a for a in heap.arrays_of_class() if not isinstance(a, Array | Placeholder)]
+        arrays += [a for a in heap.instances(mx.array) if not isinstance(a, Array | Placeholder)]
     doubts = _doubts(arrays) if arrays else {}
     for ledger in registry.sweepable():
         arrays += ledger.arrays()
@@ -139,12 +144,12 @@ def free(*objs: object) -> None:
     mx.synchronize()
     with registry.lock:
         pins.refuse_pinned(arrays)
-        refusals = _shared_with_threads(arrays) or (len(arrays) > 1 and overwrite(arrays, (), None))
+        refusals = shared_with_threads(arrays) or (len(arrays) > 1 and overwrite(arrays, (), None))
         for index, reason in (refusals or _drop_buffers(arrays, cause, False)).items():
             raise InUseError(f"Cannot free {freed.describe(arrays[index])}: {reason}.")
 
 
-def _shared_with_threads(arrays: list[mx.array]) -> dict[int, str]:
+def shared_with_threads(arrays: list[mx.array]) -> dict[int, str]:
     """Plain arrays that another thread can reach. They may be what its `grad` is tracing."""
     ownerless = {id(a) for a in registry.unowned.arrays()} | {
         id(a) for a in arrays if type(a) is mx.array

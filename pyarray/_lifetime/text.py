@@ -1,6 +1,12 @@
 """Sizes, shapes and users' names as people read them."""
 
+import re
+import reprlib
+from fractions import Fraction
+
 import mlx.core as mx
+
+from .errors import BadValueError
 
 
 def format_bytes(size: float) -> str:
@@ -34,3 +40,21 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def parse_bytes(size: object) -> int:
+    """A number of bytes, or text such as `8 GiB` or `512mb`. MB is 10^6 and MiB is 2^20."""
+    match = re.fullmatch(r"\s*(\d{1,20}\.?\d{0,20})\s*([a-z]{0,3})\s*", str(size).lower())
+    if not match or match[2] not in _UNITS:
+        raise BadValueError(
+            f"{reprlib.repr(size)} is not a size. Give a number of bytes, or text such as "
+            "'64 MiB' or '1.5 GB'."
+        )
+    return int(Fraction(match[1]) * _UNITS[match[2]])

@@ -4,12 +4,13 @@ MLX does not say which thread made an array, so a thread is judged by what its c
 In doubt, it counts as using MLX.
 """
 
+import _thread
 import ctypes
 import gc
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -81,23 +82,43 @@ def _may_use_mlx(frames: Iterable[FrameType]) -> bool:
     )
 
 
+_observers: set[int] = set()
+
+
+def start_observer(function: Callable[[], None]) -> None:
+    """Start a thread of our own that evaluates nothing, unseen by `threading` and by scopes."""
+    started = _thread.allocate_lock()
+
+    def observe() -> None:
+        _observers.add(threading.get_ident())
+        started.release()
+        try:
+            function()
+        finally:
+            _observers.discard(threading.get_ident())
+
+    started.acquire()
+    _thread.start_new_thread(observe, ())
+    started.acquire()
+
+
 def _others() -> dict[int, threading.Thread | None]:
     known = {thread.ident: thread for thread in threading.enumerate()}
-    return {i: known.get(i) for i in other_threads()}
+    return {i: known.get(i) for i in other_threads() if i not in _observers}
 
 
 def using_mlx(idents: Iterable[int] | None = None) -> dict[str, list[FrameType]]:
     """The other threads that may use MLX, by name, with their frames."""
     others, tops = _others(), other_threads()
     found = {}
-    for ident in others if idents is None else idents:
+    for ident in others if idents is None else others.keys() & idents:
         thread, frames = others.get(ident), list(stack(tops.get(ident)))
         if thread is threading.main_thread() or _may_use_mlx(frames):
             found[thread.name if thread else str(ident)] = frames
     return found
 
 
-def _cpu_time(thread: threading.Thread | None) -> int | None:
+def cpu_time(thread: threading.Thread | None) -> int | None:
     """A number that changes whenever the thread runs, or None if the system gives none."""
     if thread is None or thread.native_id is None:
         return None
@@ -122,7 +143,7 @@ class Watch:
             if not isinstance(threading.getprofile(), _StartHook):
                 threading.setprofile(_StartHook())
             _watches.add(self)
-        self._before = {i: (thread, _cpu_time(thread)) for i, thread in _others().items()}
+        self._before = {i: (thread, cpu_time(thread)) for i, thread in _others().items()}
 
     def intruder(self) -> str | None:
         """The name of one such thread."""
@@ -130,7 +151,7 @@ class Watch:
         for ident, (thread, before) in self._before.items():
             if ident not in now or now[ident] is not thread:
                 return thread.name if thread else str(ident)
-            if before is None or _cpu_time(thread) != before:
+            if before is None or cpu_time(thread) != before:
                 ran.append(ident)
         ran += now.keys() - self._before.keys()
         return self.started or next(iter(using_mlx(ran) if ran else ()), None)

@@ -1,0 +1,5 @@
+import sys
+
+from pyarray._surfaces.cli import main
+
+sys.exit(main())

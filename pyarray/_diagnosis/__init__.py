@@ -1,0 +1,1 @@
+"""Why memory grows: samples over time, and one small rule for each kind of growth."""

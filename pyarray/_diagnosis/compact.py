@@ -1,0 +1,55 @@
+"""Curing pending graphs and oversized views in place."""
+
+from collections import Counter
+
+import mlx.core as mx
+
+from pyarray._inspection.buffers import buffers_of
+from pyarray._inspection.census import is_live
+from pyarray._lifetime import pins, registry
+from pyarray._lifetime.holders import arrays_under
+from pyarray._lifetime.overwrite import TRANSFORM, overwrite
+from pyarray._lifetime.placeholder import in_transform
+from pyarray._lifetime.sweep import SweepResult, outcome, shared_with_threads
+from pyarray._lifetime.wrappers import tracking
+
+_LEAST_WASTE = 1024
+
+
+def compact(*objs: object) -> SweepResult:
+    """Evaluate what is pending under `objs`, and give oversized views tight buffers of their own.
+
+    Values, identities and pins stay as they are. `freed` lists the views that let go of a buffer.
+    """
+    arrays = list(filter(is_live, arrays_under(pins.holders_only(objs, "compact"))))
+    if in_transform():
+        return outcome(arrays, dict.fromkeys(range(len(arrays)), TRANSFORM), 0)
+    mx.synchronize()
+    before = mx.get_active_memory()
+    tracking(mx.eval)(arrays)
+    arrays[:] = _oversized(arrays)
+    copies = list(map(_tight_copy, arrays))
+    mx.eval(copies)
+    with registry.lock:
+        refusals = shared_with_threads(arrays)
+        refusals = dict.fromkeys(range(len(arrays)), *refusals.values()) if refusals else {}
+        if arrays and not refusals:
+            refusals = overwrite(arrays, copies, list(map(type, arrays)))
+    del copies
+    mx.synchronize()
+    return outcome(arrays, refusals, max(0, before - mx.get_active_memory()))
+
+
+def _oversized(arrays: list[mx.array]) -> list[mx.array]:
+    """The views that, with the others on their buffer, use at most half of it."""
+    pairs = [(a, buffer) for a, buffer in zip(arrays, buffers_of(arrays), strict=True) if buffer]
+    used = Counter[int]()
+    for array, buffer in pairs:
+        used[buffer.owner] += array.nbytes
+    return [a for a, b in pairs if b.size >= max(2 * used[b.owner], used[b.owner] + _LEAST_WASTE)]
+
+
+def _tight_copy(array: mx.array) -> mx.array:
+    # Not `mx.contiguous`, which keeps a buffer that is up to 16 KiB too large.
+    with mx.stream(mx.cpu if array.dtype == mx.float64 else mx.default_device()):
+        return mx.array(array)

@@ -1,0 +1,164 @@
+"""Samples over time, as series of numbers for the rules to read."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from pyarray._inspection.sample import Group, Sample, common_path
+
+from . import trend
+
+Path = tuple[str, ...]
+
+LEAST_BYTES = 128 << 10
+# Healthy code drifts by a few KiB a step. Growth counts from this much in all, and for each step.
+_LEAST = {"bytes": (LEAST_BYTES, 8 << 10), "arrays": (32, 3), "nodes": (8, 0)}
+_UNMARKED_STEPS = 32
+
+
+@dataclass
+class Series:
+    """Some groups in each sample."""
+
+    groups: list[list[Group]]
+
+    def __getitem__(self, figure: str) -> list[int]:
+        return [sum(getattr(group, figure) or 0 for group in now) for now in self.groups]
+
+    @property
+    def last(self) -> list[Group]:
+        return next((now for now in reversed(self.groups) if now), [])
+
+    @property
+    def holder(self) -> str:
+        return "".join(common_path(group.path for group in self.last)) or "<many variables>"
+
+    @property
+    def site(self) -> str | None:
+        for now in reversed(self.groups):
+            if sited := [group for group in now if group.site]:
+                return max(sited, key=lambda group: (group.buffer_bytes, group.pending)).site
+        return None
+
+
+def join(parts: Iterable[Series]) -> Series:
+    moments = zip(*(part.groups for part in parts), strict=True)
+    return Series([[group for groups in moment for group in groups] for moment in moments])
+
+
+class History:
+    def __init__(self, samples: list[Sample], *, stepped: bool) -> None:
+        self.stepped = stepped
+        self.samples = samples
+        # What was let go after the last use of MLX, as when `main()` returns, still counts.
+        last = max((i for i, sample in enumerate(samples) if sample.worked), default=0)
+        self._working = max(1, last + 1 - samples[last].released)
+        self.times = [s.step if stepped else s.seconds for s in samples[: last + 1]]
+        self.steps = samples[-1].step - samples[0].step
+        leaves: dict[tuple[Path, Path], Series] = {}
+        for i, sample in enumerate(samples):
+            for group in sample.groups:
+                key = group.path, group.via
+                if key not in leaves:
+                    leaves[key] = Series([[] for _ in samples])
+                leaves[key].groups[i].append(group)
+        self.leaves = list(leaves.values())
+        self.unowned = self.growth(self.total("unowned_bytes"), self.least("bytes"), noisy=True)
+
+    @property
+    def final(self) -> Sample:
+        """The last sample before the program let go at its end."""
+        return self.samples[len(self.total("active_bytes")) - 1]
+
+    def held(self, values: list[int]) -> list[int]:
+        end = self._working
+        while end < len(values) and values[end] >= values[end - 1]:
+            end += 1
+        return values[:end]
+
+    def total(self, figure: str) -> list[int]:
+        return self.held([sample.totals[figure] for sample in self.samples])
+
+    def rise(self, series: Series, figure: str) -> int:
+        return trend.rise(self.held(series[figure]))
+
+    def least(self, unit: str) -> int:
+        in_all, each = _LEAST[unit]
+        return max(in_all, each * (self.steps or _UNMARKED_STEPS))
+
+    def growth(self, values: list[int], least: int, *, noisy: bool = False) -> int:
+        values = self.held(values)
+        steady = trend.sustained(values, self.times, least, self.stepped)
+        return steady or (trend.under_noise(values, least) if noisy and not self.stepped else 0)
+
+    def grows(self, series: Series, figure: str) -> int:
+        values = series[figure]
+        if figure == "pending_nodes":
+            # A graph that could not be read is taken to be as it was.
+            for i, now in enumerate(series.groups):
+                if i and any(group.pending_nodes is None for group in now):
+                    values[i] = max(values[i], values[i - 1])
+            return self.growth(values, self.least("nodes"), noisy=True)
+        return self.growth(values, self.least("bytes" if figure.endswith("bytes") else "arrays"))
+
+    def multiplies(self, series: Series, figure: str) -> bool:
+        """Whether a count keeps rising, however slowly."""
+        return bool(self.growth(series[figure], 1))
+
+    def promoted(self, series: Series) -> bool:
+        """Whether the same elements take more bytes. Between steps, once is enough."""
+        grown = self.rise(series, "nbytes") if self.stepped else self.grows(series, "nbytes")
+        same = self.rise(series, "elements") * 16 < grown
+        return (
+            grown >= LEAST_BYTES
+            and same
+            and not trend.largest_fall(self.held(series["nbytes"])) * 2 > grown
+        )
+
+    def _is_growing(self, series: Series) -> bool:
+        figures = ("arrays", "buffer_bytes", "pending_nodes")
+        hides_memory = self.unowned and self.multiplies(series, "opaque")
+        return hides_memory or any(self.grows(series, f) for f in figures) or self.promoted(series)
+
+    def growing(self) -> Iterator[tuple[int | None, Series]]:
+        """Each holder that grows, with the step of its path at which it gains members, if any.
+
+        Groups that do not grow alone are tried again together, under each shorter path: that is
+        how a linked list or an object that gains attributes shows.
+        """
+        levels: dict[int, dict[Path, list[Series]]] = defaultdict(lambda: defaultdict(list))
+        siblings: dict[tuple[Path, object], list[Series]] = defaultdict(list)
+        forks: dict[tuple[Path, object], int | None] = {}
+        for leaf in self.leaves:
+            path = leaf.last[0].path
+            if leaf.last[0].via[0] == "cycle":
+                continue
+            if not self._is_growing(leaf):
+                levels[len(path) - 1][path[:-1]].append(leaf)
+                continue
+            fork = self._fork(leaf)
+            key = (
+                (path[: fork + 1], None)
+                if fork is not None
+                else (path[:-1] or path, leaf.site or path)
+            )
+            if fork is None and self.multiplies(leaf, "arrays"):
+                key, fork = (path, None), 0
+            siblings[key].append(leaf)
+            forks[key] = fork
+        yield from ((forks[key], join(parts)) for key, parts in siblings.items())
+        # In a whole run, a script's variables appear one after another with no leak at all.
+        for depth in range(max(levels, default=0), -1 if self.stepped else 0, -1):
+            for path, parts in levels[depth].items():
+                if len(parts) > (1 if self.stepped else 4) and self._is_growing(
+                    series := join(parts)
+                ):
+                    yield depth, series
+                elif depth:
+                    levels[depth - 1][path[:-1]] += parts
+
+    def _fork(self, leaf: Series) -> int | None:
+        for i in range(len(leaf.last[0].path)):
+            if self.growth([now[0].fanout[i] if now else 0 for now in leaf.groups], 1):
+                return i
+        return None

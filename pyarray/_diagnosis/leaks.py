@@ -1,0 +1,72 @@
+"""Finding what grows when a step is repeated."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import mlx.core as mx
+
+from pyarray._inspection import roots
+from pyarray._inspection.survey import Surveyor
+from pyarray._inspection.tracer import Tracer
+from pyarray._lifetime.errors import BadTypeError, BadValueError
+
+from .report import LeakReport
+from .rules import diagnose
+
+Ignore = str | Iterable[object]
+
+_TRACE_SECONDS = 0.5
+_IGNORED = "<ignored>"
+
+
+def find_leaks(
+    step: Callable[[], object], steps: int = 16, warmup: int = 4, *, ignore: Ignore = ()
+) -> LeakReport:
+    """Call `step()` `warmup` times, then `steps` more, and report what keeps growing.
+
+    `ignore` takes kinds, holder paths and holders that are meant to grow. MLX's buffer cache is
+    emptied first, so that the verdict does not depend on what ran before.
+    """
+    if not callable(step):
+        raise BadTypeError(f"step must be a function of no arguments, not a {type(step).__name__}.")
+    for name, value, least in (("steps", steps, 3), ("warmup", warmup, 0)):
+        if type(value) is not int or value < least:
+            raise BadValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    ignored = [ignore] if isinstance(ignore, str) else list(ignore)
+    exempt = [(roots.root(_IGNORED), obj) for obj in ignored if not isinstance(obj, str)]
+    mx.synchronize()
+    mx.clear_cache()
+    for _ in range(warmup):
+        _call(step)
+
+    def limit() -> None:
+        if tracer.seconds > _TRACE_SECONDS:
+            tracer.hooks.pause()
+
+    tracer = Tracer(limit)
+    surveyor, samples = Surveyor(tracer), []
+    try:
+        for done in range(steps + 1):
+            if done:
+                tracer.seconds = 0
+                tracer.resume()
+                _call(step)
+                tracer.hooks.pause()
+            mx.synchronize()
+            samples.append(surveyor.survey(exempt + roots.of_callable(step)).sample)
+            samples[-1].step = done
+    finally:
+        tracer.hooks.close()
+    patterns = [pattern for pattern in ignored if isinstance(pattern, str)]
+    return diagnose(samples, stepped=True, ignore=[*patterns, _IGNORED])
+
+
+def _call(step: Callable[[], Any]) -> None:
+    result = step()
+    if inspect.iscoroutine(result) or inspect.isgenerator(result):
+        result.close()
+        raise BadTypeError(
+            "step returned a coroutine or generator, so none of its work ran. Wrap it: "
+            "lambda: asyncio.run(step()), or lambda: list(step())."
+        )

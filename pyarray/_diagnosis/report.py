@@ -1,0 +1,87 @@
+"""Findings, and the report that prints them."""
+
+import enum
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pyarray._inspection import tables
+from pyarray._inspection.census import Record
+from pyarray._inspection.sample import Holder, Memory
+from pyarray._lifetime.text import printable
+
+
+class LeakKind(enum.StrEnum):
+    BUFFER_CACHE = enum.auto()
+    PENDING_GRAPH = enum.auto()
+    COMPILE_RETRACE = enum.auto()
+    COMPILE_CAPTURE = enum.auto()
+    OVERSIZED_VIEW = enum.auto()
+    DTYPE_PROMOTION = enum.auto()
+    REFERENCE_CYCLE = enum.auto()
+    HELD_EXCEPTION = enum.auto()
+    SUSPENDED_FRAME = enum.auto()
+    NUMPY_VIEW = enum.auto()
+    IDLE_THREAD = enum.auto()
+    NOTEBOOK_HISTORY = enum.auto()
+    GROWING_CONTAINER = enum.auto()
+    UNEXPLAINED = enum.auto()
+
+
+@dataclass(slots=True, repr=False)
+class Finding(Record):
+    kind: LeakKind
+    holder: str | None
+    site: str | None
+    bytes: int
+    """The growth over the whole time watched."""
+    detail: str
+    fix: str
+    bytes_per_step: float | None = None
+    """None for a run with no marks."""
+    period: str = ""
+
+    def __repr__(self) -> str:
+        stepped = self.bytes_per_step is not None
+        amount = tables.size(self.bytes_per_step or self.bytes, signed=True)
+        rows = {
+            "held by" if self.holder else "seen as": f"{self.holder} ({self.detail})"
+            if self.holder
+            else self.detail,
+            "made at": self.site,
+            "fix": self.fix,
+        }
+        lines = [f"  {label:<7}  {printable(text)}" for label, text in rows.items() if text]
+        return "\n".join([f"{self.kind}  {amount}{' a step' * stepped}, {self.period}", *lines])
+
+    def matches(self, patterns: Sequence[str]) -> bool:
+        return self.kind in (p.strip().lower() for p in patterns) or names_any(
+            patterns, self.holder or ""
+        )
+
+
+def names_any(patterns: Sequence[str], holder: str) -> bool:
+    """Whether a pattern matches whole names in the holder's path. `*` matches anything."""
+    starred = (re.sub(r"\[\d+\]", "[*]", pattern.strip()) for pattern in patterns)
+    regexes = (re.escape(pattern).replace(r"\*", ".*") for pattern in starred if pattern)
+    return any(re.search(rf"(?<!\w){regex}(?!\w)", holder) for regex in regexes)
+
+
+@dataclass(repr=False)
+class LeakReport:
+    """What grew, largest first; what grew and was given back; and who held most at the end."""
+
+    findings: list[Finding]
+    transient: list[Holder]
+    holders: list[Holder]
+    totals: Memory
+    period: str
+    notes: list[str]
+
+    def __repr__(self) -> str:
+        blocks = list(map(repr, self.findings)) or [f"No lasting growth in {self.period}."]
+        if self.transient:
+            blocks.append("\n".join(["Transient, given back:", *tables.holders(self.transient)]))
+        largest = ["Largest holders:", *tables.holders(self.holders)] if self.holders else []
+        blocks.append("\n".join([*largest, tables.totals(self.totals), *self.notes]))
+        return "\n\n".join(blocks)

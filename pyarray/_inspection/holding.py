@@ -1,0 +1,203 @@
+"""Who holds each array: one walk forward from the roots, which stops once all are found."""
+
+import datetime
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+import mlx.core as mx
+
+from pyarray._lifetime import heap, registry
+from pyarray._lifetime.errors import BadTypeError
+from pyarray._lifetime.holders import Walk, frame_of, held_by, is_array, is_globals
+from pyarray._lifetime.paths import Path, Paths, spelled, type_name
+from pyarray._lifetime.table import Table
+
+from . import garbage, roots
+from .buffers import buffer_size
+from .roots import Roots, root
+
+RANDOM_STATE = root("mx.random.state")
+IN_FLIGHT = root("<not searched for>", "unknown")
+UNKNOWN = root("<C code or an unfinished expression>", "unknown")
+
+_CAPSULE = type(datetime.datetime_CAPI)
+
+
+def _is_opaque(obj: object) -> bool:
+    """Whether this keeps a buffer alive with no array object in between."""
+    cls = type(obj)
+    return (
+        cls is mx.ArrayAt
+        or cls is mx.ArrayIterator
+        or (cls is _CAPSULE and "dltensor" in repr(obj))
+    )
+
+
+class Hurry:
+    """What repeated searches remember, so that they seldom need to walk the whole heap."""
+
+    def __init__(self) -> None:
+        self.places: list[Callable[[], Roots]] = []
+        """The far places that have held arrays."""
+        self.paths = Table[Path]()
+        """What became of the arrays that no root reached."""
+        self.seconds = 0.0
+        """The time spent on whole walks."""
+        self._walks = 0
+        self._not_before = 0.0
+
+    def worth_a_walk(self, strays: list[mx.array]) -> bool:
+        """Most strays are values in the middle of an expression, and are gone by the next time."""
+        old = [array for array in strays if self.paths.get(array) is IN_FLIGHT]
+        many = len(old) >= 32 or sum(buffer_size(array) or 0 for array in old) >= 64 << 10
+        return many and (self._walks < 3 or time.perf_counter() > self._not_before)
+
+    def walked(self, seconds: float) -> None:
+        self.seconds += seconds
+        self._walks += 1
+        self._not_before = time.perf_counter() + 50 * seconds
+
+
+class Finder:
+    """Walks until every array is named.
+
+    Use it with the collector paused, and with `arrays` as the first object made since then and
+    the caller's only list of them.
+    """
+
+    def __init__(self, arrays: list[mx.array], *, exhaustive: bool = False) -> None:
+        self.arrays = arrays
+        self.found: list[mx.array] = []
+        """The arrays in the order of their naming, best names first."""
+        self.opaque: list[object] = []
+        self._missing = set(map(id, arrays))
+        self._exhaustive = exhaustive
+        self._namespaces: list[Any] = []
+        self.walk = Walk(held_by)
+        self.paths = Paths(self.walk)
+        if shell := roots.shell():
+            # It reaches the notebook's history, which has better names of its own.
+            self.walk.parents[id(shell)] = None
+            self.paths.name_root(shell, "get_ipython()")
+
+    def search(self, first: Roots, hurry: Hurry | None = None) -> None:
+        for group in chain([first], roots.near()):
+            self._visit(group)
+        while classes := list(filter(roots.is_users_class, self._namespaces)):
+            self._namespaces = [n for n in self._namespaces if not roots.is_users_class(n)]
+            self._visit([entry for cls in classes for entry in roots.of_namespace(cls)])
+        if not self._exhaustive:
+            keys = [a for a in self._left() if (a.dtype, a.shape) == (mx.uint32, (2,))]
+            if len(keys) <= threading.active_count():
+                self._visit([(RANDOM_STATE, key) for key in keys])
+            del keys
+        for place in hurry.places if hurry else ():
+            self._visit(place())
+        if self._unfinished():
+            self._name_garbage(young=True)
+        if not hurry:
+            self._search_far([])
+        elif hurry.worth_a_walk(self._left()):
+            start, strays = time.perf_counter(), self._left()
+            self._search_far(hurry.places)
+            for array in strays:
+                hurry.paths.set(array, self.paths.to(array))
+            hurry.walked(time.perf_counter() - start)
+        else:
+            for array in self._left():
+                hurry.paths.set(array, path := hurry.paths.get(array) or IN_FLIGHT)
+                self._visit([(path, array)])
+
+    def _search_far(self, fruitful: list[Callable[[], Roots]]) -> None:
+        for place in self._far_places() if self._unfinished() else ():
+            before = len(self.found)
+            self._visit(place())
+            if len(self.found) > before:
+                fruitful.append(place)
+            if not self._unfinished():
+                return
+        if self._unfinished():
+            self._name_garbage(young=False)
+        self._visit([(UNKNOWN, array) for array in self._left()])
+
+    def _unfinished(self) -> bool:
+        return self._exhaustive or bool(self._missing)
+
+    def _left(self) -> list[mx.array]:
+        return [array for array in self.arrays if id(array) in self._missing]
+
+    def _far_places(self) -> Iterator[Callable[[], Roots]]:
+        yield from (partial(roots.of_namespace, module) for module in roots.mlx_modules())
+        yield roots.library_frames
+        yield lambda: [(root("sys.modules"), sys.modules)]
+        yield lambda: [(root("get_ipython()"), part) for part in held_by(roots.shell())]
+        while self._namespaces:
+            yield partial(roots.of_namespace, self._namespaces.pop())
+
+    def _visit(self, group: Roots) -> None:
+        self.on_roots(group)
+        for path, obj in group:
+            if id(obj) not in self.walk.parents:
+                self.paths.name_root(obj, path)
+        for obj in self.walk.visit(obj for _, obj in group):
+            cls = type(obj)
+            if id(obj) in self._missing:
+                self._missing.remove(id(obj))
+                self.found.append(obj)
+            elif issubclass(cls, type | ModuleType) or is_globals(obj):
+                self._namespaces.append(obj)
+            elif _is_opaque(obj):
+                self.opaque.append(obj)
+
+    def on_roots(self, group: Roots) -> None:
+        """Called with each group of roots before it is walked."""
+
+    def _name_garbage(self, *, young: bool) -> None:
+        held, dead = garbage.split(range(2 if young else 3), self.walk.parents, self.arrays)
+        if not young:
+            holders = (obj for obj in held if not is_array(obj))
+            self._visit([(root(f"<{type_name(obj)} held by C code>"), obj) for obj in holders])
+        heads = [min(cycle, key=_rank) for cycle in garbage.cycles_above(self.arrays, dead)]
+        self._visit([(root(f"<cycle>{_title(head)}", "cycle"), head) for head in heads])
+        dead_ids = set(map(id, dead))
+        self._visit([(root("<cycle>", "cycle"), a) for a in self._left() if id(a) in dead_ids])
+
+
+def _rank(obj: object) -> tuple[int, str]:
+    """Which member names a cycle best: an instance, then a function or frame, then a container."""
+    return 0 if roots.is_users_class(type(obj)) else 2 if _title(obj) else 1, _title(obj)
+
+
+def _title(obj: object) -> str:
+    """The next step of a path names a function or a frame."""
+    is_code = type(obj) is FunctionType or type(obj) is FrameType or frame_of(obj)
+    return "" if is_code else f" -> {type_name(obj)}"
+
+
+class _AllPaths(Finder):
+    def __init__(self, arrays: list[mx.array]) -> None:
+        super().__init__(arrays, exhaustive=True)
+        self.direct: list[Path] = []
+
+    def on_roots(self, group: Roots) -> None:
+        self.direct += [path for path, obj in group if obj is self.arrays[0]]
+
+
+def why(array: mx.array) -> list[str]:
+    """The paths that keep this array object alive: one for each variable or direct holder."""
+    if not is_array(array):
+        raise BadTypeError(f"why takes an MLX array, not a {type_name(array)}.")
+    with registry.lock, heap.paused():
+        finder = _AllPaths([array])
+        finder.search([])
+        for holder in finder.walk.visited():
+            if any(child is array for child in held_by(holder)):
+                finder.paths.to(holder)
+                finder.direct.append(finder.paths.through(holder, array))
+    return list(dict.fromkeys(map(spelled, finder.direct)))

@@ -1,0 +1,146 @@
+"""Where holder paths start: the variables of a program, in the order that names things best."""
+
+import functools
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import mlx.core as mx
+
+from pyarray._lifetime import pins
+from pyarray._lifetime.frames import other_threads, stack, variables
+from pyarray._lifetime.paths import Path, Step, type_name
+
+from .code import code_of, is_ours, is_users
+
+Roots = list[tuple[Path, object]]
+
+_HISTORY = re.compile(r"_{1,3}|_\d+|_oh|Out")
+
+
+def root(text: str, via: str = "") -> Path:
+    return (Step(text, text, "", via),)
+
+
+def _namespace(space: Any, prefix: str = "", before: Path = ()) -> Roots:
+    return [
+        ((*before, *root(prefix + name)), value)
+        for name, value in list(space.items())
+        if type(name) is str and not name.startswith("__")
+    ]
+
+
+def of_callable(function: Any) -> Roots:
+    """What a step function can name, under the names that it uses."""
+    if isinstance(function, functools.partial):
+        code = code_of(function.func)
+        names = code.co_varnames[isinstance(function.func, MethodType) :] if code else ()
+        given = dict(zip(names, function.args, strict=False)) | function.keywords
+        return _namespace(given) + of_callable(function.func)
+    if isinstance(function, MethodType):
+        return of_callable(function.__self__) + of_callable(function.__func__)
+    if not isinstance(function, FunctionType):
+        return [(root(type_name(function)), function)]
+    code, found = function.__code__, {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # An empty cell.
+            found[name] = cell.cell_contents
+    arguments = code.co_varnames[: code.co_argcount]
+    found |= zip(arguments[::-1], (function.__defaults__ or ())[::-1], strict=False)
+    return _namespace(found | {name: function.__globals__.get(name) for name in code.co_names})
+
+
+def shell() -> Any:
+    """IPython's shell, if one is running."""
+    module = sys.modules.get("IPython.core.interactiveshell")
+    return getattr(getattr(module, "InteractiveShell", None), "_instance", None)
+
+
+def _frames(wanted: Callable[[str], bool]) -> Iterator[Roots]:
+    """The variables of each frame whose file is wanted, outermost first."""
+    threads = {thread.ident: thread.name for thread in threading.enumerate()}
+    main = threading.main_thread().ident
+    # Sorted, so that a name does not depend on which thread is looking.
+    stacks = {ident: list(stack(top)) for ident, top in other_threads().items()}
+    stacks[threading.get_ident()] = [
+        f for f in stack(sys._getframe(1)) if not is_ours(f.f_code.co_filename)
+    ]
+    for ident in sorted(stacks, key=lambda ident: (ident != main, ident)):
+        name = threads.get(ident, str(ident))
+        before = () if ident == main else (Step(name, f"thread {name!r}", "thread *", "thread"),)
+        for frame in reversed(stacks[ident]):
+            code = frame.f_code
+            if wanted(code.co_filename) and code.co_name != "<module>":
+                yield _namespace(
+                    variables(frame), f"{' -> ' * len(before)}{code.co_name}() -> ", before
+                )
+
+
+def near() -> Iterator[Roots]:
+    """Groups of roots. What one group reaches is named before the next is tried."""
+    notebook = shell()
+    history: Roots = []
+    main = getattr(sys.modules.get("__main__"), "__dict__", {})
+    for space in (notebook.user_ns, main) if notebook else (main,):
+        found = _namespace(space)
+        if notebook and space is notebook.user_ns:
+            history = [entry for entry in found if _HISTORY.fullmatch(entry[0][0].text)]
+            history.sort(key=lambda entry: entry[0][0].text != "Out")
+            found = [entry for entry in found if not _HISTORY.fullmatch(entry[0][0].text)]
+            history += [(root(name), space[name]) for name in ("__", "___") if name in space]
+        yield found
+    yield from _frames(is_users)
+    yield from (of_namespace(module) for module in _modules() if _is_users(module))
+    yield [(root(label), holder) for label, holder in pins.kept_alive()]
+    for (step,), value in history:
+        yield [(root(step.text, "history"), value)]
+    last = ("last_exc", "last_value", "last_traceback")
+    yield [(root(f"sys.{name}", "exception"), getattr(sys, name, None)) for name in last]
+
+
+def library_frames() -> Roots:
+    return [entry for roots in _frames(lambda file: not is_ours(file)) for entry in roots]
+
+
+def mlx_modules() -> list[ModuleType]:
+    return [module for module in _modules() if _vars(module).get("mx") is mx]
+
+
+def _modules() -> list[ModuleType]:
+    return [m for m in sys.modules.copy().values() if issubclass(type(m), ModuleType)]
+
+
+def _vars(module: ModuleType) -> Any:
+    return vars(ModuleType)["__dict__"].__get__(module)
+
+
+def _is_users(module: ModuleType) -> bool:
+    file = _vars(module).get("__file__")
+    return type(file) is str and is_users(file) and _vars(module).get("__name__") != "__main__"
+
+
+def is_users_class(obj: Any) -> bool:
+    if not issubclass(type(obj), type):
+        return False
+    name = vars(type)["__dict__"].__get__(obj).get("__module__")
+    module = sys.modules.get(name) if type(name) is str else None
+    return name == "__main__" or (isinstance(module, ModuleType) and _is_users(module))
+
+
+def of_namespace(obj: Any) -> Roots:
+    """The variables of a module, a class or a dict of globals."""
+    if issubclass(type(obj), type):
+        name = vars(type)["__name__"].__get__(obj)
+        space = vars(type)["__dict__"].__get__(obj)
+        methods = [(root(f"{name}.{key}"), space.get(key)) for key in ("__init__", "__call__")]
+        bases = [(root(name), base) for base in vars(type)["__mro__"].__get__(obj)]
+        return _namespace(space, f"{name}.") + methods + bases
+    space = _vars(obj) if issubclass(type(obj), ModuleType) else obj
+    name = space.get("__name__")
+    if type(name) is not str or name == "__main__":
+        return _namespace(space)
+    return [] if name.partition(".")[0] == "pyarray" else _namespace(space, f"{name}.")

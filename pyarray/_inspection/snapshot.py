@@ -1,0 +1,99 @@
+"""Snapshots and their differences: plain data that holds no array."""
+
+from dataclasses import dataclass
+from itertools import starmap
+from operator import add, attrgetter
+
+import mlx.core as mx
+
+from pyarray._lifetime import registry, track
+from pyarray._lifetime.files import replacing
+from pyarray._lifetime.paths import spelled
+
+from . import storage, tables
+from .census import ArrayRecord, describe, largest
+from .sample import Group, Holder, Memory, Sample, by_holder
+from .survey import Surveyor
+
+
+@dataclass(slots=True)
+class HeldArray(ArrayRecord):
+    holder: str
+    garbage: bool
+
+
+@dataclass(repr=False)
+class Diff:
+    """The change in each total, and in each holder that changed, largest first."""
+
+    totals: Memory
+    holders: list[Holder]
+
+    def __repr__(self) -> str:
+        rows = tables.holders(self.holders, signed=True) or ["  No holder changed."]
+        return "\n".join([tables.totals(self.totals, signed=True), *rows])
+
+
+def difference(later: "Snapshot | Sample", earlier: "Snapshot | Sample") -> Diff:
+    changes: dict[tuple[str, ...], Group] = {}
+    for sign, groups in ((1, later.groups), (-1, earlier.groups)):
+        for group in groups:
+            change = changes.setdefault(group.path, Group(group.path, group.via, group.fanout))
+            change.arrays += sign * group.arrays
+            change.buffer_bytes += sign * group.buffer_bytes
+    totals = Memory(*(later.totals[key] - earlier.totals[key] for key in later.totals.keys()))  # noqa: SIM118
+    return Diff(totals, by_holder(g for g in changes.values() if g.arrays or g.buffer_bytes))
+
+
+@dataclass(repr=False)
+class Snapshot:
+    """Every live array, largest buffer first, with totals that add up to MLX's counters."""
+
+    totals: Memory
+    groups: list[Group]
+    arrays: list[HeldArray]
+
+    @property
+    def holders(self) -> list[Holder]:
+        """The arrays grouped by holder, largest first."""
+        return by_holder(self.groups)
+
+    def __sub__(self, earlier: "Snapshot") -> Diff:
+        return difference(self, earlier) if isinstance(earlier, Snapshot) else NotImplemented
+
+    def save(self, path: storage.FilePath) -> None:
+        """Write versioned JSON. A failure leaves an earlier file as it was."""
+        with replacing(path) as file:
+            file.write(storage.dumps(storage.header("snapshot") | vars(self)).encode() + b"\n")
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            [tables.totals(self.totals), *tables.holders(self.holders), *tables.notes(self.groups)]
+        )
+
+
+def snapshot() -> Snapshot:
+    """Every live MLX array and who holds it. Evaluates nothing, and keeps nothing alive."""
+    track.refresh()
+    mx.synchronize()
+    return take()
+
+
+def take() -> Snapshot:
+    """A snapshot that does not wait for work in flight."""
+    with registry.lock:
+        sample, arrays, paths, buffers = Surveyor().survey()
+        records = describe(arrays, buffers)
+        del arrays
+    fields = attrgetter(*ArrayRecord.__match_args__)
+    extras = [(spelled(path), path[0].via == "cycle") for path in paths]
+    held = list(starmap(HeldArray, map(add, map(fields, records), extras)))
+    return Snapshot(sample.totals, sample.groups, largest(held, None, 0))
+
+
+def load_snapshot(path: storage.FilePath) -> Snapshot:
+    """Read what `Snapshot.save` wrote."""
+    with storage.reading(path) as (kind, data, _):
+        if kind != "snapshot":
+            raise ValueError(f"it is a {kind}, not a snapshot. Read it with `pyarray show`")
+        return storage.build(Snapshot, data)

@@ -1,0 +1,128 @@
+"""Snapshots and recordings on disk: versioned JSON, checked as it is read."""
+
+import dataclasses
+import functools
+import io
+import json
+import os
+import reprlib
+import stat
+import types
+import typing
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from pyarray._lifetime.errors import BadFileError
+
+T = TypeVar("T")
+FilePath = str | os.PathLike[str]
+
+VERSIONS = {"snapshot": 1, "recording": 1, "report": 1}
+MAX_BYTES = 512 << 20
+
+
+def header(kind: str) -> dict[str, Any]:
+    return {"format": f"pyarray.{kind}", "version": VERSIONS[kind]}
+
+
+def dumps(data: object) -> str:
+    def members(obj: Any) -> dict[str, Any]:
+        return {name: getattr(obj, name) for name in obj.__match_args__}
+
+    return json.dumps(data, default=members, separators=(",", ":"))
+
+
+@contextmanager
+def reading(path: FilePath) -> Iterator[tuple[str, dict[str, Any], Iterator[dict[str, Any]]]]:
+    """The file's kind, its first JSON object, and the objects on the lines after that."""
+    name = os.fspath(path)
+    try:
+        if not stat.S_ISREG((info := os.stat(name)).st_mode):
+            raise ValueError("it is not a regular file")
+        if info.st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+        with open(name, "rb") as raw:
+            encoding = json.detect_encoding(raw.peek(4)[:4])
+            with io.TextIOWrapper(raw, encoding) as file:
+                first = _first_object(file)
+                yield _kind(first), first, _lines(file, name)
+    except (ValueError, RecursionError) as error:
+        raise BadFileError(f"Cannot read {name!r}: {error}.") from None
+
+
+_NOT_OURS = "it is not a pyarray snapshot or recording. Make one with `pyarray run -o FILE`"
+
+
+def _first_object(file: typing.TextIO) -> Any:
+    try:
+        start = file.read(4096)
+    except UnicodeError:
+        raise ValueError(_NOT_OURS) from None
+    if not start.lstrip().startswith("{"):
+        raise ValueError(_NOT_OURS)
+    file.seek(0)
+    try:
+        return json.loads(next(filter(str.strip, iter(file.readline, ""))))
+    except ValueError:  # It may have been reformatted over many lines.
+        file.seek(0)
+    try:
+        return json.load(file)
+    except ValueError as error:
+        raise ValueError(f"its JSON is damaged or cut off ({error})") from None
+
+
+def _kind(first: dict[str, Any]) -> str:
+    kind, version = str(first.get("format")).lower().removeprefix("pyarray."), first.get("version")
+    if kind not in ("snapshot", "recording") or type(version) is not int or version < 1:
+        raise ValueError(_NOT_OURS)
+    if version > VERSIONS[kind]:
+        raise ValueError(
+            f"it is a {kind} of version {version}, newer than the {VERSIONS[kind]} that this "
+            "pyarray reads. Upgrade pyarray"
+        )
+    return kind
+
+
+def _lines(file: typing.TextIO, name: str) -> Iterator[dict[str, Any]]:
+    broken = None
+    for number, line in enumerate(iter(file.readline, ""), 2):
+        if not line.strip("\0 \t\n"):
+            continue
+        if broken:
+            raise ValueError(f"line {broken} is damaged. Delete it to read the rest")
+        try:
+            yield dict(json.loads(line))
+        except (ValueError, TypeError):
+            broken = number
+    if broken:
+        warnings.warn(f"The last line of {name!r} is cut off, and was left out.", stacklevel=2)
+
+
+def build(cls: type[T], data: object) -> T:
+    """Make a dataclass from JSON data, checking each value against its annotation."""
+    hint: Any = cls
+    return typing.cast(T, _reader(hint, cls.__name__.lower())(data))
+
+
+@functools.cache
+def _reader(hint: Any, name: str) -> Callable[[Any], Any]:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+
+    def expect(value: Any, *kinds: type) -> Any:
+        if type(value) not in kinds or (hint in (int, float) and not abs(value) < 2**63):
+            raise ValueError(f"it is damaged: {name!r} is {reprlib.repr(value)}")
+        return value
+
+    if dataclasses.is_dataclass(hint):
+        hints = typing.get_type_hints(hint)
+        fields = {f.name: _reader(hints[f.name], f.name) for f in dataclasses.fields(hint)}
+        return lambda data: hint(
+            *[read(expect(data, dict).get(key)) for key, read in fields.items()]
+        )  # type: ignore[operator]
+    if origin is types.UnionType:
+        return lambda value: None if value is None else _reader(parts[0], name)(value)
+    if origin:
+        return lambda values: origin(map(_reader(parts[0], name), expect(values, list)))
+    return lambda value: expect(value, hint, int if hint is float else hint)

@@ -1,0 +1,55 @@
+"""Running a script or a module as `python` would."""
+
+import builtins
+import os
+import pkgutil
+import runpy
+import sys
+import threading
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+
+from pyarray._inspection.code import is_ours
+
+_launcher = sys.modules.get("__main__")  # Its globals would be cleared if it were dropped.
+
+
+def launch(target: str, arguments: list[str], *, is_module: bool) -> BaseException | None:
+    """Run the program and its threads to their end, and return what it raised, already shown."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.argv = ["-m" if is_module else target, *arguments]
+    ending = None
+    try:
+        _execute(main, target, is_module)
+    except BaseException as error:
+        ending = error
+        trace = error.__traceback__
+        while trace and is_ours(trace.tb_frame.f_code.co_filename):
+            trace = trace.tb_next
+        if not isinstance(error, SystemExit):
+            sys.excepthook(type(error), error.with_traceback(trace), trace)
+    try:
+        threading._shutdown()  # type: ignore[attr-defined]
+    except KeyboardInterrupt as error:
+        return error
+    return ending
+
+
+def _execute(main: ModuleType, target: str, is_module: bool) -> None:
+    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
+    first = slice(0, 0 if sys.flags.safe_path else 1)
+    path = os.path.abspath(target)
+    if is_module:
+        sys.path[first] = [os.getcwd()][first]
+        run_module(target)
+    elif target != "-" and pkgutil.get_importer(path):  # A folder or a zip file.
+        sys.path[first] = [path]
+        run_module("__main__", alter_argv=False)
+    else:
+        path = "<stdin>" if target == "-" else path
+        sys.path[first] = ["" if target == "-" else os.path.dirname(os.path.realpath(path))][first]
+        loader = SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        source = sys.stdin.buffer.read() if target == "-" else loader.get_data(path)
+        exec(compile(source, path, "exec", dont_inherit=True), vars(main))
