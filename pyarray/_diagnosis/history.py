@@ -52,7 +52,8 @@ class History:
         self.samples = samples
         # What was let go after the last use of MLX, as when `main()` returns, still counts.
         last = max((i for i, sample in enumerate(samples) if sample.worked), default=0)
-        self._working = max(1, last + 1 - samples[last].released)
+        fell = samples[last].totals.active_bytes < samples[last - 1].totals.active_bytes
+        self._working = max(1, last + (stepped or (fell and not samples[last].released)))
         self.times = [s.step if stepped else s.seconds for s in samples[: last + 1]]
         self.steps = samples[-1].step - samples[0].step
         leaves: dict[tuple[Path, Path], Series] = {}
@@ -105,57 +106,65 @@ class History:
         """Whether a count keeps rising, however slowly."""
         return bool(self.growth(series[figure], 1))
 
-    def promoted(self, series: Series) -> bool:
-        """Whether the same elements take more bytes. Between steps, once is enough."""
-        grown = self.rise(series, "nbytes") if self.stepped else self.grows(series, "nbytes")
-        same = self.rise(series, "elements") * 16 < grown
-        return (
-            grown >= LEAST_BYTES
-            and same
-            and not trend.largest_fall(self.held(series["nbytes"])) * 2 > grown
-        )
+    def promoted(self, series: Series) -> int:
+        """The bytes that a fixed set of elements has gained. Between steps, once is enough."""
+        pairs = list(zip(series["nbytes"], series["elements"], strict=True))
+        narrowest = min((size / count for size, count in pairs if count), default=0)
+        extra = self.held([round(size - count * narrowest) for size, count in pairs])
+        grown = trend.rise(extra) if self.stepped else self.growth(extra, LEAST_BYTES)
+        steady = grown >= max(LEAST_BYTES, 2 * trend.largest_fall(extra))
+        return grown if steady and not self.multiplies(series, "elements") else 0
 
     def _is_growing(self, series: Series) -> bool:
         figures = ("arrays", "buffer_bytes", "pending_nodes")
         hides_memory = self.unowned and self.multiplies(series, "opaque")
-        return hides_memory or any(self.grows(series, f) for f in figures) or self.promoted(series)
+        return bool(
+            hides_memory or any(self.grows(series, f) for f in figures) or self.promoted(series)
+        )
 
     def growing(self) -> Iterator[tuple[int | None, Series]]:
-        """Each holder that grows, with the step of its path at which it gains members, if any.
-
-        Groups that do not grow alone are tried again together, under each shorter path: that is
-        how a linked list or an object that gains attributes shows.
-        """
-        levels: dict[int, dict[Path, list[Series]]] = defaultdict(lambda: defaultdict(list))
-        siblings: dict[tuple[Path, object], list[Series]] = defaultdict(list)
-        forks: dict[tuple[Path, object], int | None] = {}
+        """Each holder that grows, with the step of its path at which it gains members, if any."""
+        siblings: dict[tuple[int | None, object], list[Series]] = defaultdict(list)
+        rest = []
         for leaf in self.leaves:
             path = leaf.last[0].path
             if leaf.last[0].via[0] == "cycle":
                 continue
             if not self._is_growing(leaf):
-                levels[len(path) - 1][path[:-1]].append(leaf)
-                continue
-            fork = self._fork(leaf)
-            key = (
-                (path[: fork + 1], None)
-                if fork is not None
-                else (path[:-1] or path, leaf.site or path)
-            )
-            if fork is None and self.multiplies(leaf, "arrays"):
-                key, fork = (path, None), 0
-            siblings[key].append(leaf)
-            forks[key] = fork
-        yield from ((forks[key], join(parts)) for key, parts in siblings.items())
+                rest += [leaf] * bool(self.rise(leaf, "arrays") or self.rise(leaf, "nbytes"))
+            elif (fork := self._fork(leaf)) is not None:
+                siblings[fork, path[: fork + 1]].append(leaf)
+            elif self.multiplies(leaf, "arrays"):
+                siblings[0, path].append(leaf)
+            else:  # Parts of one object that grow from one line of the user's code.
+                siblings[
+                    None, (path[0], leaf.site.rpartition(" ")[2]) if leaf.site else path
+                ].append(leaf)
+        yield from ((fork, join(parts)) for (fork, _), parts in siblings.items())
+        yield from self._growing_together(rest, 0)
+
+    def _growing_together(self, leaves: list[Series], depth: int) -> Iterator[tuple[int, Series]]:
+        """Groups that grow only as a whole: a linked list, or an object that gains attributes."""
+        if len(leaves) < (2 if self.stepped else 5):
+            return
+        branches = defaultdict(list)
+        for leaf in leaves:
+            if len(path := leaf.last[0].path) > depth:
+                branches[path[depth]].append(leaf)
+        below = [
+            found
+            for parts in branches.values()
+            for found in self._growing_together(parts, depth + 1)
+        ]
         # In a whole run, a script's variables appear one after another with no leak at all.
-        for depth in range(max(levels, default=0), -1 if self.stepped else 0, -1):
-            for path, parts in levels[depth].items():
-                if len(parts) > (1 if self.stepped else 4) and self._is_growing(
-                    series := join(parts)
-                ):
-                    yield depth, series
-                elif depth:
-                    levels[depth - 1][path[:-1]] += parts
+        if (
+            (depth or (self.stepped and not below))
+            and len(branches) > 1
+            and self._is_growing(series := join(leaves))
+        ):
+            yield depth, series
+        else:
+            yield from below
 
     def _fork(self, leaf: Series) -> int | None:
         for i in range(len(leaf.last[0].path)):

@@ -7,8 +7,10 @@ watched closely, and a long one now and then.
 import _thread
 import os
 import signal
+import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Self
@@ -20,6 +22,7 @@ from pyarray._inspection.holding import Hurry
 from pyarray._inspection.survey import Surveyor
 from pyarray._inspection.tracer import Tracer
 from pyarray._lifetime import registry, threads
+from pyarray._lifetime.array import Array
 from pyarray._lifetime.errors import BadValueError
 from pyarray._lifetime.frames import stack
 
@@ -30,7 +33,7 @@ from .rules import diagnose
 
 _TICK = 0.01
 _NUDGE = signal.SIGURG
-_SAMPLING_SHARE, _SAMPLING_RESERVE = 0.04, 0.3
+_SAMPLING_SHARE, _SAMPLING_RESERVE = 0.04, 0.25
 _TRACING_SHARE, _TRACING_RESERVE = 0.03, 0.08
 
 _active: list["Recorder"] = []
@@ -70,9 +73,12 @@ class Recorder:
         self._hurry = Hurry()
         self._surveyor = Surveyor(self._tracer, self._hurry)
         self._busy = _thread.allocate_lock()
-        self._start = self._answered = time.perf_counter()
-        self._steps = self._births = self._next_births = 0
-        self._base = self._high = self._pool = self._active = mx.get_active_memory()
+        self._start = time.perf_counter()
+        self._latest = self._began = 0.0
+        self._fewest = self._most = _count()
+        self._steps = self._unanswered = self._births = self._next_births = 0
+        self._base = self._high = self._active = mx.get_active_memory()
+        self._pool = self._high_pool = self._active + mx.get_cache_memory()
         self._worked = self._released = False
         on_main = threading.current_thread() is threading.main_thread()
         if on_main and signal.getsignal(_NUDGE) == signal.SIG_DFL:
@@ -110,7 +116,11 @@ class Recorder:
         self._pulse(marked=True)
 
     def _seconds(self) -> float:
-        return round(time.perf_counter() - self._start, 6)
+        """The time since the start, less what watching took."""
+        now = time.perf_counter()
+        self._start = min(self._start, now - self._latest)  # Threads can count one pause twice.
+        self._latest = now - self._start
+        return round(self._latest, 6)
 
     def _tick(self) -> None:
         """Ask the main thread for a pulse, since only it can safely read its pending graphs."""
@@ -122,43 +132,59 @@ class Recorder:
             with registry.lock:
                 if self in _active and signal.getsignal(_NUDGE) == self._nudged:
                     _thread.interrupt_main(_NUDGE)
-            if time.perf_counter() - self._answered > 20 * _TICK:
+            self._unanswered += 1
+            if self._unanswered > 20:  # It is waiting, or deep in one call.
                 self._resume(None)
 
     def _nudged(self, signum: int, frame: FrameType | None) -> None:
-        self._answered = time.perf_counter()
+        self._unanswered = 0
         self._resume(frame)
 
     def _resume(self, frame: FrameType | None) -> None:
         tracer = self._tracer
         if self not in _active or any(f.f_code is _TRACER_EVENT for f in stack(frame)):
             return
-        if any(f.f_code.co_filename.startswith("<frozen importlib") for f in stack(frame)):
-            tracer.hooks.pause()  # Imports would use up the allowance before any work began.
-            self._tracing = _Allowance(_TRACING_SHARE, _TRACING_RESERVE)
+        if imports := [
+            f for f in stack(frame) if f.f_code.co_filename.startswith("<frozen importlib")
+        ]:
+            self._wait_for(imports[-1])
             return
         if not tracer.hooks.on:
             tracer.newborn()
-        self._pulse()
+        if not tracer.hooks.on or threading.active_count() > 1:  # Otherwise its events do this.
+            self._pulse()
         if self._tracing.left() > _TICK / 4:
             tracer.resume()
-        else:
+        elif not tracer.compiling:
             tracer.hooks.pause()
+
+    def _wait_for(self, importing: FrameType) -> None:
+        """Tracing an import would use up the allowance before any work began."""
+        self._tracer.hooks.pause()
+        self._tracing = _Allowance(_TRACING_SHARE, _TRACING_RESERVE)
+        if importing.f_trace is None:
+            # This dies with the frame, which is how tracing resumes at the very next line.
+            importing.f_trace = lambda *_: None
+            weakref.finalize(importing.f_trace, self._imported).atexit = False
+
+    def _imported(self) -> None:
+        if self in _active:
+            self._tracer.resume()
 
     def _traced(self) -> None:
         spent, self._tracer.seconds = self._tracer.seconds, 0.0
         self._start += spent
         # The hooks themselves cost about half as much again.
-        if self._tracing.left(1.5 * spent) < 0:
+        if self._tracing.left(1.5 * spent) < 0 and not self._tracer.compiling:
             self._tracer.hooks.pause()
         self._pulse()
 
     def _notice(self) -> None:
         active, births = mx.get_active_memory(), self._tracer.births
         pool = active + mx.get_cache_memory()
-        if active > self._active or pool > self._pool or births > self._births:
-            self._worked, self._released = True, False
-        self._released |= active < self._active
+        made = active > self._active or births > self._births
+        self._worked |= made or pool > self._pool
+        self._released = active < self._active or (self._released and not made)
         self._active, self._pool, self._births = active, pool, births
 
     def _pulse(self, marked: bool = False) -> None:
@@ -173,22 +199,25 @@ class Recorder:
     def _is_due(self, marked: bool) -> bool:
         last, left = self._samples[-1], self._sampling.left()
         now = self._seconds()
-        waited, grown = now - last.seconds, self._pool - self._high
-        if grown > max(64 << 20, self._high / 2):  # It may be killed before any allowance is back.
+        waited, change = now - last.seconds, self._active - last.totals.active_bytes
+        grown = max(self._pool - self._high_pool, self._active - self._high)
+        if grown > max(
+            64 << 20, self._high_pool / 2
+        ):  # It may be killed before any allowance is back.
             return True
         # Gaps widen with time, so that a long run's recording grows only slowly.
-        if left <= 0 or waited < now / 2000:
+        if waited < now / 2000 - _TICK:
             return False
+        # A new high is what a leak looks like, and comes ever more rarely: it may run up a debt.
+        more_bytes = grown > max(LEAST_BYTES, (self._high_pool - self._base) / 8)
+        if more_bytes or _count() > self._most + 32 + (self._most - self._fewest) / 3:
+            return left > -_SAMPLING_RESERVE
         if self._active < 0.7 * last.totals.active_bytes - LEAST_BYTES:
-            return True
-        if not self._worked:
-            return False
-        if (
-            grown > max(LEAST_BYTES, (self._high - self._base) / 8)
-            or self._births >= self._next_births
-        ):
-            return True
-        return left > self._sampling.reserve / 3 and (marked or waited > max(_TICK, now / 200))
+            return left > 0
+        if self._births >= self._next_births and waited > (now - (self._began or now)) / 8:
+            return left > 0 and self._worked
+        routine = marked or max(grown, change) > LEAST_BYTES or waited > max(_TICK, now / 200)
+        return routine and self._worked and left > _SAMPLING_RESERVE / 2
 
     def _sample(self) -> None:
         start, seconds = time.perf_counter(), self._seconds()
@@ -200,12 +229,25 @@ class Recorder:
             self._writer.write({"sample": sample})
         self._tracer.newborn()
         self._births = self._tracer.births
-        self._worked, self._high = False, max(self._high, self._pool)
+        if self._births and not self._began:
+            self._began = seconds
+        self._worked = False
+        self._high, self._high_pool = (
+            max(self._high, self._active),
+            max(self._high_pool, self._pool),
+        )
+        self._most = max(self._most, _count())
         self._next_births = int(self._births * 1.4) + 2
+        self._unanswered = 0
         spent = time.perf_counter() - start
         self._start += spent
         self._sampling.left(spent - self._hurry.seconds)  # Whole walks have a limit of their own.
         self._hurry.seconds = 0.0
+
+
+def _count() -> int:
+    """About how many arrays there are, plus a constant: each refers to its class."""
+    return sys.getrefcount(mx.array) + sys.getrefcount(Array)
 
 
 def _forget() -> None:

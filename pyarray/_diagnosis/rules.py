@@ -73,9 +73,9 @@ def _held(history: History, fork: int | None, series: Series) -> Finding:
     if nodes and buffers <= max(LEAST_BYTES, trend.rise(history.total("unowned_bytes"))):
         detail = counted(nodes, "pending operation", signed=True)
         return finding(LeakKind.PENDING_GRAPH, _evaluate(holder), nodes * _NODE_BYTES, detail)
-    if history.promoted(series):
+    if widened := history.promoted(series):
         fix = "cast the other operand to these arrays' dtype: one float32 array promotes the result"
-        return finding(LeakKind.DTYPE_PROMOTION, fix, nbytes, "the same elements in a wider dtype")
+        return finding(LeakKind.DTYPE_PROMOTION, fix, widened, "the same elements in a wider dtype")
     if buffers > 2 * nbytes and buffers - nbytes >= LEAST_BYTES:
         fix = "copy the part you keep, with mx.contiguous() and mx.eval(), or call pa.compact()"
         return finding(
@@ -116,12 +116,16 @@ def _cycles(history: History) -> Iterator[Finding]:
 
 
 def _retraces(history: History, unowned: int) -> Iterator[Finding]:
-    host = trend.rise(history.total("host_bytes"))
+    # Less its largest jump, which may be a library starting up.
+    kept = trend.floor(history.total("host_bytes"))
+    host = sum(sorted(b - a for a, b in pairwise(kept))[:-1])
     counts: dict[str, list[int]] = defaultdict(lambda: [0] * len(history.samples))
     holders = {}
     for i, sample in enumerate(history.samples):
         for compiled in sample.compiled:
-            counts[compiled.site][i], holders[compiled.site] = compiled.traces, compiled.holder
+            counts[compiled.site][i] = compiled.traces
+            if compiled.site not in holders or not compiled.holder.endswith("()"):
+                holders[compiled.site] = compiled.holder  # A path, if it ever had one.
     growing = {site: n for site, values in counts.items() if (n := history.growth(values, 2))}
     for site, traces in growing.items():
         share, detail = (

@@ -4,6 +4,7 @@ import datetime
 import sys
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
@@ -11,6 +12,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from pyarray._lifetime import heap, registry
 from pyarray._lifetime.errors import BadTypeError
@@ -23,20 +25,14 @@ from .buffers import buffer_size
 from .roots import Roots, root
 
 RANDOM_STATE = root("mx.random.state")
-IN_FLIGHT = root("<not searched for>", "unknown")
 UNKNOWN = root("<C code or an unfinished expression>", "unknown")
+_UNSEARCHED = root(UNKNOWN[0].text, "unknown")
 
 _CAPSULE = type(datetime.datetime_CAPI)
 
 
-def _is_opaque(obj: object) -> bool:
-    """Whether this keeps a buffer alive with no array object in between."""
-    cls = type(obj)
-    return (
-        cls is mx.ArrayAt
-        or cls is mx.ArrayIterator
-        or (cls is _CAPSULE and "dltensor" in repr(obj))
-    )
+def _matter(arrays: list[mx.array]) -> bool:
+    return len(arrays) >= 64 or sum(buffer_size(array) or 0 for array in arrays) >= 64 << 10
 
 
 class Hurry:
@@ -54,9 +50,8 @@ class Hurry:
 
     def worth_a_walk(self, strays: list[mx.array]) -> bool:
         """Most strays are values in the middle of an expression, and are gone by the next time."""
-        old = [array for array in strays if self.paths.get(array) is IN_FLIGHT]
-        many = len(old) >= 32 or sum(buffer_size(array) or 0 for array in old) >= 64 << 10
-        return many and (self._walks < 3 or time.perf_counter() > self._not_before)
+        old = [array for array in strays if self.paths.get(array) is _UNSEARCHED]
+        return _matter(old) and (self._walks < 3 or time.perf_counter() > self._not_before)
 
     def walked(self, seconds: float) -> None:
         self.seconds += seconds
@@ -76,6 +71,8 @@ class Finder:
         self.found: list[mx.array] = []
         """The arrays in the order of their naming, best names first."""
         self.opaque: list[object] = []
+        """Objects that keep a buffer alive with no array object in between."""
+        self._capsules: list[object] = []
         self._missing = set(map(id, arrays))
         self._exhaustive = exhaustive
         self._namespaces: list[Any] = []
@@ -99,7 +96,8 @@ class Finder:
             del keys
         for place in hurry.places if hurry else ():
             self._visit(place())
-        if self._unfinished():
+        self._pair_dlpack()
+        if self._unfinished() and (not hurry or _matter(self._left())):
             self._name_garbage(young=True)
         if not hurry:
             self._search_far([])
@@ -111,7 +109,7 @@ class Finder:
             hurry.walked(time.perf_counter() - start)
         else:
             for array in self._left():
-                hurry.paths.set(array, path := hurry.paths.get(array) or IN_FLIGHT)
+                hurry.paths.set(array, path := hurry.paths.get(array) or _UNSEARCHED)
                 self._visit([(path, array)])
 
     def _search_far(self, fruitful: list[Callable[[], Roots]]) -> None:
@@ -122,6 +120,7 @@ class Finder:
                 fruitful.append(place)
             if not self._unfinished():
                 return
+        self._pair_dlpack()
         if self._unfinished():
             self._name_garbage(young=False)
         self._visit([(UNKNOWN, array) for array in self._left()])
@@ -152,8 +151,22 @@ class Finder:
                 self.found.append(obj)
             elif issubclass(cls, type | ModuleType) or is_globals(obj):
                 self._namespaces.append(obj)
-            elif _is_opaque(obj):
+            elif cls is mx.ArrayAt or cls is mx.ArrayIterator:
                 self.opaque.append(obj)
+            elif cls is _CAPSULE and "dltensor" in repr(obj):
+                self._capsules.append(obj)
+
+    def _pair_dlpack(self) -> None:
+        """A DLPack capsule holds an array object of its own, out of the collector's sight."""
+        by_shape = defaultdict(list)
+        for array in self._left() if self._capsules else ():
+            by_shape[array.shape].append(array)
+        while self._capsules:
+            capsule = self._capsules.pop()
+            view = self.walk.parents[id(capsule)]
+            shapes = [view.shape] if type(view) is np.ndarray else list(by_shape)
+            if arrays := next(filter(None, map(by_shape.get, shapes)), None):
+                self._visit([(self.paths.to(capsule), arrays.pop())])
 
     def on_roots(self, group: Roots) -> None:
         """Called with each group of roots before it is walked."""

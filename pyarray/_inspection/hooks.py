@@ -25,6 +25,8 @@ if sys.version_info >= (3, 12):
             self._tool = next((i for i in (4, 3) if not sys.monitoring.get_tool(i)), None)
             events = sys.monitoring.events
             self._callbacks = {
+                # A lambda has no line event.
+                events.PY_START: lambda code, _: self._call(code, False, sys.monitoring.DISABLE),
                 events.LINE: lambda code, line: self._call(code, False, sys.monitoring.DISABLE),
                 events.PY_RETURN: lambda code, *_: self._call(code, True, sys.monitoring.DISABLE),
                 events.PY_YIELD: lambda code, *_: self._call(code, True, sys.monitoring.DISABLE),

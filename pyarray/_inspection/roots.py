@@ -1,5 +1,6 @@
 """Where holder paths start: the variables of a program, in the order that names things best."""
 
+import contextvars
 import functools
 import re
 import sys
@@ -95,6 +96,7 @@ def near() -> Iterator[Roots]:
         yield found
     yield from _frames(is_users)
     yield from (of_namespace(module) for module in _modules() if _is_users(module))
+    yield [(root(f"{var.name}.get()"), value) for var, value in contextvars.copy_context().items()]
     yield [(root(label), holder) for label, holder in pins.kept_alive()]
     for (step,), value in history:
         yield [(root(step.text, "history"), value)]

@@ -41,7 +41,7 @@ class Group:
     pending_nodes: int | None = 0
     """None where the graph could not be read."""
     opaque: int = 0
-    """DLPack views and MLX's iterators, which hold a buffer but no array."""
+    """Results of `iter(array)` and `array.at`, which hold a buffer but no array."""
     site: str | None = None
 
     def __post_init__(self) -> None:

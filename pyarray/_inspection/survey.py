@@ -40,6 +40,7 @@ class Surveyor:
     def __init__(self, tracer: Tracer | None = None, hurry: Hurry | None = None) -> None:
         self._tracer = tracer
         self.hurry = hurry
+        self._births = 0
         self._too_deep: set[Key] = set()
 
     def survey(self, first: Roots | None = None) -> Survey:
@@ -57,6 +58,7 @@ class Surveyor:
             totals = _totals(paths, buffers, host)
             groups = self._group(finder, paths, buffers)
             sample = Sample(totals, groups, self._compiled(finder, transforms))
+        self._births = self._tracer.births if self._tracer else 0
         return Survey(sample, finder.found, paths, buffers)
 
     def _group(
@@ -81,11 +83,10 @@ class Surveyor:
                 group.pending_nodes = self._count_nodes(reader, key, pending)
             else:
                 self._too_deep.discard(key)
-            if self._tracer:
-                group.site = (
-                    self._tracer.site_of(pending, paths[indices[0]][-1].key) if pending else None
-                )
-                group.site = group.site or self._tracer.site_of(arrays.values())
+            if tracer := self._tracer:
+                name = next(step.key for step in paths[indices[0]][::-1] if not step.pattern)
+                updated = pending and tracer.update_of(pending, name, self._births)
+                group.site = updated or tracer.site_of(pending) or tracer.site_of(arrays.values())
             groups.append(group)
         return groups
 

@@ -46,11 +46,12 @@ class Tracer:
         self.seconds = 0.0
         self.bodies: set[CodeType] = set()
         self.traces = Counter[CodeType]()
+        self.compiling: int | None = None
+        """The id of the frame of a compiled body, while it runs inside a transform."""
         self._pulse = pulse
         self._sites = Table[_Birth]()
         self._lines: dict[int, int] = {}
         self._executed: set[Line] = set()
-        self._tracing: dict[int, CodeType] = {}
         self._traced: CodeType | None = None
         self._thread = 0
         self._mark: list[None] = []
@@ -62,10 +63,12 @@ class Tracer:
         self._clocks: list[int | None] = []
 
     def resume(self) -> None:
-        self.newborn()
-        self._lines.clear()
-        self._tracing.clear()
-        self._traced = None
+        if not self.hooks.on:
+            self.newborn()
+            self._lines.clear()
+            bodies = [frame for frame in stack(sys._getframe(1)) if frame.f_code in self.bodies]
+            self.compiling = id(bodies[-1]) if bodies and in_transform() else None
+            self._traced = None
         self.hooks.resume()
 
     def newborn(self) -> list[mx.array]:
@@ -81,8 +84,11 @@ class Tracer:
         return arrays
 
     def _event(self, frame: FrameType, leaving: bool) -> None:
-        start = time.perf_counter()
         key, code = id(frame), frame.f_code
+        if self.compiling and not (leaving and key == self.compiling):
+            self.seconds += 1e-6  # Arrays made in a trace hold nothing, so only its end matters.
+            return
+        start = time.perf_counter()
         last = self._lines.pop(key, None)
         thread, clocks = threading.get_ident(), list(map(threads.cpu_time, self._untraced))
         # What another thread made in between would get this thread's line.
@@ -95,10 +101,11 @@ class Tracer:
         # as a trace only if it began inside a transform and leaves every transform behind.
         if self._traced and not in_transform():
             self.traces[self._traced] += 1
-        self._traced = self._tracing.pop(key, None) if leaving else None
+            self.births += 1
+        self._traced, self.compiling = code if self.compiling else None, None
         if not leaving:
             if last is None and code in self.bodies and in_transform():
-                self._tracing[key] = code
+                self.compiling = key
             self._lines[key] = frame.f_lineno
             self._executed.add((code.co_filename, frame.f_lineno))
         self.seconds += time.perf_counter() - start
@@ -117,12 +124,17 @@ class Tracer:
             for array in arrays:
                 self._sites.set(array, birth)
 
-    def site_of(self, arrays: Iterable[mx.array], updated: str | None = None) -> str | None:
-        """Where the newest of the arrays was made, or else where `updated` changes in place."""
+    def site_of(self, arrays: Iterable[mx.array]) -> str | None:
+        """Where the newest of the arrays was made."""
         if birth := max(filter(None, map(self._sites.get, arrays)), key=_order, default=None):
             caller = f", called from {cite(*birth.users_line)}" if birth.users_line else ""
             return cite(*birth.line) + caller
-        if updated and (name := re.search(r"\w+$", updated)):
+        return None
+
+    def update_of(self, arrays: Iterable[mx.array], variable: str, since: int) -> str | None:
+        """For arrays older than `since` births, a line that ran and updates `variable` in place."""
+        is_new = any(birth.order > since for birth in filter(None, map(self._sites.get, arrays)))
+        if not is_new and (name := re.search(r"\w+$", variable)):
             update = re.compile(rf"\b{name[0]}\b['\"]?(\]?\s*[-+*/@|&]=|\[.*\]\s*[-+*/]?=[^=])")
             for line in sorted(self._executed.copy()):
                 if is_users(line[0]) and update.search(linecache.getline(*line)):

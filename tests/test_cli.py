@@ -1,0 +1,228 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from conftest import MIB, ROOT, about, plain_megabyte, python
+
+import pyarray as pa
+
+SAMPLES = ROOT / "tests" / "samples"
+PRELUDE = """\
+import os, sys, time
+import mlx.core as mx
+def block():
+    array = mx.random.uniform(shape=(512, 512))
+    mx.eval(array)
+    return array
+"""
+LEAK = "history = []\nfor _ in range(20):\n    history.append(block())\n"
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(body):
+        Path("job.py").write_text(PRELUDE + textwrap.dedent(body))
+        return "job.py"
+
+    return write
+
+
+def pyarray(*args, **options):
+    return python("-m", "pyarray", *args, **options)
+
+
+def report_of(*args):
+    result = pyarray("run", "--json", *args)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stderr.splitlines()[-1])
+
+
+@pytest.mark.parametrize("program", [["job.py"], ["-m", "job"], ["."]])
+@pytest.mark.parametrize(
+    "ending",
+    ["pass", "sys.exit(3)", "sys.exit('bye')", "1 / 0", "raise KeyboardInterrupt", "def ("],
+)
+def test_run_behaves_as_python_does(script, program, ending):
+    script(
+        f"""
+        import atexit, threading
+        atexit.register(print, "at exit")
+        threading.Timer(0.05, print, ["from a thread"]).start()
+        print(__name__, __file__, __package__, sys.argv, sys.path[0], input(), sorted(globals()))
+        print(sys.modules["__main__"].block is block)
+        {ending}
+        """
+    )
+    Path("__main__.py").write_text(Path("job.py").read_text())
+    arguments = [*program, "-o", "--json", "--", "-m", "a b"]
+    theirs, ours = python(*arguments, input="hi\n"), pyarray("run", *arguments, input="hi\n")
+    assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)
+    assert "pyarray: No lasting growth" in ours.stderr
+    assert set(theirs.stderr.splitlines()) <= set(ours.stderr.splitlines())
+    assert "_surfaces" not in ours.stderr
+
+
+def test_the_installed_command_reports_after_an_exception(script):
+    command = Path(sys.executable).with_name("pyarray")
+    result = subprocess.run(
+        [command, "run", script(LEAK + "1 / 0")], capture_output=True, text=True
+    )
+    assert result.returncode == 1
+    assert "growing_container  +20.0 MiB" in result.stderr
+    assert "held by  history[*]" in result.stderr
+    assert "made at  job.py:4" in result.stderr
+    assert "Largest holders" in result.stderr
+
+
+def test_fail_on_leak_and_ignore(script):
+    assert pyarray("run", script(LEAK)).returncode == 0
+    assert pyarray("run", "--fail-on-leak", "job.py").returncode == 1
+    assert pyarray("run", "--fail-on-leak", "--ignore", "history", "job.py").returncode == 0
+
+
+def test_growth_that_was_given_back_is_transient(script):
+    body = """
+        def request():
+            cache = []
+            for _ in range(12):
+                cache.append(block())
+        request()
+        for _ in range(30):
+            block()
+        """
+    report = report_of(script(body))
+    assert report["findings"] == []
+    assert report["transient"][0]["holder"] == "request() -> cache[*]"
+
+
+def test_a_model_that_is_loaded_and_then_used_is_no_finding(script):
+    body = """
+        layers = [block() for _ in range(10)]
+        for _ in range(100):
+            x = block()
+        """
+    assert report_of(script(body))["findings"] == []
+
+
+def test_a_leak_on_a_worker_thread_is_found(script):
+    body = """
+        import threading
+        def work():
+            history = []
+            for _ in range(40):
+                history.append(block())
+        threading.Thread(target=work).start()
+        """
+    (finding,) = report_of(script(body))["findings"]
+    assert (finding["holder"], finding["site"]) == ("thread * -> work() -> history[*]", "job.py:4")
+
+
+def test_scopes_free_as_usual_under_run(script):
+    body = """
+        import pyarray as pa
+        history, weight = [], block()
+        for i in range(300):
+            with pa.scope(include_untracked=True) as scope:
+                history.append(weight + i)
+                mx.eval(history[-1])
+            assert (len(scope.result.freed), scope.result.skipped) == (1, ()), scope.result
+        assert 0 <= weight.min().item() < 1
+        """
+    assert report_of(script(body))["findings"] == []
+
+
+def test_a_forked_child_leaves_the_report_to_its_parent(script):
+    result = pyarray("run", "-o", "r.jsonl", script("if os.fork():\n    os.wait()\n"))
+    assert result.stderr.count("pyarray:") == 1
+    assert pyarray("show", "r.jsonl").returncode == 0
+
+
+def test_a_killed_process_leaves_a_recording_that_explains_it(script):
+    result = pyarray("run", "-o", "r.jsonl", script(LEAK + "os.kill(os.getpid(), 9)"))
+    assert result.returncode == -signal.SIGKILL
+    shown = pyarray("show", "--fail-on-leak", "r.jsonl")
+    assert (shown.returncode, shown.stderr) == (1, "")
+    assert "growing_container" in shown.stdout and "history[*]" in shown.stdout
+
+
+def test_a_signal_logs_live_memory_and_ctrl_c_ends_with_a_report(script):
+    script("weights = block()\nprint('ready', flush=True)\ntime.sleep(60)")
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell that runs the tests in the background has them ignore SIGINT.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen([sys.executable, "-m", "pyarray", "run", "job.py"], **options) as server:
+        assert server.stdout.readline() == "ready\n"
+        server.send_signal(signal.SIGUSR1)
+        assert "name=weights" in server.stderr.readline()
+        assert server.poll() is None
+        server.send_signal(signal.SIGINT)
+        assert "Largest holders" in server.stderr.read()
+    assert server.returncode == -signal.SIGINT
+
+
+def test_record_and_mark_from_code(tmp_path):
+    history, before = [], (sys.gettrace(), signal.getsignal(signal.SIGURG))
+    pa.mark("nothing is recording")
+    with pa.record(tmp_path / "r.jsonl") as recording:
+        for i in range(20):
+            history.append(plain_megabyte())
+            pa.mark(f"step {i}")
+        with pytest.raises(ValueError, match="already being recorded"), pa.record():
+            pass
+    assert (sys.gettrace(), signal.getsignal(signal.SIGURG)) == before
+    (finding,) = recording.report.findings
+    assert finding.bytes_per_step == about(MIB)
+    assert '"mark":"step 19"' in (tmp_path / "r.jsonl").read_text()
+    assert pyarray("show", tmp_path / "r.jsonl").stdout == f"{recording.report}\n"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a full device")
+def test_a_full_disk_does_not_break_the_program():
+    with pytest.warns(UserWarning, match="stopped writing"), pa.record("/dev/full") as recording:
+        plain_megabyte()
+    assert recording.report.findings == []
+
+
+def test_stored_files_show_and_diff():
+    recording, snapshot = SAMPLES / "recording-1.jsonl", SAMPLES / "snapshot-1.json"
+    (finding,) = json.loads(pyarray("show", "--json", recording).stdout)["findings"]
+    assert (finding["kind"], finding["holder"]) == ("growing_container", "history[*]")
+    assert (finding["bytes_per_step"], finding["site"]) == (MIB, "job.py:5")
+    assert "3.0 MiB        3 arrays  history[*]" in pyarray("show", snapshot).stdout
+    assert "+5.0 MiB       +5 arrays  history[*]" in pyarray("diff", snapshot, recording).stdout
+
+
+def test_a_cut_off_last_line_is_a_warning_and_a_damaged_middle_a_refusal(tmp_path):
+    lines = (SAMPLES / "recording-1.jsonl").read_text().splitlines()
+    (tmp_path / "cut").write_bytes("\r\n".join(lines).encode("utf-8-sig")[:-40])
+    result = pyarray("show", tmp_path / "cut")
+    assert (result.returncode, "growing_container" in result.stdout) == (0, True)
+    assert "is cut off" in result.stderr
+    (tmp_path / "damaged").write_text("\n".join([*lines[:2], "{", *lines[2:]]))
+    assert "line 3 is damaged" in pyarray("show", tmp_path / "damaged").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run"], "Name a program"),
+        (["run", "missing.py"], "missing.py"),
+        (["run", "-o", "job.py", "job.py"], "would overwrite the script"),
+        (["run", "-o", "missing/r.jsonl", "job.py"], "missing/r.jsonl"),
+        (["show", "job.py"], "not a pyarray snapshot or recording"),
+        (["show", "."], "not a regular file"),
+        (["diff", "missing", "job.py"], "missing"),
+    ],
+)
+def test_mistakes_get_one_line(script, arguments, message):
+    script("print('ran')")
+    result = pyarray(*arguments)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
