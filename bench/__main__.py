@@ -6,7 +6,7 @@ import sys
 
 import mlx.core as mx
 
-GROUPS = ["operators", "decode"]
+GROUPS = ["operators", "decode", "run", "snapshots"]
 
 if unknown := set(sys.argv[1:]) - set(GROUPS):
     sys.exit(f"No group {unknown.pop()!r}. Choose from: {', '.join(GROUPS)}.")

@@ -79,7 +79,7 @@ def test_the_markers(tmp_path):
         "held by  test_user.KEPT[*]",
         "This was call 2",
         "rose by 256.0 MiB, over the limit of 64.0 MiB",
-        "-> activations",
+        "+128.0 MiB        +1 array",
         "'lots' is not a size",
     ):
         assert text in output

@@ -92,6 +92,16 @@ class History:
         steady = trend.sustained(values, self.times, least, self.stepped)
         return steady or (trend.under_noise(values, least) if noisy and not self.stepped else 0)
 
+    def beyond_doubt(self, figure: str) -> int:
+        """Growth in a total with nothing else to vouch for it.
+
+        In a run, work in flight can look the same in a few samples, but is gone at the end.
+        """
+        values = self.total(figure)
+        grown = self.growth(values, self.least("bytes"), noisy=True)
+        lasted = figure == "unowned_bytes" and 2 * self.samples[-1].totals[figure] > grown
+        return grown if self.stepped or lasted or len(set(trend.floor(values))) > 8 else 0
+
     def grows(self, series: Series, figure: str) -> int:
         values = series[figure]
         if figure == "pending_nodes":

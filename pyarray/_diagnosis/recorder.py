@@ -33,8 +33,9 @@ from .rules import diagnose
 
 _TICK = 0.01
 _NUDGE = signal.SIGURG
-_SAMPLING_SHARE, _SAMPLING_RESERVE = 0.04, 0.25
-_TRACING_SHARE, _TRACING_RESERVE = 0.03, 0.08
+_SAMPLING_SHARE, _SAMPLING_RESERVE = 0.05, 0.25
+_TRACING_SHARE, _TRACING_RESERVE = 0.03, 0.12
+_DULL_LINES = 100
 
 _active: list["Recorder"] = []
 
@@ -74,7 +75,7 @@ class Recorder:
         self._surveyor = Surveyor(self._tracer, self._hurry)
         self._busy = _thread.allocate_lock()
         self._start = time.perf_counter()
-        self._latest = self._began = 0.0
+        self._latest = self._paused = self._began = 0.0
         self._fewest = self._most = _count()
         self._steps = self._unanswered = self._births = self._next_births = 0
         self._base = self._high = self._active = mx.get_active_memory()
@@ -96,6 +97,7 @@ class Recorder:
                 self._stop()
                 self._notice()
                 self._surveyor.hurry = None
+                mx.synchronize()
                 self._sample()
             if self._writer:
                 self._writer.close()
@@ -153,9 +155,10 @@ class Recorder:
             tracer.newborn()
         if not tracer.hooks.on or threading.active_count() > 1:  # Otherwise its events do this.
             self._pulse()
-        if self._tracing.left() > _TICK / 4:
+        left, rested = self._tracing.left(), time.perf_counter() - self._paused > 5 * _TICK
+        if left > _TRACING_RESERVE / 2 or (left > 0 and (rested or tracer.hooks.on)):
             tracer.resume()
-        elif not tracer.compiling:
+        elif left <= 0 and not tracer.compiling:
             tracer.hooks.pause()
 
     def _wait_for(self, importing: FrameType) -> None:
@@ -175,8 +178,12 @@ class Recorder:
         spent, self._tracer.seconds = self._tracer.seconds, 0.0
         self._start += spent
         # The hooks themselves cost about half as much again.
-        if self._tracing.left(1.5 * spent) < 0 and not self._tracer.compiling:
+        left = self._tracing.left(1.5 * spent)
+        # Half of the allowance is kept for lines that are new, such as those that start a request.
+        dull = left < _TRACING_RESERVE / 2 and self._tracer.repeats > _DULL_LINES
+        if (left < 0 or dull) and not self._tracer.compiling:
             self._tracer.hooks.pause()
+            self._paused = time.perf_counter()
         self._pulse()
 
     def _notice(self) -> None:

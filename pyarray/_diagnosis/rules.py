@@ -148,10 +148,8 @@ def _retraces(history: History, unowned: int) -> Iterator[Finding]:
 
 def _unread_graphs(history: History) -> Iterator[Finding]:
     """Where graphs cannot be read: arrays that stay pending while memory with no owner grows."""
-    unowned = history.unowned
-    grown = unowned or history.growth(
-        history.total("host_bytes"), history.least("bytes"), noisy=True
-    )
+    unowned = history.beyond_doubt("unowned_bytes")
+    grown = unowned or history.beyond_doubt("host_bytes")
     for leaf in history.leaves if grown else ():
         late = leaf.groups[: len(history.times)][len(history.times) // 2 :]
         unread = [now and now[0].pending_nodes is None for now in late]
@@ -192,7 +190,7 @@ def _findings(history: History) -> list[Finding]:
         findings += (owners := list(_unread_graphs(history)))
     for owner in owners:
         owner.bytes += unowned // len(owners)
-    if unowned and not owners and not retraces:
+    if not owners and not retraces and history.beyond_doubt("unowned_bytes"):
         detail = "active memory that no array, pending graph or compiled function accounts for"
         fix = "look for an extension or another framework that holds MLX buffers"
         findings.append(Finding(LeakKind.UNEXPLAINED, None, None, unowned, detail, fix))

@@ -7,7 +7,7 @@ import os
 import re
 import sysconfig
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 import mlx.core as mx
@@ -32,6 +32,12 @@ def is_plumbing(filename: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_users(filename: str) -> bool:
     return not is_plumbing(filename) and not _INSTALLED.match(filename)
+
+
+def is_worth_tracing(frame: FrameType) -> bool:
+    """Arrays made in any other frame are put down to its nearest caller that is."""
+    filename = frame.f_code.co_filename
+    return is_users(filename) or ("mx" in frame.f_globals and not is_plumbing(filename))
 
 
 def cite(filename: str, line: int) -> str:

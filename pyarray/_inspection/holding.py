@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from types import FrameType, FunctionType, ModuleType
@@ -28,7 +28,17 @@ RANDOM_STATE = root("mx.random.state")
 UNKNOWN = root("<C code or an unfinished expression>", "unknown")
 _UNSEARCHED = root(UNKNOWN[0].text, "unknown")
 
+_LARGE = 4096
 _CAPSULE = type(datetime.datetime_CAPI)
+
+
+def _held_unless_large(large: list[object], obj: object) -> list[Any]:
+    """A vocabulary or a data set can be most of the heap, so large containers are put off."""
+    held = held_by(obj)
+    if len(held) <= _LARGE:
+        return held
+    large.append(obj)
+    return []
 
 
 def _matter(arrays: list[mx.array]) -> bool:
@@ -75,8 +85,10 @@ class Finder:
         self._capsules: list[object] = []
         self._missing = set(map(id, arrays))
         self._exhaustive = exhaustive
+        self._thorough = True
         self._namespaces: list[Any] = []
-        self.walk = Walk(held_by)
+        self._large: list[object] = []
+        self.walk = Walk(partial(_held_unless_large, self._large))
         self.paths = Paths(self.walk)
         if shell := roots.shell():
             # It reaches the notebook's history, which has better names of its own.
@@ -84,6 +96,7 @@ class Finder:
             self.paths.name_root(shell, "get_ipython()")
 
     def search(self, first: Roots, hurry: Hurry | None = None) -> None:
+        self._thorough = not hurry
         for group in chain([first], roots.near()):
             self._visit(group)
         while classes := list(filter(roots.is_users_class, self._namespaces)):
@@ -97,7 +110,9 @@ class Finder:
         for place in hurry.places if hurry else ():
             self._visit(place())
         self._pair_dlpack()
-        if self._unfinished() and (not hurry or _matter(self._left())):
+        self._thorough = not hurry or _matter(self._left())
+        self._open_large()
+        if self._unfinished() and self._thorough:
             self._name_garbage(young=True)
         if not hurry:
             self._search_far([])
@@ -144,7 +159,16 @@ class Finder:
         for path, obj in group:
             if id(obj) not in self.walk.parents:
                 self.paths.name_root(obj, path)
-        for obj in self.walk.visit(obj for _, obj in group):
+        self._follow(self.walk.visit(obj for _, obj in group))
+        self._open_large()
+
+    def _open_large(self) -> None:
+        while self._large and self._thorough:
+            container = self._large.pop()
+            self._follow(self.walk.visit(held_by(container), container))
+
+    def _follow(self, objects: Iterable[Any]) -> None:
+        for obj in objects:
             cls = type(obj)
             if id(obj) in self._missing:
                 self._missing.remove(id(obj))
@@ -210,7 +234,7 @@ def why(array: mx.array) -> list[str]:
         finder = _AllPaths([array])
         finder.search([])
         for holder in finder.walk.visited():
-            if any(child is array for child in held_by(holder)):
+            if id(array) in map(id, held_by(holder)):
                 finder.paths.to(holder)
                 finder.direct.append(finder.paths.through(holder, array))
     return list(dict.fromkeys(map(spelled, finder.direct)))

@@ -3,12 +3,12 @@
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from pyarray._lifetime.frames import stack
 
-from .code import is_plumbing
+from .code import is_worth_tracing
 
 Event = Callable[[FrameType, bool], None]
 """Takes the frame, and whether it is returning or yielding."""
@@ -26,22 +26,22 @@ if sys.version_info >= (3, 12):
             events = sys.monitoring.events
             self._callbacks = {
                 # A lambda has no line event.
-                events.PY_START: lambda code, _: self._call(code, False, sys.monitoring.DISABLE),
-                events.LINE: lambda code, line: self._call(code, False, sys.monitoring.DISABLE),
-                events.PY_RETURN: lambda code, *_: self._call(code, True, sys.monitoring.DISABLE),
-                events.PY_YIELD: lambda code, *_: self._call(code, True, sys.monitoring.DISABLE),
-                events.PY_UNWIND: lambda code, *_: self._call(code, True, None),
+                events.PY_START: lambda *_: self._call(False, sys.monitoring.DISABLE),
+                events.LINE: lambda *_: self._call(False, sys.monitoring.DISABLE),
+                events.PY_RETURN: lambda *_: self._call(True, sys.monitoring.DISABLE),
+                events.PY_YIELD: lambda *_: self._call(True, sys.monitoring.DISABLE),
+                events.PY_UNWIND: lambda *_: self._call(True, None),
             }
             if self._tool:
                 sys.monitoring.use_tool_id(self._tool, "pyarray")
                 for kind, callback in self._callbacks.items():
                     sys.monitoring.register_callback(self._tool, kind, callback)
 
-        def _call(self, code: CodeType, leaving: bool, never_again: object) -> object:
-            if is_plumbing(code.co_filename):
+        def _call(self, leaving: bool, never_again: object) -> object:
+            if not is_worth_tracing(frame := sys._getframe(2)):
                 return never_again
             if self.on:
-                self._event(sys._getframe(2), leaving)
+                self._event(frame, leaving)
             return None
 
         def resume(self) -> None:
@@ -88,21 +88,14 @@ else:
                 sys.settrace(self._hook)  # Coverage puts itself back at every call.
             # A thread's frame may outlast a pause, and cannot be reached when that ends.
             wanted = self.on or threading.get_ident() != self._owner
-            return (
-                _Local(self, theirs)
-                if wanted and not is_plumbing(frame.f_code.co_filename)
-                else theirs
-            )
+            return _Local(self, theirs) if wanted and is_worth_tracing(frame) else theirs
 
         def resume(self) -> None:
             self.on = True
             # A debugger that the program has started since then is left alone.
             if threading.get_ident() == self._owner and sys.gettrace() is self._earlier:
                 for frame in stack(sys._getframe(1)):
-                    if (
-                        not is_plumbing(frame.f_code.co_filename)
-                        and type(frame.f_trace) is not _Local
-                    ):
+                    if is_worth_tracing(frame) and type(frame.f_trace) is not _Local:
                         frame.f_trace = _Local(self, frame.f_trace)
                 sys.settrace(self._hook)
 

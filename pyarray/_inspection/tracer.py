@@ -31,6 +31,8 @@ from .hooks import Hooks
 
 Line = tuple[str, int]
 
+_FAMILIAR = 8
+
 
 class _Birth(NamedTuple):
     order: int
@@ -44,6 +46,8 @@ class Tracer:
     def __init__(self, pulse: Callable[[], None]) -> None:
         self.births = 0
         self.seconds = 0.0
+        self.repeats = 0
+        """How many lines in a row have been familiar ones."""
         self.bodies: set[CodeType] = set()
         self.traces = Counter[CodeType]()
         self.compiling: int | None = None
@@ -51,7 +55,7 @@ class Tracer:
         self._pulse = pulse
         self._sites = Table[_Birth]()
         self._lines: dict[int, int] = {}
-        self._executed: set[Line] = set()
+        self._executed = Counter[Line]()
         self._traced: CodeType | None = None
         self._thread = 0
         self._mark: list[None] = []
@@ -68,7 +72,7 @@ class Tracer:
             self._lines.clear()
             bodies = [frame for frame in stack(sys._getframe(1)) if frame.f_code in self.bodies]
             self.compiling = id(bodies[-1]) if bodies and in_transform() else None
-            self._traced = None
+            self._traced, self.repeats = None, 0
         self.hooks.resume()
 
     def newborn(self) -> list[mx.array]:
@@ -107,7 +111,8 @@ class Tracer:
             if last is None and code in self.bodies and in_transform():
                 self.compiling = key
             self._lines[key] = frame.f_lineno
-            self._executed.add((code.co_filename, frame.f_lineno))
+            self._executed[line := (code.co_filename, frame.f_lineno)] += 1
+            self.repeats = self.repeats + 1 if self._executed[line] > _FAMILIAR else 0
         self.seconds += time.perf_counter() - start
         self._pulse()
 

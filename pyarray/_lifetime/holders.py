@@ -63,11 +63,11 @@ class Walk:
         self._expand = expand
         self._visited: list[list[Any]] = []  # Keeps the ids in `parents` from being reused.
 
-    def visit(self, roots: Iterable[Any]) -> Iterator[Any]:
+    def visit(self, roots: Iterable[Any], parent: object = None) -> Iterator[Any]:
         """Yield what `roots` reach and no earlier visit did, nearest first."""
         parents, expand = self.parents, self._expand
         queue = list({id(root): root for root in roots if id(root) not in parents}.values())
-        parents.update(dict.fromkeys(map(id, queue)))
+        parents.update(dict.fromkeys(map(id, queue), parent))
         self._visited.append(queue)
         for obj in queue:
             yield obj

@@ -61,43 +61,46 @@ def _repeated(test: Callable[[], None], *args: Any, **options: Any) -> Callable[
     return run
 
 
+class _HighWater:
+    """Polls active memory, since MLX's peak counter is the user's and is not ours to reset."""
+
+    def __init__(self, limit: int) -> None:
+        self.before = self.over = snapshot()
+        self.highest = self.before.totals.active_bytes
+        self.done = threading.Event()
+        self._look_at = self.highest + limit
+
+    def poll(self) -> None:
+        while not self.done.wait(_POLL):
+            self.highest = max(self.highest, active := mx.get_active_memory())
+            if active > self._look_at:
+                self._look_at = active + (active - self.before.totals.active_bytes) // 2
+                self.over = take()
+
+
 def _limited(test: Callable[[], None], size: object, ignore: Any = ()) -> Callable[[], None]:
-    limit = parse_bytes(size)
+    limit, patterns = parse_bytes(size), [ignore] if isinstance(ignore, str) else list(ignore)
 
     def run() -> None:
-        before, peak, done = snapshot(), mx.get_peak_memory(), threading.Event()
-        highest, worst = before.totals.active_bytes, before
-
-        def poll() -> None:
-            # The peak counter belongs to the user, and shows nothing below an earlier peak.
-            nonlocal highest, worst
-            while not done.wait(_POLL):
-                highest = max(highest, mx.get_active_memory())
-                if mx.get_active_memory() - worst.totals.active_bytes > (
-                    limit if worst is before else limit / 4
-                ):
-                    worst = take()
-
-        threads.start_observer(poll)
+        water = _HighWater(limit)
+        threads.start_observer(water.poll)
         try:
             test()
         finally:
-            done.set()
-        after = snapshot()
-        highest = max(
-            highest,
-            after.totals.active_bytes,
-            after.totals.peak_bytes * (after.totals.peak_bytes > peak),
+            water.done.set()
+        changes = [snapshot() - water.before, water.over - water.before]
+        start, end = water.before.totals, changes[0].totals
+        new_peak = start.peak_bytes + end.peak_bytes if end.peak_bytes > 0 else 0
+        used = max(end.active_bytes, max(water.highest, new_peak) - start.active_bytes)
+        used -= max(
+            sum(max(0, row.bytes) for row in change.holders if names_any(patterns, row.holder))
+            for change in changes
         )
-        growth = max(worst, after, key=lambda s: s.totals.active_bytes) - before
-        patterns = [ignore] if isinstance(ignore, str) else list(ignore)
-        allowed = sum(
-            max(0, row.bytes) for row in growth.holders if names_any(patterns, row.holder)
-        )
-        if (used := highest - before.totals.active_bytes - allowed) > limit:
+        if used > limit:
+            largest = max(changes, key=lambda change: change.totals.active_bytes)
             pytest.fail(
                 f"MLX's active memory rose by {format_bytes(used)}, over the limit of "
-                f"{format_bytes(limit)}. At the highest point that was looked at:\n\n{growth}",
+                f"{format_bytes(limit)}. At the highest point that was looked at:\n\n{largest}",
                 pytrace=False,
             )
 
