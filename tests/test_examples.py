@@ -18,6 +18,13 @@ def test_the_quick_start_shows_a_sweep_and_the_log():
     assert re.findall(r"held_bytes=(\S+) MiB", result.stderr) == ["13.0", "1.0"]
 
 
+def test_run_explains_the_leaky_example():
+    result = python("-m", "pyarray", "run", "examples/leaky_training.py", cwd=ROOT)
+    for line in re.findall(r"  (?:made at|fix) .*", (ROOT / "README.md").read_text()):
+        assert line in result.stderr
+    assert "pyarray: pending_graph" in result.stderr
+
+
 @pytest.mark.model
 def test_scopes_keep_a_real_models_memory_flat():
     result = python(ROOT / "examples" / "serve_llm.py")

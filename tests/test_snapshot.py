@@ -245,3 +245,19 @@ def test_looking_while_threads_evaluate_never_crashes():
         """
     )
     assert "left out where another thread may be evaluating" in result.stdout
+
+
+def test_a_walk_of_the_whole_heap_leaves_no_garbage_of_its_own():
+    hidden = [plain_megabyte()]
+    pa.why(hidden[0])
+    gc.collect()
+    gc.disable()
+    try:
+        pa.why(hidden[0])
+        hidden.append(hidden)
+        gc.collect()  # Now only a walk of the whole heap can tell that it is garbage.
+        del hidden
+        assert pa.snapshot().arrays[0].garbage
+        assert gc.collect() == 2
+    finally:
+        gc.enable()

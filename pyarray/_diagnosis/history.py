@@ -14,6 +14,7 @@ LEAST_BYTES = 128 << 10
 # Healthy code drifts by a few KiB a step. Growth counts from this much in all, and for each step.
 _LEAST = {"bytes": (LEAST_BYTES, 8 << 10), "arrays": (32, 3), "nodes": (8, 0)}
 _UNMARKED_STEPS = 32
+_SLOW_SECONDS = 2
 
 
 @dataclass
@@ -87,9 +88,13 @@ class History:
         in_all, each = _LEAST[unit]
         return max(in_all, each * (self.steps or _UNMARKED_STEPS))
 
-    def growth(self, values: list[int], least: int, *, noisy: bool = False) -> int:
+    def growth(
+        self, values: list[int], least: int, *, noisy: bool = False, few: bool = False
+    ) -> int:
         values = self.held(values)
-        steady = trend.sustained(values, self.times, least, self.stepped)
+        steady = trend.sustained(
+            values, self.times, least, 2 if few or self.stepped else 3, self.stepped
+        )
         return steady or (trend.under_noise(values, least) if noisy and not self.stepped else 0)
 
     def beyond_doubt(self, figure: str) -> int:
@@ -110,11 +115,14 @@ class History:
                 if i and any(group.pending_nodes is None for group in now):
                     values[i] = max(values[i], values[i - 1])
             return self.growth(values, self.least("nodes"), noisy=True)
-        return self.growth(values, self.least("bytes" if figure.endswith("bytes") else "arrays"))
+        least = self.least("bytes" if figure.endswith("bytes") else "arrays")
+        # A slow program gets few samples, and two rises may then stand for many more.
+        slow = self.times[-1] > _SLOW_SECONDS and self.rise(series, "arrays") >= 3
+        return self.growth(values, least, few=slow)
 
     def multiplies(self, series: Series, figure: str) -> bool:
         """Whether a count keeps rising, however slowly."""
-        return bool(self.growth(series[figure], 1))
+        return bool(self.growth(series[figure], 1, few=True))
 
     def promoted(self, series: Series) -> int:
         """The bytes that a fixed set of elements has gained. Between steps, once is enough."""
@@ -178,6 +186,6 @@ class History:
 
     def _fork(self, leaf: Series) -> int | None:
         for i in range(len(leaf.last[0].path)):
-            if self.growth([now[0].fanout[i] if now else 0 for now in leaf.groups], 1):
+            if self.growth([now[0].fanout[i] if now else 0 for now in leaf.groups], 1, few=True):
                 return i
         return None

@@ -216,12 +216,16 @@ class Recorder:
         if waited < now / 2000 - _TICK:
             return False
         # A new high is what a leak looks like, and comes ever more rarely: it may run up a debt.
-        more_bytes = grown > max(LEAST_BYTES, (self._high_pool - self._base) / 8)
-        if more_bytes or _count() > self._most + 32 + (self._most - self._fewest) / 3:
+        rested = waited > (now - (self._began or now)) / 8
+        some_bytes = max(
+            LEAST_BYTES, self._high / 100 if rested else (self._high_pool - self._base) / 8
+        )
+        some_arrays = 32 if rested else 32 + (self._most - self._fewest) / 3
+        if grown > some_bytes or _count() > self._most + some_arrays:
             return left > -_SAMPLING_RESERVE
         if self._active < 0.7 * last.totals.active_bytes - LEAST_BYTES:
             return left > 0
-        if self._births >= self._next_births and waited > (now - (self._began or now)) / 8:
+        if self._births >= self._next_births and rested:
             return left > 0 and self._worked
         routine = marked or max(grown, change) > LEAST_BYTES or waited > max(_TICK, now / 200)
         return routine and self._worked and left > _SAMPLING_RESERVE / 2

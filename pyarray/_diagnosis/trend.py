@@ -20,8 +20,10 @@ def largest_fall(values: Sequence[int]) -> int:
     )
 
 
-def sustained(values: Sequence[int], times: Sequence[float], least: int, stepped: bool) -> int:
-    """The growth, if it came again and again and is more than `least` beyond its largest jump.
+def sustained(
+    values: Sequence[int], times: Sequence[float], least: int, repeats: int, stepped: bool
+) -> int:
+    """The growth, if it came `repeats` times and is more than `least` beyond its largest jump.
 
     `times` may end before `values`: nothing can grow after the program's last use of MLX, so
     the time after that is no plateau. `stepped` values were all taken between steps.
@@ -30,7 +32,7 @@ def sustained(values: Sequence[int], times: Sequence[float], least: int, stepped
     rises = [
         (i, b - a) for i, (a, b) in enumerate(pairwise(kept), 1) if (b - a) * 8 * len(kept) > total
     ]
-    if len(rises) < (2 if stepped else 3):
+    if len(rises) < repeats:
         return 0
     beyond = total - max(amount for _, amount in rises)
     if beyond < least or beyond <= 1.5 * largest_fall(values):

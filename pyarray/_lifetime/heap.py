@@ -8,7 +8,6 @@ iterators inside a single call, which no other thread can interrupt.
 import gc
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import chain, compress, repeat, starmap, takewhile
 from operator import and_, gt, is_, is_not, not_, or_, truth
@@ -93,13 +92,16 @@ def born_before(mark: object, generations: Iterable[int], skip: Container[int]) 
     return _select(chain.from_iterable(map(gc.get_objects, sorted(generations)[::-1])), test)
 
 
-@contextmanager
-def paused() -> Iterator[None]:
-    """No collection runs in here, so looking frees nothing and the generations keep their order."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
+class paused:
+    """No collection runs in here, so looking frees nothing and the generations keep their order.
+
+    Not a generator: a walk would reach its frame, which ends up referring to the walk's caller.
+    """
+
+    def __enter__(self) -> None:
+        self._was_on = gc.isenabled()
+        gc.disable()
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._was_on:
             gc.enable()
