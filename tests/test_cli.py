@@ -174,13 +174,24 @@ def test_record_and_mark_from_code(tmp_path):
         for i in range(20):
             history.append(plain_megabyte())
             pa.mark(f"step {i}")
-        with pytest.raises(ValueError, match="already being recorded"), pa.record():
-            pass
     assert (sys.gettrace(), signal.getsignal(signal.SIGURG)) == before
     (finding,) = recording.report.findings
     assert finding.bytes_per_step == about(MIB)
     assert '"mark":"step 19"' in (tmp_path / "r.jsonl").read_text()
     assert pyarray("show", tmp_path / "r.jsonl").stdout == f"{recording.report}\n"
+
+
+def test_a_program_that_watches_itself_can_be_run(script):
+    body = """
+        import pyarray as pa
+        history = []
+        with pa.record() as inner:
+            for _ in range(20):
+                history.append(block())
+        found = pa.find_leaks(lambda: history.append(block()))
+        assert inner.report.findings[0].holder == found.findings[0].holder == "history[*]"
+        """
+    assert [f["holder"] for f in report_of(script(body))["findings"]] == ["history[*]"]
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a full device")

@@ -44,6 +44,8 @@ def test_from_value_picks_a_dtype_that_holds_the_value(value, dtype):
         ([1, 2.5], mx.float32, [1, 2.5]),
         ([1, 2j], mx.complex64, [1, 2j]),
         ([range(2), range(2, 4)], mx.int32, [[0, 1], [2, 3]]),
+        (range(5, -3, -4), mx.int32, [5, 1]),
+        (range(2**31 - 1, 2**31 + 1), mx.int64, [2**31 - 1, 2**31]),
         ((i * i for i in range(3)), mx.int32, [0, 1, 4]),
         (array.array("h", [1, -2]), mx.int16, [1, -2]),
         (array.array("d", [0.1]), mx.float64, [0.1]),

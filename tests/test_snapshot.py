@@ -169,6 +169,7 @@ def test_a_snapshot_survives_saving_and_names_stay_text(tmp_path):
         str.encode,
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: json.dumps(json.loads(text, parse_int=float)).encode(),
         lambda text: json.dumps(json.loads(text), indent=2).replace("\n", "\r\n").encode(),
     ],
 )

@@ -128,6 +128,13 @@ def test_the_error_names_the_weight_that_a_plain_layer_needed():
         core.eval(model(mx.array([0])))
 
 
+def test_the_error_is_ours_when_a_compiled_function_captured_a_freed_array():
+    scale = pa.Array(2.0, name="scale")
+    pa.free(scale)
+    with pytest.raises(pa.FreedArrayError, match="'scale'"):
+        core.eval(core.compile(lambda x: mx.exp(mx.add(x, scale)))(mx.ones(3)))
+
+
 def test_the_error_is_ours_when_the_freed_array_is_gone():
     a = pa.Array(1.0)
     pa.free(a)

@@ -75,8 +75,10 @@ def _first_object(file: typing.TextIO) -> Any:
 
 def _kind(first: dict[str, Any]) -> str:
     kind, version = str(first.get("format")).lower().removeprefix("pyarray."), first.get("version")
-    if kind not in ("snapshot", "recording") or type(version) is not int or version < 1:
+    if kind not in ("snapshot", "recording"):
         raise ValueError(_NOT_OURS)
+    if (version := _reader(int, "version")(version)) < 1:
+        raise ValueError(f"it is damaged: 'version' is {version}")
     if version > VERSIONS[kind]:
         raise ValueError(
             f"it is a {kind} of version {version}, newer than the {VERSIONS[kind]} that this "
@@ -125,4 +127,6 @@ def _reader(hint: Any, name: str) -> Callable[[Any], Any]:
         return lambda value: None if value is None else _reader(parts[0], name)(value)
     if origin:
         return lambda values: origin(map(_reader(parts[0], name), expect(values, list)))
+    if hint is int:  # Some tools write 3 as 3.0.
+        return lambda v: expect(int(v) if type(v) is float and v.is_integer() else v, int)
     return lambda value: expect(value, hint, int if hint is float else hint)

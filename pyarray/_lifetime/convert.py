@@ -100,6 +100,8 @@ def _convert(data: Any, target: mx.Dtype | None) -> mx.array:
         return _to_mlx(
             typed, target or _DTYPES.get(typed.dtype.name) or _NARROWED[typed.dtype.kind]
         )
+    if isinstance(data, range) and data and max(map(abs, (data.start, data.stop))) < 2**30:
+        return _to_mlx(np.arange(data.start, data.stop, data.step), target or mx.int32)
     level, shape, mixed = [data], list[int](), False
     while level and not (types := set(map(type, level))) <= _PYTHON.keys():
         if (stacked := _stack(level, shape)) is not None:

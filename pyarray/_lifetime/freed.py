@@ -102,7 +102,8 @@ def explain(failure: Exception, arguments: object, *, opaque: bool = False) -> N
             f"{lead}it depends on an array that was freed and has since been dropped.\n"
             "Pin that array, or compute with it before it is freed."
         ) from failure
-    if (inputs is None or opaque) and suspects and "without a primitive" in message:
+    lacks_data = "without a primitive" in message or "on evaled arrays" in message
+    if (inputs is None or opaque) and suspects and lacks_data:
         order = {key: i for i, key in enumerate(causes.copy())}
         last = max(suspects, key=lambda array: order.get(id(array), -1))
         raise error(last, f"{lead}it seems to need a freed array. Most recently, ") from failure

@@ -37,6 +37,7 @@ def tracking(function: Callable[..., Any], *, opaque: bool = False) -> Callable[
     An opaque function runs a user's, so what it returns need not be new.
     """
     causes = freed.causes
+    containers = () if function is _plain.tolist else (list, tuple, dict)
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -54,7 +55,7 @@ def tracking(function: Callable[..., Any], *, opaque: bool = False) -> Callable[
             if not len(refs) % BATCH:
                 registry.current().tidy()
             return result
-        if isinstance(result, list | tuple | dict):
+        if isinstance(result, containers):
             _adopt_results(result)
         if opaque:
             result = result[0]

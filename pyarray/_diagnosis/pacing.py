@@ -1,0 +1,88 @@
+"""When a sample is worth its cost.
+
+Sampling and line tracing each spend from an allowance that refills with time, so a short script
+is watched closely and a long one now and then.
+"""
+
+import sys
+import time
+
+import mlx.core as mx
+
+from pyarray._lifetime.array import Array
+
+from .history import LEAST_BYTES
+
+TICK = 0.01
+_SUDDEN_BYTES = 64 << 20
+
+
+class Allowance:
+    """Seconds to spend: a share of the time that passes, saved up to `reserve`."""
+
+    def __init__(self, share: float, reserve: float) -> None:
+        self.share, self.reserve = share, reserve
+        self._left, self._at = reserve, time.perf_counter()
+
+    def left(self, spend: float = 0.0) -> float:
+        now = time.perf_counter()
+        self._left = min(self.reserve, self._left + (now - self._at) * self.share) - spend
+        self._at = now
+        return self._left
+
+
+def _count() -> int:
+    """About how many arrays there are, plus a constant: each refers to its class."""
+    return sys.getrefcount(mx.array) + sys.getrefcount(Array)
+
+
+class Pacer:
+    """Follows counters that cost next to nothing to read."""
+
+    def __init__(self) -> None:
+        self.worked = self.released = False
+        self._allowance = Allowance(0.05, 0.25)
+        self._base = self._high = self._sampled = self._active = mx.get_active_memory()
+        self._pool = self._high_pool = self._active + mx.get_cache_memory()
+        self._fewest = self._most = _count()
+        self._births = self._next_births = 0
+        self._last = self._began = 0.0
+
+    def notice(self, births: int) -> None:
+        active = mx.get_active_memory()
+        pool = active + mx.get_cache_memory()
+        made = active > self._active or births > self._births
+        self.worked |= made or pool > self._pool
+        self.released = active < self._active or (self.released and not made)
+        self._active, self._pool, self._births = active, pool, births
+
+    def is_due(self, now: float, marked: bool) -> bool:
+        left, reserve, waited = self._allowance.left(), self._allowance.reserve, now - self._last
+        grown = max(self._pool - self._high_pool, self._active - self._high)
+        if grown > max(_SUDDEN_BYTES, self._high_pool / 2):
+            return True  # It may be killed before any allowance is back.
+        # Gaps widen with time, so that a long run's recording grows only slowly.
+        if waited < now / 2000 - TICK:
+            return False
+        # A new high is what a leak looks like, and comes ever more rarely: it may run up a debt.
+        rested = waited > (now - (self._began or now)) / 8
+        some_bytes = self._high / 100 if rested else (self._high_pool - self._base) / 8
+        some_arrays = 32 if rested else 32 + (self._most - self._fewest) / 3
+        if grown > max(LEAST_BYTES, some_bytes) or _count() > self._most + some_arrays:
+            return left > -reserve
+        if self._active < 0.7 * self._sampled - LEAST_BYTES:
+            return left > 0
+        if self._births >= self._next_births and rested:
+            return left > 0 and self.worked
+        moved = max(grown, self._active - self._sampled) > LEAST_BYTES
+        routine = marked or moved or waited > max(TICK, now / 200)
+        return routine and self.worked and left > reserve / 2
+
+    def sampled(self, now: float, cost: float, births: int) -> None:
+        self._allowance.left(cost)
+        self.worked, self._last, self._sampled = False, now, self._active
+        self._births, self._next_births = births, int(births * 1.4) + 2
+        self._began = self._began or (now if births else 0.0)
+        self._high = max(self._high, self._active)
+        self._high_pool = max(self._high_pool, self._pool)
+        self._most = max(self._most, _count())
