@@ -97,7 +97,7 @@ def test_healthy_ups_and_downs_are_not_findings():
 
 
 def test_a_pending_graph_is_found_while_a_thread_makes_it_unreadable():
-    state = types.SimpleNamespace(total=mx.array(0.0))
+    state = types.SimpleNamespace(total=mx.array(0.0), merely_lazy=mx.zeros(4))
     lock = threading.Lock()
 
     def step():

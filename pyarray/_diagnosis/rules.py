@@ -150,15 +150,17 @@ def _unread_graphs(history: History) -> Iterator[Finding]:
     """Where graphs cannot be read: arrays that stay pending while memory with no owner grows."""
     unowned = history.beyond_doubt("unowned_bytes")
     grown = unowned or history.beyond_doubt("host_bytes")
+    suspects = []
     for leaf in history.leaves if grown else ():
-        late = leaf.groups[: len(history.times)][len(history.times) // 2 :]
-        unread = [now and now[0].pending_nodes is None for now in late]
-        if sum(map(bool, unread)) >= max(2, len(late) - 1) and leaf.holder != RANDOM_STATE[0].text:
-            detail = "always pending; the size of its graph was not read"
-            fix = _evaluate(leaf.holder)
-            yield Finding(
-                LeakKind.PENDING_GRAPH, leaf.holder, leaf.site, 0 if unowned else grown, detail, fix
-            )
+        late = leaf.groups[len(history.times) // 2 : len(history.times)]
+        unread = sum(bool(now) and now[0].pending_nodes is None for now in late)
+        if unread >= max(2, len(late) - 1) and leaf.holder != RANDOM_STATE[0].text:
+            suspects.append(leaf)
+    # An array that no line has touched while we watched is just lazy, unless it is the only one.
+    for leaf in suspects if len(suspects) == 1 else (leaf for leaf in suspects if leaf.site):
+        detail, amount = "always pending; its graph was not read", 0 if unowned else grown
+        fix = _evaluate(leaf.holder)
+        yield Finding(LeakKind.PENDING_GRAPH, leaf.holder, leaf.site, amount, detail, fix)
 
 
 def _buffer_cache(history: History) -> Iterator[Finding]:
