@@ -70,8 +70,8 @@ class Pacer:
         some_arrays = 32 if rested else 32 + (self._most - self._fewest) / 3
         if grown > max(LEAST_BYTES, some_bytes) or _count() > self._most + some_arrays:
             return left > -reserve
-        if self._active < 0.7 * self._sampled - LEAST_BYTES:
-            return left > 0
+        if self._sampled - self._active > LEAST_BYTES + self._sampled * (0.01 if rested else 0.3):
+            return left > 0 or (rested and left > -reserve / 2)
         if self._births >= self._next_births and rested:
             return left > 0 and self.worked
         moved = max(grown, self._active - self._sampled) > LEAST_BYTES
