@@ -1,6 +1,7 @@
 import gc
 import queue
 import sys
+import types
 import weakref
 
 import mlx.core as mx
@@ -245,3 +246,20 @@ def test_passing_an_array_down_neither_hides_a_view_nor_blocks_freeing():
     del view
     outer(a)
     assert not a.valid
+
+
+@pytest.mark.parametrize("depth", ["variable", "attribute"])
+def test_an_array_in_another_threads_argument_tuple_is_not_freed(depth):
+    """A call such as `np.array(*args)` borrows the tuple's reference and adds none."""
+    a = megabyte()
+    jobs = [(a,) if depth == "variable" else types.SimpleNamespace(args=(a,))]
+
+    def work(pause):
+        job = jobs.pop()
+        pause()
+        return job
+
+    resting = (megabyte(),)
+    with paused_thread(work):
+        assert "thread" in pa.sweep().skipped[0].reason
+    assert (a.valid, resting[0].valid) == (True, False)

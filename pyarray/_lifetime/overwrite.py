@@ -17,8 +17,8 @@ from typing import Any
 import mlx.core as mx
 
 from . import heap
-from .frames import is_function, stack, uninterrupted, variables
-from .holders import Walk, held_by, is_running
+from .frames import is_function, other_threads, stack, uninterrupted, variables
+from .holders import Walk, held_by, is_globals, is_running
 from .placeholder import WHOLE, check_support, in_transform
 
 TRANSFORM = "a transform such as grad, compile or vmap is running; do this outside it"
@@ -49,13 +49,14 @@ def overwrite(
     key = id(mx.random.state[0])  # type: ignore[index]
     known, holders, viewed = _find_references(arrays, set(ids) - {key}, sys._getframe(1))
     replacements = list(values) if classes else []
+    settled = _settled(holders)
 
     # These lazy steps all run inside one call to C, so that no other thread and no
     # KeyboardInterrupt comes between counting the references and acting on the count.
     safe: list[int] = []
     accounted = map(eq, map(sys.getrefcount, arrays), map(known.get, ids))
     steps: list[Iterable[object]] = [
-        map(_count_elements, [known], [_references(set(ids), holders)]),
+        map(_count_elements, [known], [_references(set(ids), settled)]),
         map(safe.extend, [compress(count(), accounted)]),
     ]
     if classes:
@@ -69,6 +70,32 @@ def overwrite(
 
     reasons = {key: RANDOM_STATE} | dict.fromkeys(viewed, VIEW)
     return {i: reasons.get(ids[i], UNSEEN) for i in set(range(len(ids))).difference(safe)}
+
+
+def _settled(holders: list[object]) -> Iterable[object]:
+    """Lazily, the holders less any tuple that another thread may be passing to a function.
+
+    A call such as `np.array(*args)` borrows the tuple's references and adds none of its own.
+    """
+    tuples = [holder for holder in holders if type(holder) is tuple]
+    if not tuples or not (tops := other_threads()):
+        return holders
+    holders[:] = [holder for holder in holders if type(holder) is not tuple]
+    counts = list(map(sys.getrefcount, tuples))
+    theirs = _near_frames(chain.from_iterable(map(stack, tops.values())))
+    counts = [0 if id(t) in theirs else n for t, n in zip(tuples, counts, strict=True)]
+    # A call that starts after this point raises the tuple's count.
+    unchanged = compress(count(), map(eq, map(sys.getrefcount, tuples), counts))
+    return chain(holders, map(tuples.__getitem__, unchanged))
+
+
+def _near_frames(frames: Iterable[FrameType]) -> set[int]:
+    """The ids of the frames' variables and of their attributes."""
+    found = [value for frame in frames for value in variables(frame).values()]
+    objects = [obj for obj in found if not issubclass(type(obj), list | tuple | dict | set)]
+    members = gc.get_referents(*objects)
+    namespaces = [obj for obj in members if type(obj) is dict and not is_globals(obj)]
+    return set(map(id, chain(found, members, gc.get_referents(*namespaces))))
 
 
 def _references(ids: set[int], holders: Iterable[object]) -> Iterator[int]:

@@ -41,6 +41,8 @@ def tracking(function: Callable[..., Any], *, opaque: bool = False) -> Callable[
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
+        # A reference outside the tuple tells another thread's sweep that the array is in use.
+        _in_use = args[0] if args else None
         if causes:
             freed.refuse_freed((args, kwargs))
         try:
