@@ -202,7 +202,7 @@ def test_a_training_loop(compiled):
 def test_a_recorded_training_loop(compiled, clean):
     with pa.record() as recording:
         step, _ = training(compiled, evaluate_total=clean)
-        for _ in range(300):
+        for _ in range(600):
             step()
     assert [f.kind for f in recording.report.findings] == ([] if clean else ["pending_graph"])
 

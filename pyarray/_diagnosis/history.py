@@ -129,9 +129,11 @@ class History:
         pairs = list(zip(series["nbytes"], series["elements"], strict=True))
         narrowest = min((size / count for size, count in pairs if count), default=0)
         extra = self.held([round(size - count * narrowest) for size, count in pairs])
-        grown = trend.rise(extra) if self.stepped else self.growth(extra, LEAST_BYTES)
-        steady = grown >= max(LEAST_BYTES, 2 * trend.largest_fall(extra))
-        return grown if steady and not self.multiplies(series, "elements") else 0
+        grown = trend.rise(extra) if self.stepped else self.growth(extra, LEAST_BYTES, few=True)
+        if grown < max(LEAST_BYTES, 2 * trend.largest_fall(extra)):
+            return 0
+        began = next(i for i, more in enumerate(trend.floor(extra)) if more > min(extra))
+        return grown if pairs[began][1] >= 0.9 * pairs[len(extra) - 1][1] else 0
 
     def _is_growing(self, series: Series) -> bool:
         figures = ("arrays", "buffer_bytes", "pending_nodes")

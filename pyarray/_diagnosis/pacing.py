@@ -46,7 +46,7 @@ class Pacer:
         self._pool = self._high_pool = self._active + mx.get_cache_memory()
         self._fewest = self._most = _count()
         self._births = self._next_births = 0
-        self._last = self._began = 0.0
+        self._last = self._began = self._cost = 0.0
 
     def notice(self, births: int) -> None:
         active = mx.get_active_memory()
@@ -72,14 +72,17 @@ class Pacer:
             return left > -reserve
         if self._sampled - self._active > LEAST_BYTES + self._sampled * (0.01 if rested else 0.3):
             return left > 0 or (rested and left > -reserve / 2)
-        if self._births >= self._next_births and rested:
-            return left > 0 and self.worked
+        if self._births >= self._next_births and rested and self.worked:
+            # Once half is spent, wait long enough that some samples are left for later.
+            overdue = waited > max((now - self._began) / 2, self._cost)
+            return left > (-reserve / 2 if overdue else reserve / 2)
         moved = max(grown, self._active - self._sampled) > LEAST_BYTES
         routine = marked or moved or waited > max(TICK, now / 200)
         return routine and self.worked and left > reserve / 2
 
     def sampled(self, now: float, cost: float, births: int) -> None:
         self._allowance.left(cost)
+        self._cost = cost
         self.worked, self._last, self._sampled = False, now, self._active
         self._births, self._next_births = births, int(births * 1.4) + 2
         self._began = self._began or (now if births else 0.0)
