@@ -13,13 +13,8 @@ def size(value: float, signed: bool = False) -> str:
     return "+" * (signed and value > 0) + format_bytes(value)
 
 
-def counted(number: float, noun: str, signed: bool = False) -> str:
-    amount = (
-        format(round(number, 1), "+,g" if signed else ",g")
-        if number % 1
-        else format(int(number), "+," if signed else ",")
-    )
-    return f"{amount} {noun}{'s' * (abs(number) != 1)}"
+def counted(number: int, noun: str, signed: bool = False) -> str:
+    return f"{number:{'+' * signed},} {noun}{'s' * (abs(number) != 1)}"
 
 
 def totals(memory: Memory, signed: bool = False) -> str:
