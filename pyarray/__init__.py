@@ -14,6 +14,10 @@ from ._lifetime.pins import pin, pinned, unpin
 from ._lifetime.scope import scope, scoped
 from ._lifetime.sweep import SweepResult, free, sweep
 from ._lifetime.track import track
+from ._surfaces import charts as _charts  # noqa: F401
+from ._surfaces import displays as _displays  # noqa: F401
+from ._surfaces.extension import load_ipython_extension as load_ipython_extension
+from ._surfaces.extension import unload_ipython_extension as unload_ipython_extension
 from ._surfaces.log import log_arrays
 
 __all__ = [

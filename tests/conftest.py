@@ -89,6 +89,10 @@ def python(*args, **options):
     return subprocess.run([sys.executable, *map(str, args)], **options)
 
 
+def pyarray(*args, **options):
+    return python("-m", "pyarray", *args, **options)
+
+
 def run_code(code, **options):
     result = python("-c", textwrap.dedent(code), **options)
     assert result.returncode == 0, result.stderr

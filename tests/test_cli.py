@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from conftest import MIB, ROOT, about, plain_megabyte, python
+from conftest import MIB, ROOT, about, plain_megabyte, pyarray, python
 
 import pyarray as pa
 
@@ -32,10 +32,6 @@ def script(tmp_path, monkeypatch):
         return "job.py"
 
     return write
-
-
-def pyarray(*args, **options):
-    return python("-m", "pyarray", *args, **options)
 
 
 def report_of(*args):

@@ -13,6 +13,7 @@ from pyarray._lifetime.errors import BadTypeError, BadValueError
 
 from .report import LeakReport
 from .rules import diagnose
+from .timeline import Point, Timeline
 
 Ignore = str | Iterable[object]
 
@@ -59,7 +60,8 @@ def find_leaks(
     finally:
         tracer.hooks.close()
     patterns = [pattern for pattern in ignored if isinstance(pattern, str)]
-    return diagnose(samples, stepped=True, ignore=[*patterns, _IGNORED])
+    timeline = Timeline("steps", [Point(sample.step, sample.totals) for sample in samples])
+    return diagnose(samples, timeline, [*patterns, _IGNORED])
 
 
 def _call(step: Callable[[], Any]) -> None:

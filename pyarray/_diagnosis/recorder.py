@@ -15,15 +15,18 @@ import mlx.core as mx
 
 from pyarray._inspection import storage
 from pyarray._inspection.holding import Hurry
+from pyarray._inspection.sample import Sample
 from pyarray._inspection.survey import Surveyor
 from pyarray._inspection.tracer import Tracer
-from pyarray._lifetime import registry, threads
+from pyarray._lifetime import events, registry, threads
 from pyarray._lifetime.frames import stack
+from pyarray._lifetime.sweep import SweepResult
 
 from .pacing import TICK, Allowance, Pacer
 from .recording import Samples, Writer
 from .report import LeakReport
 from .rules import diagnose
+from .timeline import Mark, Point, Span, Timeline
 
 _NUDGE = signal.SIGURG
 _TRACING = 0.03, 0.12
@@ -45,7 +48,8 @@ class Recorder:
 
     def __enter__(self) -> Self:
         self._writer = Writer(self._path) if self._path is not None else None
-        self._samples, self._pacer, self._hurry = Samples(), Pacer(), Hurry()
+        self._samples, self._pacer, self._hurry = Samples[Sample](), Pacer(), Hurry()
+        self._timeline = Timeline()
         self._tracer, self._tracing = Tracer(self._traced), Allowance(*_TRACING)
         self._surveyor = Surveyor(self._tracer, self._hurry)
         self._busy = _thread.allocate_lock()
@@ -57,6 +61,7 @@ class Recorder:
             signal.signal(_NUDGE, _nudged)
         _forget_after_fork()
         _active.append(self)
+        events.observers.append(self._observe)
         threads.start_observer(self._tick)
         self._tracer.resume()
         return self
@@ -66,6 +71,7 @@ class Recorder:
             with self._busy:
                 with registry.lock:
                     _active.remove(self)
+                    events.observers.remove(self._observe)
                     if not _active and _on_main_thread() and signal.getsignal(_NUDGE) is _nudged:
                         signal.signal(_NUDGE, signal.SIG_DFL)
                 self._tracer.hooks.close()
@@ -76,15 +82,33 @@ class Recorder:
                 self._sample()
             if self._writer:
                 self._writer.close()
-        self.report = diagnose(self._samples, stepped=False, ignore=self._ignore)
+        self.report = diagnose(self._samples, self._timeline, self._ignore)
         if self._failure:
             self.report.notes.append(f"Some samples are missing. The last failure: {self._failure}")
 
     def _mark(self, label: str) -> None:
         self._steps += 1
-        if self._writer:
-            self._writer.write({"mark": label, "seconds": self._seconds()}, optional=True)
+        self._note(Mark(self._seconds(), label))
         self._pulse(marked=True)
+
+    def _observe(self, kind: str, name: str | None) -> events.Ending:
+        start, task = self._seconds(), registry.current_task()
+        thread = threading.current_thread().name + (f" {task.get_name()}" if task else "")
+
+        def end(result: SweepResult) -> None:
+            if self in _active:
+                duration = round(self._seconds() - start, 6)
+                self._note(
+                    Span(start, (name or kind)[:200], duration, result.released_bytes, thread)
+                )
+
+        return end
+
+    def _note(self, entry: Mark | Span) -> None:
+        with registry.lock:
+            self._timeline.add(entry)
+            if self._writer:
+                self._writer.write(entry, optional=True)
 
     def _seconds(self) -> float:
         """The time since the start, less what watching took."""
@@ -170,6 +194,7 @@ class Recorder:
             sample.seconds, sample.step = seconds, self._steps
             sample.worked, sample.released = self._pacer.worked, self._pacer.released
             self._samples.add(sample)
+            self._timeline.add(Point(seconds, sample.totals))
             if self._writer:
                 self._writer.write({"sample": sample})
         self._tracer.newborn()

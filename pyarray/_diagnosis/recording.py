@@ -1,20 +1,32 @@
 """A recording on disk: one JSON object a line, appended as the program goes."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from pyarray._inspection import storage
 from pyarray._inspection.sample import Sample
 
+from .timeline import Entry, Mark, Point, Span, Timeline
+
 _MAX_SAMPLES = 400
 
 
-class Samples(list[Sample]):
+class _Unread(NamedTuple):
+    """A sample's JSON. Most of a long recording's samples are dropped before they are built."""
+
+    seconds: float
+    data: object
+
+
+S = TypeVar("S", Sample, _Unread)
+
+
+class Samples(list[S]):
     """Keeps the newest samples, and ever fewer of the older ones."""
 
-    def add(self, sample: Sample) -> None:
+    def add(self, sample: S) -> None:
         if len(self) >= _MAX_SAMPLES:
             half = _MAX_SAMPLES // 2
             gap = (self[-half].seconds - self[0].seconds) / (half // 2)
@@ -34,7 +46,7 @@ class Writer:
         self._written = 0
         self.write(storage.header("recording"))
 
-    def write(self, entry: dict[str, Any], *, optional: bool = False) -> None:
+    def write(self, entry: object, *, optional: bool = False) -> None:
         line = storage.dumps(entry).encode() + b"\n"
         if self._file.closed or (optional and self._written > storage.MAX_BYTES // 4):
             return
@@ -55,11 +67,23 @@ class Writer:
         self._file.close()
 
 
-def read(lines: Iterable[dict[str, Any]]) -> list[Sample]:
-    samples = Samples()
+def entries(line: dict[str, Any]) -> Iterator[Entry]:
+    """What the line adds to a timeline. A kind of line that is not known here adds nothing."""
+    if "sample" in line:
+        yield storage.build(Point, line["sample"])
+    elif "mark" in line:
+        yield storage.build(Mark, line)
+    elif "scope" in line:
+        yield storage.build(Span, line)
+
+
+def read(lines: Iterable[dict[str, Any]]) -> tuple[list[Sample], Timeline]:
+    samples, timeline = Samples[_Unread](), Timeline()
     for line in lines:
-        if "sample" in line:
-            samples.add(storage.build(Sample, line["sample"]))
+        for entry in entries(line):
+            timeline.add(entry)
+            if isinstance(entry, Point):
+                samples.add(_Unread(entry.seconds, line["sample"]))
     if not samples:
         raise ValueError("the recording ended before its first sample")
-    return samples
+    return [storage.build(Sample, sample.data) for sample in samples], timeline

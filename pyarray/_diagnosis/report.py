@@ -3,12 +3,15 @@
 import enum
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pyarray._inspection import tables
 from pyarray._inspection.census import Record
-from pyarray._inspection.sample import Holder, Memory
+from pyarray._inspection.sample import Group, Holder, Memory
 from pyarray._lifetime.text import printable
+from pyarray._lifetime.views import Plotted, Shown
+
+from .timeline import Timeline
 
 
 class LeakKind(enum.StrEnum):
@@ -29,7 +32,7 @@ class LeakKind(enum.StrEnum):
 
 
 @dataclass(slots=True, repr=False)
-class Finding(Record):
+class Finding(Record, Shown):
     kind: LeakKind
     holder: str | None
     site: str | None
@@ -41,18 +44,23 @@ class Finding(Record):
     """None for a run with no marks."""
     period: str = ""
 
-    def __repr__(self) -> str:
-        stepped = self.bytes_per_step is not None
+    @property
+    def _growth(self) -> str:
         amount = tables.size(self.bytes_per_step or self.bytes, signed=True)
-        rows = {
-            "held by" if self.holder else "seen as": f"{self.holder} ({self.detail})"
+        return amount if self.bytes_per_step is None else f"{amount} a step"
+
+    @property
+    def _facts(self) -> list[tuple[str, str]]:
+        seen = (
+            ("held by", f"{self.holder} ({self.detail})")
             if self.holder
-            else self.detail,
-            "made at": self.site,
-            "fix": self.fix,
-        }
-        lines = [f"  {label:<7}  {printable(text)}" for label, text in rows.items() if text]
-        return "\n".join([f"{self.kind}  {amount}{' a step' * stepped}, {self.period}", *lines])
+            else ("seen as", self.detail)
+        )
+        return [seen, *[("made at", str(self.site))] * bool(self.site), ("fix", self.fix)]
+
+    def __repr__(self) -> str:
+        lines = [f"  {label:<7}  {printable(text)}" for label, text in self._facts]
+        return "\n".join([f"{self.kind}  {self._growth}, {self.period}", *lines])
 
     def matches(self, patterns: Sequence[str]) -> bool:
         return self.kind in (p.strip().lower() for p in patterns) or names_any(
@@ -68,7 +76,7 @@ def names_any(patterns: Sequence[str], holder: str) -> bool:
 
 
 @dataclass(repr=False)
-class LeakReport:
+class LeakReport(Plotted):
     """What grew, largest first; what grew and was given back; and who held most at the end."""
 
     findings: list[Finding]
@@ -77,6 +85,8 @@ class LeakReport:
     totals: Memory
     period: str
     notes: list[str]
+    _groups: list[Group] = field(default_factory=list, compare=False)
+    _timeline: Timeline = field(default_factory=Timeline, compare=False)
 
     def __repr__(self) -> str:
         blocks = list(map(repr, self.findings)) or [f"No lasting growth in {self.period}."]

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from operator import sub
 
 from pyarray._inspection import tables
 from pyarray._inspection.holding import RANDOM_STATE
@@ -12,6 +13,7 @@ from pyarray._inspection.tables import counted, size
 from . import trend
 from .history import LEAST_BYTES, History, Series, join
 from .report import Finding, LeakKind, LeakReport
+from .timeline import Timeline
 
 _LEAST_CACHE = 4 << 20
 _NODE_BYTES = 400  # About what one pending operation takes on the host.
@@ -24,7 +26,7 @@ _CROSSINGS = {
     ),
     "history": (
         LeakKind.NOTEBOOK_HISTORY,
-        "end the cell with `;` or print the value; `%reset -f out` drops what is there",
+        "end the cell with `;` or print the value; `%release` or `%reset -f out` drops the rest",
     ),
     "exception": (
         LeakKind.HELD_EXCEPTION,
@@ -168,7 +170,9 @@ def _buffer_cache(history: History) -> Iterator[Finding]:
     pool = [sample.totals.active_bytes + sample.totals.cache_bytes for sample in history.samples]
     active = history.total("active_bytes")
     grown = history.growth(pool, _LEAST_CACHE) - (max(active) - min(active))
-    if grown >= _LEAST_CACHE:
+    # A cache that filled once and then stood still only rides on what else grows.
+    spare = list(map(sub, pool, accumulate(active, max)))
+    if grown >= _LEAST_CACHE and history.growth(spare, _LEAST_CACHE // 2):
         detail = "MLX keeps freed buffers for reuse, and new sizes never match them"
         fix = "call mx.clear_cache() after each request, or bound it with mx.set_cache_limit()"
         yield Finding(LeakKind.BUFFER_CACHE, None, None, grown, detail, fix)
@@ -216,8 +220,9 @@ def _transient(history: History, findings: Sequence[Finding]) -> list[Holder]:
     return sorted(found, key=lambda holder: -holder.bytes)
 
 
-def diagnose(samples: list[Sample], *, stepped: bool, ignore: Iterable[str] = ()) -> LeakReport:
-    """`stepped` samples were each taken between two steps; others at any moment of a run."""
+def diagnose(samples: list[Sample], timeline: Timeline, ignore: Iterable[str] = ()) -> LeakReport:
+    """On a timeline of steps, each sample was taken between two. Otherwise, at any moment."""
+    stepped = timeline.unit == "steps"
     history = History(samples, stepped=stepped)
     steps = history.steps
     period = counted(steps, "step") if steps else f"{samples[-1].seconds:.2f} s"
@@ -233,4 +238,6 @@ def diagnose(samples: list[Sample], *, stepped: bool, ignore: Iterable[str] = ()
         final.totals,
         period,
         tables.notes(final.groups),
+        final.groups,
+        timeline,
     )

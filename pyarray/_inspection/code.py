@@ -12,6 +12,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from pyarray._lifetime.notebook import cell_name
+
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\]")
@@ -41,7 +43,7 @@ def is_worth_tracing(frame: FrameType) -> bool:
 
 
 def cite(filename: str, line: int) -> str:
-    short = _INSTALLED.sub("", filename)
+    short = cell_name(filename) or _INSTALLED.sub("", filename)
     with suppress(OSError):  # The working folder is gone.
         short = short.removeprefix(os.getcwd() + os.sep)
     return f"{short}:{line}"

@@ -17,6 +17,7 @@ import numpy as np
 from pyarray._lifetime import heap, registry
 from pyarray._lifetime.errors import BadTypeError
 from pyarray._lifetime.holders import Walk, frame_of, held_by, is_array, is_globals
+from pyarray._lifetime.notebook import shell
 from pyarray._lifetime.paths import Path, Paths, spelled, type_name
 from pyarray._lifetime.table import Table
 
@@ -90,10 +91,10 @@ class Finder:
         self._large: list[object] = []
         self.walk = Walk(partial(_held_unless_large, self._large))
         self.paths = Paths(self.walk)
-        if shell := roots.shell():
+        if notebook := shell():
             # It reaches the notebook's history, which has better names of its own.
-            self.walk.parents[id(shell)] = None
-            self.paths.name_root(shell, "get_ipython()")
+            self.walk.parents[id(notebook)] = None
+            self.paths.name_root(notebook, "get_ipython()")
 
     def search(self, first: Roots, hurry: Hurry | None = None) -> None:
         self._thorough = not hurry
@@ -150,7 +151,7 @@ class Finder:
         yield from (partial(roots.of_namespace, module) for module in roots.mlx_modules())
         yield roots.library_frames
         yield lambda: [(root("sys.modules"), sys.modules)]
-        yield lambda: [(root("get_ipython()"), part) for part in held_by(roots.shell())]
+        yield lambda: [(root("get_ipython()"), part) for part in held_by(shell())]
         while self._namespaces:
             yield partial(roots.of_namespace, self._namespaces.pop())
 

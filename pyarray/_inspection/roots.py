@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -14,13 +13,12 @@ import mlx.core as mx
 
 from pyarray._lifetime import pins
 from pyarray._lifetime.frames import other_threads, stack, variables
+from pyarray._lifetime.notebook import LAST_ERROR, is_history, shell
 from pyarray._lifetime.paths import Path, Step, type_name
 
 from .code import code_of, is_ours, is_users
 
 Roots = list[tuple[Path, object]]
-
-_HISTORY = re.compile(r"_{1,3}|_\d+|_oh|Out")
 
 
 def root(text: str, via: str = "") -> Path:
@@ -55,12 +53,6 @@ def of_callable(function: Any) -> Roots:
     return _namespace(found | {name: function.__globals__.get(name) for name in code.co_names})
 
 
-def shell() -> Any:
-    """IPython's shell, if one is running."""
-    module = sys.modules.get("IPython.core.interactiveshell")
-    return getattr(getattr(module, "InteractiveShell", None), "_instance", None)
-
-
 def _frames(wanted: Callable[[str], bool]) -> Iterator[Roots]:
     """The variables of each frame whose file is wanted, outermost first."""
     threads = {thread.ident: thread.name for thread in threading.enumerate()}
@@ -89,9 +81,9 @@ def near() -> Iterator[Roots]:
     for space in (notebook.user_ns, main) if notebook else (main,):
         found = _namespace(space)
         if notebook and space is notebook.user_ns:
-            history = [entry for entry in found if _HISTORY.fullmatch(entry[0][0].text)]
+            history = [entry for entry in found if is_history(entry[0][0].text)]
             history.sort(key=lambda entry: entry[0][0].text != "Out")
-            found = [entry for entry in found if not _HISTORY.fullmatch(entry[0][0].text)]
+            found = [entry for entry in found if not is_history(entry[0][0].text)]
             history += [(root(name), space[name]) for name in ("__", "___") if name in space]
         yield found
     yield from _frames(is_users)
@@ -100,8 +92,7 @@ def near() -> Iterator[Roots]:
     yield [(root(label), holder) for label, holder in pins.kept_alive()]
     for (step,), value in history:
         yield [(root(step.text, "history"), value)]
-    last = ("last_exc", "last_value", "last_traceback")
-    yield [(root(f"sys.{name}", "exception"), getattr(sys, name, None)) for name in last]
+    yield [(root(f"sys.{name}", "exception"), getattr(sys, name, None)) for name in LAST_ERROR]
 
 
 def library_frames() -> Roots:

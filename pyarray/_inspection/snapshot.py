@@ -9,6 +9,7 @@ import mlx.core as mx
 from pyarray._lifetime import registry, track
 from pyarray._lifetime.files import replacing
 from pyarray._lifetime.paths import spelled
+from pyarray._lifetime.views import Plotted
 
 from . import storage, tables
 from .census import ArrayRecord, describe, largest
@@ -23,7 +24,7 @@ class HeldArray(ArrayRecord):
 
 
 @dataclass(repr=False)
-class Diff:
+class Diff(Plotted):
     """The change in each total, and in each holder that changed, largest first."""
 
     totals: Memory
@@ -46,7 +47,7 @@ def difference(later: "Snapshot | Sample", earlier: "Snapshot | Sample") -> Diff
 
 
 @dataclass(repr=False)
-class Snapshot:
+class Snapshot(Plotted):
     """Every live array, largest buffer first, with totals that add up to MLX's counters."""
 
     totals: Memory

@@ -19,6 +19,7 @@ from .placeholder import WHOLE, in_transform
 from .registry import local
 from .signatures import Signatures
 from .text import Bytes, dtype_name
+from .views import as_html
 
 _plain = mx.array
 
@@ -110,6 +111,9 @@ class Array(Signatures):
             "nbytes": Bytes(self.nbytes),
             "valid": self.valid,
         }
+
+    def _repr_html_(self) -> str | None:
+        return as_html(self)
 
     def __format__(self, spec: str) -> str:
         return _text(self, spec, sys._getframe().f_back)

@@ -27,3 +27,7 @@ class BadTypeError(PyArrayError, TypeError):
 
 class BadFileError(PyArrayError, ValueError):
     """A file is not one that pyarray wrote, or cannot be read by this version."""
+
+
+class MissingExtraError(PyArrayError, ImportError):
+    """An optional package is not installed."""

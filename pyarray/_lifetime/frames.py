@@ -13,6 +13,8 @@ from operator import call
 from types import FrameType
 from typing import Any
 
+from .notebook import cell_name
+
 _lock = threading.RLock()
 
 
@@ -44,9 +46,10 @@ def package_of(frame: FrameType) -> str:
 def call_site() -> str:
     """The file and line of the code that called into pyarray."""
     for frame in stack(sys._getframe(1)):
-        if package_of(frame) not in ("pyarray", "contextlib"):
+        if package_of(frame) not in ("pyarray", "contextlib", "IPython", "decorator"):
             break
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    file = frame.f_code.co_filename
+    return f"{cell_name(file) or os.path.basename(file)}:{frame.f_lineno}"
 
 
 def is_function(frame: FrameType) -> bool:

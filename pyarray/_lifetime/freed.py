@@ -12,6 +12,7 @@ from . import graph, heap, placeholder, registry
 from .errors import FreedArrayError
 from .frames import package_of, stack, variables
 from .holders import Walk, arrays_under
+from .notebook import is_history
 from .paths import Paths, spelled, type_name
 from .text import dtype_name, format_shape
 
@@ -54,10 +55,10 @@ def _holder(array: mx.array) -> str | None:
     """The shortest way to the array through some holder, or else a variable that names it."""
     roots = [(name or type_name(obj), obj) for obj, name in registry.tracked_holders.items()]
     for frame in stack(sys._getframe(1)):
-        if package_of(frame) != "pyarray":
+        if package_of(frame) not in ("pyarray", "IPython", "ipykernel"):
             names = [name for name in frame.f_code.co_names if name in frame.f_globals]
             found = {name: frame.f_globals[name] for name in names}
-            found.update(variables(frame))
+            found.update((k, v) for k, v in variables(frame).items() if not is_history(k))
             roots += [(type_name(v) if k == "self" else k, v) for k, v in found.items()]
     roots = [(name, obj) for name, obj in roots if str(name).isidentifier() or "." in str(name)]
     walk = Walk()

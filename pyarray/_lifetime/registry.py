@@ -6,6 +6,7 @@ import weakref
 from itertools import compress, repeat
 from operator import call, is_not
 from types import FrameType
+from typing import Any
 
 import mlx.core as mx
 
@@ -69,7 +70,7 @@ class ScopeLedger(Ledger):
         self.thread = local.owner
 
 
-def current_task() -> object:
+def current_task() -> Any:
     asyncio = sys.modules.get("asyncio")
     return asyncio.current_task() if asyncio and asyncio._get_running_loop() else None
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, Self, TypeVar, cast, overload
 
-from . import births, freed, registry, threads
+from . import births, events, freed, registry, threads
 from .errors import BadTypeError, BadValueError
 from .frames import call_site, package_of, stack
 from .sweep import SweepResult, release
@@ -45,6 +45,7 @@ class Scope:
     def __enter__(self) -> Self:
         if self._ledger is not None:
             raise BadValueError("This scope is already open. Call scope() again for a nested one.")
+        self._endings = events.begin("scope", self.name)
         self._mark = births.open_mark()
         self._ledger = registry.ScopeLedger(int(self._mark), _yielding_frame(sys._getframe(1)))
         self._awaited: list[None] = []
@@ -67,6 +68,7 @@ class Scope:
             births.close_mark(self._mark)
             if self._watch:
                 self._watch.close()
+        events.end(self._endings, self.result)
 
     def _release(self, ledger: registry.ScopeLedger) -> SweepResult:
         arrays = births.since(ledger.epoch) if self._watch else []

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from . import births, freed, heap, pins, registry, threads, track
+from . import births, events, freed, heap, pins, registry, threads, track
 from .array import Array
 from .errors import InUseError
 from .frames import call_site, variables
@@ -14,6 +14,7 @@ from .holders import Walk, arrays_under
 from .overwrite import overwrite
 from .placeholder import Placeholder, no_data
 from .text import Bytes, dtype_name
+from .views import Shown
 from .wrappers import freed_class
 
 
@@ -28,20 +29,25 @@ class Swept(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SweepResult:
+class SweepResult(Shown):
     """What a sweep or a scope did. Arrays that were pinned or kept are in neither list."""
 
     freed: tuple[Swept, ...] = ()
     skipped: tuple[Swept, ...] = ()
     released_bytes: int = 0
     """The drop in `mx.get_active_memory()`."""
+    dry_run: bool = False
+
+    @property
+    def _headline(self) -> str:
+        counts = f"{len(self.freed)} {'would be ' * self.dry_run}freed, {len(self.skipped)} skipped"
+        if self.dry_run:
+            return f"{counts}, {Bytes(sum(array.nbytes for array in self.freed))!r} of elements"
+        return f"{counts}, {Bytes(self.released_bytes)!r} released"
 
     def __repr__(self) -> str:
-        reasons = "".join(
-            f"\n  skipped: {r}" for r in dict.fromkeys(s.reason for s in self.skipped)
-        )
-        counts = f"{len(self.freed)} freed, {len(self.skipped)} skipped"
-        return f"<SweepResult: {counts}, {Bytes(self.released_bytes)!r} released{reasons}>"
+        reasons = dict.fromkeys(f"\n  skipped: {array.reason}" for array in self.skipped)
+        return f"<SweepResult: {self._headline}{''.join(reasons)}>"
 
 
 def release(
@@ -106,6 +112,7 @@ def sweep(
     arrays too. `dry_run` frees nothing and reports what would go.
     """
     kept = pins.holders_only([keep], "keep")
+    endings = events.begin("sweep", None)
     track.refresh()
     arrays = registry.unowned.arrays()
     if include_untracked:
@@ -117,7 +124,8 @@ def sweep(
         f"was freed by the sweep at {call_site()}",
         "To use it afterwards, pin it or what holds it, or pass it to sweep(keep=...).",
     )
-    return release(arrays, cause, keep=kept, doubts=doubts, dry_run=dry_run)
+    result = release(arrays, cause, keep=kept, doubts=doubts, dry_run=dry_run)
+    return replace(result, dry_run=True) if dry_run else events.end(endings, result)
 
 
 def _doubts(ownerless: list[mx.array]) -> dict[int, str]:

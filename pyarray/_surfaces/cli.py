@@ -5,27 +5,27 @@ import gc
 import os
 import signal
 import sys
-import warnings
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NoReturn
 
-from pyarray._diagnosis import recording
-from pyarray._diagnosis.history import History
 from pyarray._diagnosis.recorder import record
-from pyarray._diagnosis.rules import diagnose
+from pyarray._diagnosis.report import LeakReport
 from pyarray._inspection import storage
-from pyarray._inspection.sample import Sample
-from pyarray._inspection.snapshot import Snapshot, difference
 from pyarray._lifetime.errors import BadValueError, PyArrayError
+from pyarray._lifetime.files import replacing
 from pyarray._lifetime.text import printable
 
+from . import trace
+from .inputs import change, read, timeline_of
 from .launch import launch
 from .log import log_arrays
+from .page import page
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("pyarray", description="Explain why MLX memory grows.")
-    commands = parser.add_subparsers(required=True, metavar="{run,show,diff}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
     run = commands.add_parser(
         "run",
         help="run a program as python does, then report its growth",
@@ -35,6 +35,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     show = commands.add_parser("show", help="explain a recording or a snapshot")
     diff = commands.add_parser("diff", help="show what changed between two files, by holder")
+    report = commands.add_parser("report", help="draw a file, or the change between two, as a page")
+    export = commands.add_parser("export", help="write a recording as a Chrome trace, for Perfetto")
+    for command, action, name in (
+        (report, _report, "report.html"),
+        (export, _export, "trace.json"),
+    ):
+        command.set_defaults(action=action)
+        command.add_argument("files", nargs="+", metavar="FILE")
+        command.add_argument(
+            "-o", "--output", default=name, metavar="FILE", help=f"default: {name}"
+        )
     run.add_argument("-o", "--output", metavar="FILE", help="record a timeline as the program goes")
     for command, action in ((run, _run), (show, _show), (diff, _diff)):
         command.set_defaults(action=action)
@@ -43,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--fail-on-leak", action="store_true", help="exit with 1 if there is a finding"
         )
+    for command in (run, show, report):
         command.add_argument(
             "--ignore",
             action="append",
@@ -59,7 +71,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _render(result: Any, as_json: bool) -> str:
-    return storage.dumps(storage.header("report") | vars(result)) if as_json else repr(result)
+    public = {key: value for key, value in vars(result).items() if not key.startswith("_")}
+    return storage.dumps(storage.header("report") | public) if as_json else repr(result)
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -69,12 +82,7 @@ def _run(options: argparse.Namespace) -> int:
     target, *arguments = program
     if not options.is_module and target != "-":
         os.stat(target)
-        if (
-            options.output
-            and os.path.exists(options.output)
-            and os.path.samefile(options.output, target)
-        ):
-            raise BadValueError("The recording would overwrite the script. Choose another -o FILE.")
+        _refuse_to_overwrite([target], options.output, "recording", "script")
     recorder, parent = record(options.output, ignore=options.ignore), os.getpid()
 
     def log_soon(*_: object) -> None:
@@ -103,33 +111,47 @@ def _end_with(ending: BaseException) -> NoReturn:
     raise ending if isinstance(ending, SystemExit | KeyboardInterrupt) else SystemExit(1)
 
 
-def _read(path: str) -> Snapshot | list[Sample]:
-    with (
-        warnings.catch_warnings(record=True, action="always") as caught,
-        storage.reading(path) as (kind, data, lines),
-    ):
-        result = storage.build(Snapshot, data) if kind == "snapshot" else recording.read(lines)
-    for warning in caught:
-        print(f"pyarray: warning: {warning.message}", file=sys.stderr)
-    return result
+def _refuse_to_overwrite(inputs: list[str], output: str | None, new: str, old: str) -> None:
+    if output and os.path.exists(output) and any(os.path.samefile(output, i) for i in inputs):
+        raise BadValueError(f"The {new} would overwrite the {old}. Choose another -o FILE.")
 
 
 def _show(options: argparse.Namespace) -> int:
-    content = _read(options.file)
-    if isinstance(content, Snapshot):
-        print(_render(content, options.json))
-        return 0
-    report = diagnose(content, stepped=False, ignore=options.ignore)
-    print(_render(report, options.json))
-    return int(options.fail_on_leak and bool(report.findings))
+    content = read(options.file, options.ignore)
+    print(_render(content, options.json))
+    return int(options.fail_on_leak and isinstance(content, LeakReport) and bool(content.findings))
 
 
 def _diff(options: argparse.Namespace) -> int:
-    earlier, later = (
-        content if isinstance(content, Snapshot) else History(content, stepped=False).final
-        for content in map(_read, (options.earlier, options.later))
+    print(_render(change(read(options.earlier), read(options.later)), options.json))
+    return 0
+
+
+def _report(options: argparse.Namespace) -> int:
+    _refuse_to_overwrite(options.files, options.output, "report", "file that it reads")
+    if len(options.files) > 2:
+        raise BadValueError("Name one file, or an earlier and a later one to compare.")
+    first, *rest = (read(path, options.ignore) for path in options.files)
+    text = page(
+        " to ".join(map(os.path.basename, options.files)), change(first, *rest) if rest else first
     )
-    print(_render(difference(later, earlier), options.json))
+    with replacing(options.output) as file:
+        file.write(text.encode())
+    print(f"Wrote {printable(options.output)}.")
+    return 0
+
+
+def _export(options: argparse.Namespace) -> int:
+    _refuse_to_overwrite(options.files, options.output, "trace", "recording")
+    for path in options.files:
+        os.stat(path)
+    processes = (
+        trace.events(os.path.basename(path), number, timeline_of(path))
+        for number, path in enumerate(options.files, 1)
+    )
+    with replacing(options.output) as file:
+        trace.write(file, chain.from_iterable(processes))
+    print(f"Wrote {printable(options.output)}. Open it in Perfetto.")
     return 0
 
 

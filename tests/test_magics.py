@@ -1,0 +1,210 @@
+import atexit
+import gc
+import sys
+import weakref
+from types import SimpleNamespace
+
+import mlx.core as mx
+import pytest
+from conftest import MIB, about, active, megabyte, plain_megabyte
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+import pyarray as pa
+
+HOSTILE = "</script><b>\n\x1b[31m"
+
+
+@pytest.fixture
+def shell():
+    main, config = sys.modules["__main__"], Config({"HistoryManager": {"enabled": False}})
+    shell = InteractiveShell.instance(config=config)
+    shell.run_line_magic("load_ext", "pyarray")
+    shell.push({"mx": mx, "pa": pa, "block": plain_megabyte, "tracked": megabyte})
+    yield shell
+    shell.run_line_magic("release", "")
+    shell.reset()
+    shell.cleanup()
+    atexit.unregister(shell.atexit_operations)
+    InteractiveShell.clear_instance()
+    sys.modules["__main__"] = main
+
+
+@pytest.fixture
+def run(shell):
+    def run(cell):
+        result = shell.run_cell(cell, store_history=True)
+        result.raise_error()
+        return result.result
+
+    return run
+
+
+def test_arrays_makes_a_model_one_row_that_opens(run):
+    run("import mlx.nn as nn; model = nn.Linear(512, 1024); mx.eval(model); x = block()")
+    listing = run("%arrays")
+    assert [line.split()[-1] for line in repr(listing).splitlines()[:2]] == ["model", "x"]
+    assert "model.weight" not in repr(listing)
+    opened = listing._repr_html_().partition("<details>")[2].partition("</details>")[0]
+    assert "model.weight" in opened and "model.bias" in opened
+    assert "float32 1024x512  model.weight" in repr(run("%arrays model"))
+    with pytest.raises(UsageError, match="'modle'"):
+        run("%arrays modle")
+
+
+def test_tables_neither_evaluate_nor_retain(run, shell):
+    run("lazy = mx.random.normal((512, 512)); x = block()")
+    before, alive = active(), weakref.ref(shell.user_ns["x"])
+    for cell in ("%arrays", "pa.snapshot()", "%why lazy", "%why x", "%sweep --dry-run", "%release"):
+        shell.display_formatter.format(run(cell), include=["text/plain", "text/html"])
+    assert active() == about(before)
+    run("del x")
+    assert alive() is None
+
+
+def test_sweep_and_its_dry_run(run, shell):
+    run("a, b, plain = tracked(), tracked(), block()")
+    assert "2 would be freed" in repr(run("%sweep --dry-run"))
+    assert shell.user_ns["a"].valid
+    with pytest.raises(UsageError, match="no variable 'c'"):
+        run("%sweep --keep c")
+    assert run("%sweep --keep b").released_bytes == about(MIB)
+    assert run("%sweep --include-untracked --keep b").released_bytes == about(MIB)
+    assert shell.user_ns["b"].valid
+
+
+def test_why_names_every_holder(run, capsys):
+    run("x = block(); table = {'k': [x]}")
+    run("%why table['k'][0]")
+    assert capsys.readouterr().out.split() == ["x", "table['k'][0]"]
+    for line, message in (("nobody", "not defined"), ("table", "a dict"), ("", "%why NAME")):
+        with pytest.raises(UsageError, match=message):
+            run(f"%why {line}")
+
+
+@pytest.mark.parametrize("make", ["block", "tracked"])
+def test_scope_keeps_the_names_given_and_the_cells_value(run, shell, make):
+    run(f"old = {make}()")
+    before = active()
+    value = run(f"%%scope a, b\na, b, c, d = {make}(), [{make}()], [{make}()], {make}(2.0)\nd")
+    assert active() - before == about(3 * MIB)
+    assert value.sum().item() == 2 * value.size
+    assert run("(old + a + b[0]).max().item()") == 3
+    with pytest.raises(pa.FreedArrayError, match=r"ended at In\[2\]"):
+        run("c[0] + 1")
+
+
+def test_scope_spares_plain_arrays_in_older_objects_unless_asked(run):
+    run("state = []")
+    before = active()
+    run("%%scope\nstate.append(block()); alias = state[0]")
+    assert active() - before == about(MIB)
+    run("%%scope --include-untracked\nstate.append(block())")
+    assert active() - before == about(MIB)
+
+
+def test_scope_with_a_misspelt_name_frees_nothing(run):
+    with pytest.raises(UsageError, match="no 'resutl'"):
+        run("%%scope resutl\nresult = tracked()")
+    assert run("result.valid")
+
+
+def test_scope_passes_an_error_on_and_keeps_the_names(run):
+    with pytest.raises(ZeroDivisionError):
+        run("%%scope a\na, b = tracked(), tracked()\n1 / 0")
+    assert run("a.valid, b.valid") == (True, False)
+
+
+def test_leaks_repeats_the_cell(run):
+    run("history = []")
+    (finding,) = run(
+        "%%leaks --steps 5 --warmup 1\nx = block()\nhistory.append(-x); mx.eval(history)"
+    ).findings
+    assert (finding.kind, finding.holder, finding.site) == (
+        "growing_container",
+        "history[*]",
+        "In[2]:3",
+    )
+    assert run("len(history)") == 6
+    assert run("%%leaks --ignore history\nhistory.append(block())").findings == []
+
+
+def test_memwatch_speaks_only_when_memory_moved(run, capsys):
+    run("%memwatch on")
+    run("%memwatch ON")
+    run("x = block()")
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "(+1.0 MiB), peak" in line and "cache" in line
+    run("y = 1")
+    run("%memwatch off")
+    run("del x")
+    assert capsys.readouterr().out == ""
+    with pytest.raises(UsageError):
+        run("%memwatch loudly")
+
+
+def test_release_drops_only_what_history_alone_holds(run, shell):
+    run("kept = block(3.0)")
+    for cell in ("block()", "kept", "'text'", "(kept, block())", "block() * 2"):
+        run(cell)
+    before = active()
+    result = run("%release")
+    assert len(result.freed) == 3 and not result.skipped
+    assert result.released_bytes == before - active() == about(3 * MIB)
+    assert run("Out[3] is kept, Out[4], kept.max().item()") == (True, "text", 3)
+    assert not {2, 5, 6} & set(shell.user_ns["Out"])
+    run("'next'")
+    assert shell.user_ns["_"] == "next"
+
+
+def test_release_drops_the_last_traceback_unless_a_variable_has_it(run, shell):
+    shell.run_cell("def fail():\n    big = block()\n    1 / 0\nfail()", store_history=True)
+    run("import sys; error = sys.last_value")
+    assert run("%release").released_bytes == 0
+    run("del error")
+    assert run("%release").released_bytes == about(MIB)
+    assert not hasattr(sys, "last_traceback")
+
+
+def test_release_spares_pins_and_views(run):
+    run("import numpy as np")
+    run("block(5.0)")
+    run("pa.pin(_)")
+    run("block(7.0)")
+    run("view = np.asarray(_)")
+    result = run("%release")
+    assert (result.released_bytes, [a.name for a in result.skipped]) == (0, ["Out[2]"])
+    gc.collect()
+    assert run("Out[2].max().item(), view.max()") == (5, 7)
+
+
+def test_unloading_removes_the_magics_and_the_watch(run, shell, capsys):
+    run("%memwatch on")
+    run("%unload_ext pyarray")
+    run("x = block()")
+    assert capsys.readouterr().out == ""
+    assert "arrays" not in shell.magics_manager.magics["line"]
+    run("%load_ext pyarray")
+
+
+def test_every_display_keeps_names_as_text(shell):
+    before, table = pa.snapshot(), {HOSTILE: [megabyte(name=HOSTILE)]}
+    shell.push({"table": (holder := SimpleNamespace(**table))})
+    report = pa.find_leaks(lambda: vars(holder)[HOSTILE].append(megabyte(name=HOSTILE)), 4, 0)
+    shown = [report, report.findings[0], pa.snapshot(), pa.snapshot() - before, table[HOSTILE][0]]
+    shown += [shell.run_line_magic("arrays", "table")]
+    pages = [shell.display_formatter.format(obj)[0] for obj in shown]
+    pages += [shell.display_formatter.format(obj)[0] for obj in (pa.sweep(), table[HOSTILE][0])]
+    for page in pages:
+        assert "&lt;/script&gt;&lt;b&gt;" in page["text/html"]
+        assert "</script>" not in page["text/html"]
+        assert "\x1b" not in page["text/html"] + page["text/plain"]
+    assert "was freed by the sweep" in pages[-1]["text/html"]
+
+
+def test_an_arrays_display_has_its_values_only_once_they_exist():
+    array = pa.from_values([1, 2], name="pair") * 21
+    assert "pending" in array._repr_html_()
+    mx.eval(array)
+    assert "[21, 42]" in array._repr_html_()
