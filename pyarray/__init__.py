@@ -1,5 +1,11 @@
 """Explicit lifetimes for MLX arrays, and answers when their memory grows."""
 
+from ._budget import telemetry as _telemetry  # noqa: F401
+from ._budget.batches import iter_batches, map_batches
+from ._budget.config import Config
+from ._budget.gather import gather_memory
+from ._budget.guard import MemoryBudgetError, budget
+from ._budget.settings import configure
 from ._diagnosis.compact import compact
 from ._diagnosis.leaks import find_leaks
 from ._diagnosis.recorder import mark, record
@@ -22,23 +28,30 @@ from ._surfaces.log import log_arrays
 
 __all__ = [
     "Array",
+    "Config",
     "Finding",
     "FreedArrayError",
     "LeakKind",
     "LeakReport",
+    "MemoryBudgetError",
     "PinError",
     "PyArrayError",
     "Snapshot",
     "SweepResult",
+    "budget",
     "compact",
+    "configure",
     "declare",
     "find_leaks",
     "free",
     "from_value",
     "from_values",
+    "gather_memory",
+    "iter_batches",
     "live_arrays",
     "load_snapshot",
     "log_arrays",
+    "map_batches",
     "mark",
     "pin",
     "pinned",

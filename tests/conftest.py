@@ -11,6 +11,7 @@ import pytest
 import structlog
 
 import pyarray as pa
+from pyarray._budget import settings
 from pyarray._lifetime import births, pins, registry
 
 MIB = 1 << 20
@@ -24,6 +25,7 @@ def clean_state():
     pins._pins.clear()
     registry.tracked_holders.clear()
     structlog.reset_defaults()
+    assert settings.current() == pa.Config()
     assert not registry.local.owner.scopes
     assert births._on_collection not in gc.callbacks
 

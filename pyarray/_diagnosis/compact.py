@@ -7,6 +7,7 @@ import mlx.core as mx
 from pyarray._inspection.buffers import buffers_of
 from pyarray._inspection.census import is_live
 from pyarray._lifetime import pins, registry
+from pyarray._lifetime.convert import stream_for
 from pyarray._lifetime.holders import arrays_under
 from pyarray._lifetime.overwrite import TRANSFORM, overwrite
 from pyarray._lifetime.placeholder import in_transform
@@ -51,5 +52,5 @@ def _oversized(arrays: list[mx.array]) -> list[mx.array]:
 
 def _tight_copy(array: mx.array) -> mx.array:
     # Not `mx.contiguous`, which keeps a buffer that is up to 16 KiB too large.
-    with mx.stream(mx.cpu if array.dtype == mx.float64 else mx.default_device()):
+    with mx.stream(stream_for(array.dtype)):
         return mx.array(array)

@@ -3,7 +3,6 @@
 import _thread
 import functools
 import os
-import signal
 import threading
 import time
 import weakref
@@ -18,7 +17,7 @@ from pyarray._inspection.holding import Hurry
 from pyarray._inspection.sample import Sample
 from pyarray._inspection.survey import Surveyor
 from pyarray._inspection.tracer import Tracer
-from pyarray._lifetime import events, registry, threads
+from pyarray._lifetime import events, nudges, ranks, registry, threads
 from pyarray._lifetime.frames import stack
 from pyarray._lifetime.sweep import SweepResult
 
@@ -28,7 +27,6 @@ from .report import LeakReport
 from .rules import diagnose
 from .timeline import Mark, Point, Span, Timeline
 
-_NUDGE = signal.SIGURG
 _TRACING = 0.03, 0.12
 _DULL_LINES = 100
 
@@ -57,8 +55,7 @@ class Recorder:
         self._steps = self._unanswered = 0
         self._start, self._latest, self._paused = time.perf_counter(), 0.0, 0.0
         self._sample()
-        if _on_main_thread() and signal.getsignal(_NUDGE) == signal.SIG_DFL:
-            signal.signal(_NUDGE, _nudged)
+        nudges.listen(self._nudged)
         _forget_after_fork()
         _active.append(self)
         events.observers.append(self._observe)
@@ -72,8 +69,7 @@ class Recorder:
                 with registry.lock:
                     _active.remove(self)
                     events.observers.remove(self._observe)
-                    if not _active and _on_main_thread() and signal.getsignal(_NUDGE) is _nudged:
-                        signal.signal(_NUDGE, signal.SIG_DFL)
+                nudges.stop(self._nudged)
                 self._tracer.hooks.close()
                 self._tracer.newborn()
                 mx.synchronize()
@@ -83,6 +79,7 @@ class Recorder:
             if self._writer:
                 self._writer.close()
         self.report = diagnose(self._samples, self._timeline, self._ignore)
+        self.report.rank = ranks.rank()
         if self._failure:
             self.report.notes.append(f"Some samples are missing. The last failure: {self._failure}")
 
@@ -95,7 +92,7 @@ class Recorder:
         start, task = self._seconds(), registry.current_task()
         thread = threading.current_thread().name + (f" {task.get_name()}" if task else "")
 
-        def end(result: SweepResult) -> None:
+        def end(result: SweepResult, facts: object) -> None:
             if self in _active:
                 duration = round(self._seconds() - start, 6)
                 self._note(
@@ -124,12 +121,14 @@ class Recorder:
             errand, self.errand = self.errand, None
             if errand:
                 errand()
-            with registry.lock:
-                if self in _active and signal.getsignal(_NUDGE) is _nudged:
-                    _thread.interrupt_main(_NUDGE)
+            nudges.nudge()
             self._unanswered += 1
             if self._unanswered > 20:  # It is waiting, or deep in one call.
                 self._resume([])
+
+    def _nudged(self, frame: FrameType | None) -> None:
+        self._unanswered = 0
+        self._resume(list(stack(frame)))
 
     def _resume(self, frames: list[FrameType]) -> None:
         tracer = self._tracer
@@ -203,16 +202,6 @@ class Recorder:
         # Walks of the whole heap have a limit of their own.
         self._pacer.sampled(seconds, spent - self._hurry.seconds, self._tracer.births)
         self._hurry.seconds = 0.0
-
-
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
-
-
-def _nudged(signum: int, frame: FrameType | None) -> None:
-    for recorder in _active:
-        recorder._unanswered = 0
-        recorder._resume(list(stack(frame)))
 
 
 @functools.cache

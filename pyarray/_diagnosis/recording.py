@@ -1,12 +1,15 @@
 """A recording on disk: one JSON object a line, appended as the program goes."""
 
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pyarray._inspection import storage
 from pyarray._inspection.sample import Sample
+from pyarray._lifetime import ranks
 
 from .timeline import Entry, Mark, Point, Span, Timeline
 
@@ -38,13 +41,25 @@ class Samples(list[S]):
         self.append(sample)
 
 
+def _for_this_rank(path: storage.FilePath) -> storage.FilePath:
+    """`run.rank1.jsonl` for `run.jsonl`, unless the program has put its rank in the name."""
+    rank, name = ranks.rank(), Path(path).name
+    if rank is None or re.search(rf"(?<!\d)0*{rank}(?!\d)", name):
+        return path
+    return ranked(path, rank)
+
+
+def ranked(path: storage.FilePath, rank: object) -> Path:
+    return Path(path).with_stem(f"{Path(path).stem}.rank{rank}")
+
+
 class Writer:
     """A failure to write never breaks the program that is being recorded."""
 
     def __init__(self, path: storage.FilePath) -> None:
-        self._file = open(path, "wb", buffering=0)  # noqa: SIM115
+        self._file = open(_for_this_rank(path), "wb", buffering=0)  # noqa: SIM115
         self._written = 0
-        self.write(storage.header("recording"))
+        self.write(storage.header("recording") | ranks.tag())
 
     def write(self, entry: object, *, optional: bool = False) -> None:
         line = storage.dumps(entry).encode() + b"\n"

@@ -85,6 +85,7 @@ class LeakReport(Plotted):
     totals: Memory
     period: str
     notes: list[str]
+    rank: int | None = None
     _groups: list[Group] = field(default_factory=list, compare=False)
     _timeline: Timeline = field(default_factory=Timeline, compare=False)
 

@@ -238,6 +238,6 @@ def diagnose(samples: list[Sample], timeline: Timeline, ignore: Iterable[str] = 
         final.totals,
         period,
         tables.notes(final.groups),
-        final.groups,
-        timeline,
+        _groups=final.groups,
+        _timeline=timeline,
     )

@@ -29,7 +29,7 @@ def header(kind: str) -> dict[str, Any]:
 
 def dumps(data: object) -> str:
     def members(obj: Any) -> dict[str, Any]:
-        return {name: getattr(obj, name) for name in obj.__match_args__}
+        return {name: getattr(obj, name) for name in obj.__match_args__ if name[0] != "_"}
 
     return json.dumps(data, default=members, separators=(",", ":"))
 

@@ -71,7 +71,7 @@ def convert(data: Any, dtype: Any = None, shape: Any = None) -> mx.array:
             f"{result.size} values of shape {result.shape} do not fit shape {sizes}. "
             "Give a shape with as many elements, or -1 for one size."
         )
-    return mx.reshape(result, sizes, stream=_stream(result.dtype))
+    return mx.reshape(result, sizes, stream=stream_for(result.dtype))
 
 
 def warn_of_float64(device: mx.Device) -> None:
@@ -84,8 +84,9 @@ def warn_of_float64(device: mx.Device) -> None:
         )
 
 
-def _stream(*dtypes: mx.Dtype) -> mx.DeviceType | None:
-    return mx.cpu if mx.float64 in dtypes else None
+def stream_for(*dtypes: mx.Dtype) -> mx.Device:
+    """A GPU has no float64."""
+    return mx.Device(mx.cpu) if mx.float64 in dtypes else mx.default_device()
 
 
 def _convert(data: Any, target: mx.Dtype | None) -> mx.array:
@@ -95,7 +96,7 @@ def _convert(data: Any, target: mx.Dtype | None) -> mx.array:
             cast(_to_numpy(data), target)
         # Staying in MLX keeps the array's place in its graph, and so its gradient.
         target = target or data.dtype
-        return mx.astype(data, target, stream=_stream(target, data.dtype))
+        return mx.astype(data, target, stream=stream_for(target, data.dtype))
     if (typed := _typed(data)) is not None:
         return _to_mlx(
             typed, target or _DTYPES.get(typed.dtype.name) or _NARROWED[typed.dtype.kind]
@@ -119,7 +120,7 @@ def _convert(data: Any, target: mx.Dtype | None) -> mx.array:
     result = _to_mlx(source.reshape(shape), target or default)
     if mixed and isinstance(data, list | tuple):
         items = [_convert(item, result.dtype) for item in data]
-        return mx.stack(items, stream=_stream(result.dtype))
+        return mx.stack(items, stream=stream_for(result.dtype))
     return result
 
 
@@ -155,7 +156,7 @@ def _stack(items: list[Any], shape: list[int]) -> Any:
     full = (*shape, *items[0].shape)
     if in_mlx:
         refuse_freed(items)
-        stream = _stream(items[0].dtype)
+        stream = stream_for(items[0].dtype)
         return mx.reshape(mx.stack(items, stream=stream), full, stream=stream)
     plain = _typed(items[0]) is not None and not any(map(np.ma.is_masked, items))
     return np.array(items).reshape(full) if plain else None

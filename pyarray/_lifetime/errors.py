@@ -31,3 +31,7 @@ class BadFileError(PyArrayError, ValueError):
 
 class MissingExtraError(PyArrayError, ImportError):
     """An optional package is not installed."""
+
+
+class ConfigError(PyArrayError, ValueError):
+    """A setting, or the file that it is in, is wrong."""

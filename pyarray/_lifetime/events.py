@@ -1,11 +1,11 @@
-"""Telling the layers that watch when a scope or a sweep begins and ends."""
+"""Telling the layers that watch when a scope, a sweep or a batch begins and ends."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-Ending = Callable[[Any], None]
-"""Called with the `SweepResult`."""
+Ending = Callable[[Any, dict[str, Any]], None]
+"""Called with the `SweepResult`, and any further facts."""
 
 observers: list[Callable[[str, str | None], Ending | None]] = []
 
@@ -14,7 +14,7 @@ def begin(kind: str, name: str | None) -> list[Ending]:
     return [ending for observe in observers.copy() if (ending := observe(kind, name))]
 
 
-def end(endings: list[Ending], result: T) -> T:
+def end(endings: list[Ending], result: T, facts: dict[str, Any] | None = None) -> T:
     for ending in endings:
-        ending(result)
+        ending(result, facts or {})
     return result

@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.report import LeakReport
-from pyarray._diagnosis.timeline import Span, Spans, Timeline, buckets, by_name
+from pyarray._diagnosis.timeline import Point, Span, Spans, Timeline, buckets, by_name
 from pyarray._inspection.sample import Group, Memory
 from pyarray._inspection.snapshot import Diff, Snapshot
 from pyarray._inspection.tables import counted, size
@@ -67,19 +68,20 @@ def _scale(most: int) -> tuple[int, str]:
     return 1024**power, f" {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
+def _line(name: str, points: list[Point], values: list[int], scale: int) -> dict[str, Any]:
+    x, y = [point.seconds for point in points], [value / scale for value in values]
+    hover = {"text": list(map(size, values)), "hovertemplate": "%{text}"}
+    return {"type": "scatter", "mode": "lines", "name": name, "x": x, "y": y} | hover
+
+
 def timeline(line: Timeline) -> Any:
     totals = [point.totals for point in line.points]
     top = max(memory.active_bytes + memory.cache_bytes for memory in totals)
     scale, unit = _scale(top)
 
-    def series(name: str, values: list[int], **style: Any) -> dict[str, Any]:
-        x, y = [point.seconds for point in line.points], [value / scale for value in values]
-        hover = {"text": list(map(size, values)), "hovertemplate": "%{text}"}
-        return {"type": "scatter", "mode": "lines", "name": name, "x": x, "y": y} | hover | style
-
     def area(name: str, colour: str, values: list[int]) -> dict[str, Any]:
         style = {"line": {"color": colour, "width": 1}, "fillcolor": _colour(f"{colour}a0")}
-        return series(name, values, stackgroup="memory", **style)
+        return _line(name, line.points, values, scale) | style | {"stackgroup": "memory"}
 
     peaks = [memory.peak_bytes for memory in totals]
     traces = [
@@ -87,12 +89,9 @@ def timeline(line: Timeline) -> Any:
         area("owned by no array", _ORANGE, [m.unowned_bytes for m in totals]),
         area("cache", _GREY, [m.cache_bytes for m in totals]),
         # A peak from long before would flatten the rest.
-        series(
-            "peak",
-            peaks,
-            line={"color": _GREY, "width": 1, "dash": "dot"},
-            visible=max(peaks) <= 2 * top or "legendonly",
-        ),
+        _line("peak", line.points, peaks, scale)
+        | {"line": {"color": _GREY, "width": 1, "dash": "dot"}}
+        | {"visible": max(peaks) <= 2 * top or "legendonly"},
     ]
     lanes = [_scopes(name, spans) for name, spans in by_name(line.spans).items()]
     if marks := [bucket[0] for bucket in buckets(line.marks, _MARKS)]:
@@ -122,6 +121,18 @@ def timeline(line: Timeline) -> Any:
         yaxis={"ticksuffix": unit, "rangemode": "tozero", "domain": [below * 1.1, 1]},
         yaxis2={"domain": [0, below], "type": "category", "showgrid": False, "fixedrange": True},
     )
+
+
+def ranks(cluster: Cluster) -> Any:
+    points = [report._timeline.points for report in cluster.ranks]
+    scale, unit = _scale(max(point.totals.active_bytes for line in points for point in line))
+    traces = [
+        _line(f"rank {report.rank}", line, [point.totals.active_bytes for point in line], scale)
+        | {"line": {"color": _ORANGE if report.findings else _BLUE}}
+        for report, line in zip(cluster.ranks, points, strict=True)
+    ]
+    axes = {"xaxis": {"title": "seconds"}, "yaxis": {"ticksuffix": unit, "rangemode": "tozero"}}
+    return _figure(traces, 280, hovermode="x unified", **axes)
 
 
 def _scopes(name: str, spans: list[Span]) -> dict[str, Any]:

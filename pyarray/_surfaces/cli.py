@@ -5,10 +5,13 @@ import gc
 import os
 import signal
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import chain
 from typing import Any, NoReturn
 
+from pyarray._budget import config
+from pyarray._budget.guard import budget
+from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.recorder import record
 from pyarray._diagnosis.report import LeakReport
 from pyarray._inspection import storage
@@ -17,10 +20,11 @@ from pyarray._lifetime.files import replacing
 from pyarray._lifetime.text import printable
 
 from . import trace
-from .inputs import change, read, timeline_of
+from .inputs import change, expand, read, read_all, timeline_of
 from .launch import launch
 from .log import log_arrays
 from .page import page
+from .settings import describe
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,7 +37,9 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Send the process SIGUSR1 to log its live memory without stopping it.",
         allow_abbrev=False,
     )
-    show = commands.add_parser("show", help="explain a recording or a snapshot")
+    show = commands.add_parser(
+        "show", help="explain a snapshot, a recording or all ranks' recordings"
+    )
     diff = commands.add_parser("diff", help="show what changed between two files, by holder")
     report = commands.add_parser("report", help="draw a file, or the change between two, as a page")
     export = commands.add_parser("export", help="write a recording as a Chrome trace, for Perfetto")
@@ -64,7 +70,17 @@ def _parser() -> argparse.ArgumentParser:
         )
     run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
     run.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
-    show.add_argument("file")
+    run.add_argument(
+        "--budget",
+        nargs="?",
+        const="",
+        metavar="SIZE",
+        help="stop the program over SIZE, or the configured budget",
+    )
+    show.add_argument("files", nargs="+", metavar="FILE")
+    settings = commands.add_parser("config", help="print each setting, its source and the device")
+    settings.add_argument("file", nargs="?", metavar="FILE", help="instead of the nearest one")
+    settings.set_defaults(action=_config)
     diff.add_argument("earlier")
     diff.add_argument("later")
     return parser
@@ -83,6 +99,11 @@ def _run(options: argparse.Namespace) -> int:
     if not options.is_module and target != "-":
         os.stat(target)
         _refuse_to_overwrite([target], options.output, "recording", "script")
+    guard = (
+        nullcontext()
+        if options.budget is None
+        else budget(options.budget or config.Config.load().budget_bytes)
+    )
     recorder, parent = record(options.output, ignore=options.ignore), os.getpid()
 
     def log_soon(*_: object) -> None:
@@ -92,13 +113,14 @@ def _run(options: argparse.Namespace) -> int:
     signal.signal(signal.SIGUSR1, log_soon)
     gc.collect()  # Our own start-up should not decide when the program's first collection comes.
     with recorder:
-        ending = launch(target, arguments, is_module=options.is_module)
+        ending = launch(target, arguments, guard, is_module=options.is_module)
     if os.getpid() == parent:
         with suppress(OSError, ValueError):
             sys.stdout.flush()
+        rank = "" if recorder.report.rank is None else f", rank {recorder.report.rank}"
         text = _render(recorder.report, options.json)
         with open(2, "w", errors="backslashreplace", closefd=False) as stderr:
-            print(text if options.json else f"\npyarray: {text}", file=stderr)
+            print(text if options.json else f"\npyarray{rank}: {text}", file=stderr)
     if isinstance(ending, SystemExit) and ending.code in (None, 0):
         ending = None
     if ending:
@@ -117,9 +139,12 @@ def _refuse_to_overwrite(inputs: list[str], output: str | None, new: str, old: s
 
 
 def _show(options: argparse.Namespace) -> int:
-    content = read(options.file, options.ignore)
+    content = read_all(expand(options.files), options.ignore)
     print(_render(content, options.json))
-    return int(options.fail_on_leak and isinstance(content, LeakReport) and bool(content.findings))
+    reports = content.ranks if isinstance(content, Cluster) else [content]
+    return int(
+        options.fail_on_leak and any(isinstance(r, LeakReport) and r.findings for r in reports)
+    )
 
 
 def _diff(options: argparse.Namespace) -> int:
@@ -128,13 +153,10 @@ def _diff(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
-    _refuse_to_overwrite(options.files, options.output, "report", "file that it reads")
-    if len(options.files) > 2:
-        raise BadValueError("Name one file, or an earlier and a later one to compare.")
-    first, *rest = (read(path, options.ignore) for path in options.files)
-    text = page(
-        " to ".join(map(os.path.basename, options.files)), change(first, *rest) if rest else first
-    )
+    files = expand(options.files)
+    _refuse_to_overwrite(files, options.output, "report", "file that it reads")
+    content, names = read_all(files, options.ignore), [os.path.basename(file) for file in files]
+    text = page(" to ".join([names[0], *names[1:][-1:]]), content)
     with replacing(options.output) as file:
         file.write(text.encode())
     print(f"Wrote {printable(options.output)}.")
@@ -142,12 +164,13 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _export(options: argparse.Namespace) -> int:
-    _refuse_to_overwrite(options.files, options.output, "trace", "recording")
-    for path in options.files:
+    files = expand(options.files)
+    _refuse_to_overwrite(files, options.output, "trace", "recording")
+    for path in files:
         os.stat(path)
     processes = (
         trace.events(os.path.basename(path), number, timeline_of(path))
-        for number, path in enumerate(options.files, 1)
+        for number, path in enumerate(files, 1)
     )
     with replacing(options.output) as file:
         trace.write(file, chain.from_iterable(processes))
@@ -155,8 +178,27 @@ def _export(options: argparse.Namespace) -> int:
     return 0
 
 
+def _config(options: argparse.Namespace) -> int:
+    print(describe(*config.load(options.file)))
+    return 0
+
+
+def _parse(given: list[str]) -> argparse.Namespace:
+    """What follows `--budget` is its size only if it looks like one, and is not the program."""
+    arguments = [
+        "--budget="
+        if word == "--budget" and (not after[:1].isdigit() or os.path.exists(after))
+        else word
+        for word, after in zip(given, [*given[1:], ""], strict=False)
+    ]
+    options = _parser().parse_args(arguments)
+    if "program" in options:
+        options.program = given[len(given) - len(options.program) :]
+    return options
+
+
 def main() -> int:
-    options = _parser().parse_args()
+    options = _parse(sys.argv[1:])
     try:
         return int(options.action(options))
     except BrokenPipeError:

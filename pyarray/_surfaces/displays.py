@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.report import Finding, LeakReport
 from pyarray._inspection import tables
 from pyarray._inspection.buffers import buffer_size
@@ -141,6 +142,24 @@ def verdict(report: LeakReport) -> Parts:
 def _report(report: LeakReport) -> Parts:
     largest = tag("details", tag("summary.pa-title", "Largest holders"), *holders(report.holders))
     return [*verdict(report), largest, figures(report.totals)]
+
+
+def cluster(found: Cluster) -> Parts:
+    most = max(report.totals.active_bytes for report in found.ranks) or 1
+    rows = [
+        _row(
+            "div",
+            size(active := r.totals.active_bytes),
+            active / most,
+            f"rank {r.rank}",
+            found.summary(r),
+        )
+        for r in found.ranks
+    ]
+    return [
+        tag(f"div.pa-finding{'.pa-clean' * (not found.growing)}", tag("b", found.headline)),
+        *rows,
+    ]
 
 
 def _swept(title: str, arrays: Sequence[Swept]) -> Html:

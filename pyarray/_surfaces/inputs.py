@@ -1,17 +1,28 @@
 """Reading the files that a command is given."""
 
+import glob
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from pyarray._diagnosis import recording
+from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.report import LeakReport
 from pyarray._diagnosis.rules import diagnose
 from pyarray._diagnosis.timeline import Entry
 from pyarray._inspection import storage
 from pyarray._inspection.sample import Sample
 from pyarray._inspection.snapshot import Diff, Snapshot, difference
+from pyarray._lifetime.errors import BadValueError
+
+
+@dataclass
+class _Header:
+    rank: int | None
 
 
 @contextmanager
@@ -27,7 +38,33 @@ def read(path: str, ignore: Iterable[str] = ()) -> Snapshot | LeakReport:
         if kind == "snapshot":
             return storage.build(Snapshot, data)
         samples, timeline = recording.read(lines)
-    return diagnose(samples, timeline, ignore)
+        rank = storage.build(_Header, data).rank
+    return replace(diagnose(samples, timeline, ignore), rank=rank)
+
+
+def expand(paths: list[str]) -> list[str]:
+    """The paths, with every rank's file in place of the name that the run was given."""
+    found = []
+    for path in paths:
+        absent = Path(path).name and not os.path.exists(path)
+        ranks = sorted(glob.glob(str(recording.ranked(glob.escape(path), "*")))) if absent else []
+        found += ranks or [path]
+    return found
+
+
+def read_all(paths: list[str], ignore: list[str]) -> Snapshot | LeakReport | Cluster | Diff:
+    """One file, the files of all ranks, or an earlier and a later one."""
+    contents = [read(path, ignore) for path in paths]
+    ranks = {c.rank: c for c in contents if isinstance(c, LeakReport) and c.rank is not None}
+    if len(contents) == 1:
+        return contents[0]
+    if len(ranks) == len(contents):
+        return Cluster.of(list(ranks.values()))
+    if len(contents) == 2:
+        return change(*contents)
+    raise BadValueError(
+        "Name one file, one recording for each rank, or an earlier and a later file."
+    )
 
 
 def timeline_of(path: str) -> Iterator[Entry]:

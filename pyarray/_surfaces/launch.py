@@ -6,6 +6,8 @@ import pkgutil
 import runpy
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
@@ -14,26 +16,35 @@ from pyarray._inspection.code import is_ours
 _launcher = sys.modules.get("__main__")  # Its globals would be cleared if it were dropped.
 
 
-def launch(target: str, arguments: list[str], *, is_module: bool) -> BaseException | None:
+def launch(
+    target: str, arguments: list[str], guard: AbstractContextManager[object], *, is_module: bool
+) -> BaseException | None:
     """Run the program and its threads to their end, and return what it raised, already shown."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv = ["-m" if is_module else target, *arguments]
-    ending = None
+    endings: list[BaseException] = []
+    with _noted(endings), guard:
+        with _noted(endings):
+            _execute(main, target, is_module)
+        try:
+            threading._shutdown()  # type: ignore[attr-defined]
+        except KeyboardInterrupt as error:
+            return error
+    return endings[-1] if endings else None
+
+
+@contextmanager
+def _noted(endings: list[BaseException]) -> Iterator[None]:
     try:
-        _execute(main, target, is_module)
+        yield
     except BaseException as error:
-        ending = error
+        endings.append(error)
         trace = error.__traceback__
         while trace and is_ours(trace.tb_frame.f_code.co_filename):
             trace = trace.tb_next
         if not isinstance(error, SystemExit):
             sys.excepthook(type(error), error.with_traceback(trace), trace)
-    try:
-        threading._shutdown()  # type: ignore[attr-defined]
-    except KeyboardInterrupt as error:
-        return error
-    return ending
 
 
 def _execute(main: ModuleType, target: str, is_module: bool) -> None:

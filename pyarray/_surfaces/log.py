@@ -1,42 +1,9 @@
 """Live memory as structlog events."""
 
-import logging
-import sys
-from collections.abc import Mapping
-from typing import Any
-
-import structlog
-
 from pyarray._inspection.census import ArrayRecord, Totals, census, largest
 from pyarray._inspection.snapshot import snapshot
 from pyarray._lifetime import pins
-from pyarray._lifetime.text import Bytes, printable
-
-
-def get_logger() -> Any:
-    """The user's structlog configuration, or without one a console on stderr."""
-    if structlog.is_configured():
-        return structlog.get_logger("pyarray")
-    console = structlog.dev.ConsoleRenderer(
-        colors=sys.stderr is not None and sys.stderr.isatty(), sort_keys=False
-    )
-    return structlog.wrap_logger(
-        structlog.PrintLogger(sys.stderr),
-        processors=[console],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-    )
-
-
-def fields(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The record with sizes that a console shows as such, and text that it cannot act on."""
-    return {
-        key: Bytes(value) if key.endswith("bytes") and value is not None else _safe(value)
-        for key, value in record.items()
-    }
-
-
-def _safe(value: object) -> object:
-    return printable(value) if isinstance(value, str) else value
+from pyarray._lifetime.logger import fields, get_logger
 
 
 def _census_with_holders() -> tuple[list[ArrayRecord], Totals]:

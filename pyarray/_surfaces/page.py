@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.report import LeakReport
 from pyarray._inspection import tables
 from pyarray._inspection.snapshot import Diff, HeldArray, Snapshot
@@ -25,7 +26,7 @@ Cell = str | tuple[int, str]
 """Text, or a number to sort by with its text."""
 
 
-def page(title: str, content: Snapshot | Diff | LeakReport) -> str:
+def page(title: str, content: Snapshot | Diff | LeakReport | Cluster) -> str:
     plotly = Html(need("plotly.offline", "plot").get_plotlyjs())
     head = [
         Html('<meta charset="utf-8"><link rel="icon" href="data:,">'),
@@ -41,7 +42,14 @@ def page(title: str, content: Snapshot | Diff | LeakReport) -> str:
     return f"<!doctype html>{tag('html', tag('head', *head), body, lang='en')}\n"
 
 
-def _sections(content: Snapshot | Diff | LeakReport) -> list[Html]:
+def _sections(content: Snapshot | Diff | LeakReport | Cluster) -> list[Html]:
+    if isinstance(content, Cluster):
+        return [
+            *displays.cluster(content),
+            *_chart("Active memory by rank", charts.ranks(content)),
+            tag("h1", f"Rank {content.worst.rank}"),
+            *_sections(content.worst),
+        ]
     if isinstance(content, Diff):
         changes = [
             [r.holder, _bytes(r.bytes, True), (r.arrays, f"{r.arrays:+,}")] for r in content.holders

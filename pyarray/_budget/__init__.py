@@ -1,0 +1,1 @@
+"""Configuration, the memory guard, batches and telemetry."""

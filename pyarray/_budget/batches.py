@@ -1,0 +1,207 @@
+"""Running a function over slices of data, each sized to the budget."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten, tree_map
+
+from pyarray._inspection.tables import size
+from pyarray._lifetime import events, freed
+from pyarray._lifetime.array import Array
+from pyarray._lifetime.convert import stream_for
+from pyarray._lifetime.errors import BadTypeError, BadValueError, InUseError
+from pyarray._lifetime.holders import arrays_under
+from pyarray._lifetime.placeholder import in_transform
+from pyarray._lifetime.scope import scope
+from pyarray._lifetime.wrappers import tracking
+
+from . import device, guard, limits, settings
+
+Progress = Callable[[int, int], object]
+
+_GROWTH = 8
+_streams = threading.local()
+
+
+def iter_batches(
+    fn: Callable[[Any], Any], data: Any, compile: bool = False, *, progress: Progress | None = None
+) -> Iterator[Any]:
+    """`map_batches` as an iterator over each batch's evaluated result, in order."""
+    return _Job(fn, data, compile, progress).results()
+
+
+def map_batches(
+    fn: Callable[[Any], Any], data: Any, compile: bool = False, *, progress: Progress | None = None
+) -> Any:
+    """Run `fn` over slices of the first axis of `data`, within the budget, and join the results.
+
+    `progress` is called with the rows done and the rows in all. This resets MLX's peak counter.
+    """
+    job = _Job(fn, data, compile, progress)
+    joined = _Joined(job.rows)
+    for result in job.results():
+        joined.add(result, job.done)
+        del result
+    return joined.tree
+
+
+def _leaves(tree: Any, what: str, *kinds: type) -> list[tuple[str, Any]]:
+    leaves: Any = tree_flatten(tree)
+    for key, leaf in leaves or [("", tree)]:
+        if not isinstance(leaf, kinds) or not leaf.ndim:  # type: ignore[attr-defined]
+            found = "has no axis" if isinstance(leaf, kinds) else f"is a {type(leaf).__name__}"
+            raise BadTypeError(
+                f"{what} must be an array with rows, or a list, tuple or dict of them, but "
+                f"{repr(key) if key else 'it'} {found}."
+            )
+    return list(leaves)
+
+
+class _Joined:
+    """The whole result, filled in place: joining at the end would need twice the room."""
+
+    def __init__(self, rows: int) -> None:
+        self.tree: Any = None
+        self._rows, self._done = rows, 0
+
+    def add(self, result: Any, end: int) -> None:
+        parts, rows = (
+            _leaves(result, "For map_batches, what fn returns", mx.array),
+            end - self._done,
+        )
+        if self.tree is None and end == self._rows:
+            self.tree = result
+            return
+        if self.tree is None:
+            needed, budget = sum(part.nbytes for _, part in parts) * self._rows, guard.in_force()
+            if guard.make_room(budget - needed) + needed > budget:
+                problem = (
+                    f"The result needs {size(needed)}, too much for a budget of {size(budget)}."
+                )
+                raise guard.over_budget(problem, budget, "Stream it with pa.iter_batches.")
+            self.tree = tree_map(self._allocate, result)
+        wholes: Any = tree_flatten(self.tree)
+        expected = [(k, a.dtype, (len(a) // self._rows * rows, *a.shape[1:])) for k, a in wholes]
+        if (found := [(key, part.dtype, part.shape) for key, part in parts]) != expected:
+            raise BadValueError(
+                f"Cannot join the results: going by the first row, {rows} rows should give "
+                f"{expected}, not {found}. For results that depend on the batch, use iter_batches."
+            )
+        for (_, whole), (_, part) in zip(wholes, parts, strict=True):
+            start = len(whole) // self._rows * self._done
+            with mx.stream(stream_for(whole.dtype)):
+                whole[start : start + len(part)] = part
+        mx.eval(self.tree)
+        self._done = end
+
+    def _allocate(self, row: mx.array) -> mx.array:
+        shape = (len(row) * self._rows, *row.shape[1:])
+        return mx.zeros(shape, row.dtype, stream=stream_for(row.dtype))
+
+
+class _Job:
+    def __init__(self, fn: Any, data: Any, compile: bool, progress: Progress | None) -> None:
+        if not callable(fn) or not (progress is None or callable(progress)):
+            raise BadTypeError("Write map_batches(fn, data), with functions as fn and progress.")
+        leaves = _leaves(data, "The data", mx.array, np.ndarray)
+        if len({len(leaf) for _, leaf in leaves}) > 1:
+            lengths = ", ".join(f"{key!r} has {len(leaf)}" for key, leaf in leaves[:8])
+            raise BadValueError(f"Every array in the data must have as many rows, but {lengths}.")
+        freed.refuse_freed([data])
+        self.rows, self.done = len(leaves[0][1]), 0
+        self._name = getattr(fn, "__qualname__", type(fn).__name__)
+        self._fn = settings.compiled(fn) if compile else fn
+        self._data, self._progress = data, progress
+        config, row = (
+            settings.current(),
+            max(1, sum(a.nbytes for _, a in leaves) // max(1, self.rows)),
+        )
+        self._most = max(1, config.max_batch_bytes // row)
+        self._least = min(self._most, -(-config.min_batch_bytes // row))
+        parallel = config.parallel_fallback and mx.default_device().type == mx.cpu
+        self._lanes = (config.cpu_threads or device.cores()) if parallel else 1
+
+    def results(self) -> Iterator[Any]:
+        if in_transform():
+            raise InUseError(
+                "Batches are evaluated, so they cannot run inside grad, compile or vmap."
+            )
+        mx.eval(self._data)
+        per_row, sizes = 0.0, [min(1, self.rows)]
+        while True:
+            budget = guard.in_force()
+            mx.synchronize()
+            before = guard.make_room(budget - int(2 * per_row))
+            if per_row:
+                sizes = self._plan((budget - before) / per_row, sum(sizes))
+            if not sizes:
+                raise self._no_room(int(per_row), before, budget)
+            results, needed = self._round(sizes, before, budget)
+            if sum(sizes) == 1 and before + needed > budget:
+                del results
+                raise self._no_room(needed, before, budget)
+            # What stays, such as weights that were loaded on first use, is no cost of a row.
+            kept = mx.get_active_memory() - before - mx.get_array_buffer_size(arrays_under(results))
+            per_row = max(1, needed - max(0, kept) * (not self.done)) / max(1, sum(sizes))
+            for rows in sizes:
+                self.done += rows
+                if self._progress:
+                    self._progress(self.done, self.rows)
+                yield results.pop(0)
+            if self.done == self.rows:
+                return
+
+    def _plan(self, fits: float, last: int) -> list[int]:
+        """The rows of the batches to run side by side next. Half of the room is left spare."""
+        if fits < 1 and last == 1:
+            return []
+        rows = max(1, min(int(fits / 2), max(_GROWTH * last, self._least)))
+        lanes = max(1, min(self._lanes, rows // self._least))
+        # Sizes that repeat can reuse buffers and traces.
+        each = min(self._most, max(1 << (rows // lanes).bit_length() - 1, min(rows, self._least)))
+        return [min(each, self.rows - start) for start in range(self.done, self.rows, each)[:lanes]]
+
+    def _round(self, sizes: list[int], before: int, budget: int) -> tuple[list[Any], int]:
+        """The evaluated results of batches that ran side by side, and the memory that they took."""
+        results, reports, start = [], [], self.done
+        mx.reset_peak_memory()
+        try:
+            # Below its limit MLX allocates ahead of its work, which hides what one row needs.
+            limits.cap(self, before + (budget - before) // 2 * (sum(sizes) > 1))
+            for rows, stream in zip(sizes, _side_by_side(len(sizes)), strict=True):
+                endings = events.begin("batch", self._name)
+                with mx.stream(stream), scope() as opened:
+                    results.append(opened.keep(self._fn(self._slice(start, rows))))
+                reports.append((endings, opened.result, {"start": start, "rows": rows}))
+                start += rows
+            tracking(mx.eval)(results)
+            for stream in _side_by_side(len(sizes)):
+                mx.synchronize(stream)
+        finally:
+            limits.cap(self, None)
+        needed = mx.get_peak_memory() - before
+        for report in reports:
+            events.end(*report)
+        return results, needed
+
+    def _slice(self, start: int, rows: int) -> Any:
+        return tree_map(lambda leaf: Array(leaf[start : start + rows]), self._data)
+
+    def _no_room(self, needed: int, before: int, budget: int) -> MemoryError:
+        problem = (
+            f"One row needs {size(needed)}, but only {size(max(0, budget - before))} of the budget "
+            f"of {size(budget)} is free."
+        )
+        return guard.over_budget(
+            problem, budget, "Hold less, make rows smaller, or raise the budget."
+        )
+
+
+def _side_by_side(count: int) -> list[mx.Stream]:
+    """A stream belongs to its thread and has a system thread for good, so they are reused."""
+    made = vars(_streams).setdefault("made", [])
+    made += [mx.new_stream(mx.cpu) for _ in range(count - 1 - len(made))]
+    return [mx.default_stream(mx.default_device()), *made[: count - 1]]

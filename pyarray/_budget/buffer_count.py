@@ -1,0 +1,52 @@
+"""A warning before Metal runs out of buffers, which can happen while bytes look flat."""
+
+import time
+
+import mlx.core as mx
+
+from pyarray._inspection import process
+from pyarray._inspection.buffers import buffer_size
+from pyarray._inspection.census import is_live
+from pyarray._lifetime import graph, heap, registry
+from pyarray._lifetime.logger import get_logger
+
+from . import device
+
+_NEAR = 0.7
+_HOST_BYTES = 250  # The least that MLX's record of an array takes.
+_SECONDS = 0.1
+
+
+class BufferWatch:
+    """MLX does not tell its count. Counting is slow, so it waits until the host has grown."""
+
+    def __init__(self) -> None:
+        self._cap = device.buffer_cap()
+        self._count_at: float = _NEAR * self._cap * _HOST_BYTES
+        self._next = 0.0
+        self.due = False
+
+    def poll(self) -> bool:
+        if not self.due and (now := time.monotonic()) > self._next:
+            self._next, self.due = now + _SECONDS, process.host_bytes() > self._count_at
+        return self.due
+
+    def count(self) -> None:
+        with registry.lock:
+            arrays = list(filter(is_live, heap.instances(mx.array)))
+            pending = [array for array in arrays if buffer_size(array) is None]
+            text = (graph.Reader().export(pending, {}) if pending else None) or ""
+            held, inputs = len(arrays) - len(pending), text.count("rank=source")
+        to_go = _NEAR * self._cap - held - inputs
+        self._count_at = process.host_bytes() + max(to_go, self._cap / 20) * _HOST_BYTES
+        self.due = False
+        if to_go <= 0:
+            self._count_at = float("inf")
+            fix = "evaluate what is pending" if inputs > held else "keep fewer, larger arrays"
+            get_logger().warning(
+                "pyarray.buffers",
+                buffers=held + inputs,
+                in_pending_graphs=inputs,
+                metal_cap=self._cap,
+                fix=f"{fix}; `pyarray run` names the holder",
+            )

@@ -1,0 +1,15 @@
+"""This process's place under `mlx.launch`, known without joining the group."""
+
+import os
+
+
+def rank() -> int | None:
+    # The MPI backend is started by `mpirun`, which sets its own variable.
+    text = os.environ.get("MLX_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK", "")
+    return int(text) if text.isdecimal() else None
+
+
+def tag() -> dict[str, int]:
+    """What to add to an event or a header."""
+    number = rank()
+    return {} if number is None else {"rank": number}

@@ -1,0 +1,152 @@
+import gc
+import os
+import signal
+import threading
+import time
+
+import mlx.core as mx
+import pytest
+from conftest import MIB, active, has_data, on_thread, plain_megabyte, pyarray, run_code
+from structlog.testing import capture_logs
+
+import pyarray as pa
+
+LEAK = """\
+import sys, time, mlx.core as mx
+print(sys.argv[1:])
+def leak():
+    history = []
+    for _ in range(3000):
+        history.append(mx.random.uniform(shape=(512, 512)))
+        mx.eval(history[-1])
+    print("finished")
+"""
+
+
+def leak(into):
+    for _ in range(500):
+        into.append(plain_megabyte())
+        time.sleep(0.001)
+
+
+def test_a_leak_is_stopped_with_its_holder_named_and_nothing_freed():
+    history, before = [], (mx.get_memory_limit(), signal.getsignal(signal.SIGURG))
+    with capture_logs() as logs, pytest.raises(MemoryError) as caught, pa.budget("16 MiB"):
+        leak(history)
+    error = caught.value
+    assert isinstance(error, pa.MemoryBudgetError) and error.budget_bytes == 16 * MIB
+    assert 14 <= len(history) < 60 and all(map(has_data, history))
+    assert error.snapshot.holders[0].holder.endswith("history[*]")
+    assert "history[*]" in str(error) and "history[*]" in logs[0]["holder"]
+    assert logs[-1]["event"] == "pyarray.budget"
+    assert (mx.get_memory_limit(), signal.getsignal(signal.SIGURG)) == before
+    history.clear()
+    assert active() < 2 * MIB
+
+
+def test_the_cache_and_garbage_go_before_anything_is_raised():
+    gc.disable()
+    try:
+        with pa.budget(active() + 8 * MIB):
+            for size in range(100):
+                mx.eval(mx.zeros(300_000 + 9_000 * size) + 1)
+                cycle = [plain_megabyte()]
+                cycle.append(cycle)
+    finally:
+        gc.enable()
+    assert active() + mx.get_cache_memory() <= 8.1 * MIB
+
+
+def test_it_checks_on_entry_and_exit_and_uses_the_configured_budget():
+    kept = [plain_megabyte(), plain_megabyte()]
+    with pytest.raises(pa.MemoryBudgetError), pa.budget("1 MiB"):
+        pytest.fail("The block ran.")
+    with pa.configure(device_memory="5 MiB", memory_fill_ratio=0.5):
+        kept.append(plain_megabyte())  # Configuring arms nothing.
+        time.sleep(0.02)
+        kept.pop()
+        with pytest.raises(pa.MemoryBudgetError, match=r"budget of 2\.5 MiB"), pa.budget():
+            kept.append(plain_megabyte())
+
+
+def test_a_handler_has_time_to_clean_up_and_more_growth_raises_again():
+    history, sizes = [], []
+    with pa.budget("8 MiB"):
+        for _ in range(2):
+            with pytest.raises(pa.MemoryBudgetError):
+                leak(history)
+            sizes.append(len(history))
+            time.sleep(0.05)
+        history.clear()
+    assert sizes[0] < sizes[1] < 100
+
+
+def test_a_budget_on_another_thread_raises_there():
+    caught = []
+
+    def work():
+        try:
+            with pa.budget("8 MiB"):
+                leak([])
+        except pa.MemoryBudgetError as error:
+            caught.append(error.snapshot.holders[0].holder)
+
+    on_thread(work)
+    assert caught == ["thread * -> leak() -> into[*]"]
+
+
+def test_a_thread_started_in_the_block_is_stopped_too():
+    history, stopped = [], threading.Event()
+
+    def work():
+        with pytest.raises(pa.MemoryBudgetError):
+            leak(history)
+        stopped.set()
+
+    with pytest.raises(pa.MemoryBudgetError), pa.budget("8 MiB"):
+        threading.Thread(target=work).start()
+        time.sleep(30)
+    assert stopped.wait(10) and len(history) < 100
+
+
+@pytest.mark.parametrize("size", [0, -1, "lots", True])
+def test_a_bad_size_is_refused(size):
+    with pytest.raises(ValueError, match=r"GiB|MiB"):
+        pa.budget(size)
+
+
+def test_it_warns_as_pending_graphs_near_metals_cap_on_buffers():
+    result = run_code(
+        """
+        import os, time, mlx.core as mx, pyarray as pa
+        with pa.budget("1 GiB"):
+            total = mx.array(0)
+            for i in range(400_000):
+                total = total + i
+                if i == 300_000:
+                    time.sleep(0.3)
+                    os.write(2, b"not yet ")
+            time.sleep(0.3)
+        os._exit(0)
+        """
+    )
+    assert result.stderr.startswith("not yet ") and result.stderr.count("pyarray.buffers") == 1
+    assert "evaluate what is pending" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "start"),
+    [
+        (["--budget", "32 MiB"], "leak()"),
+        (["--budget"], "leak()"),
+        (["--budget=32mib"], "import threading; threading.Thread(target=leak).start()"),
+    ],
+)
+def test_a_leaking_script_under_run_stops_with_its_holder_named(tmp_path, options, start):
+    (tmp_path / "job.py").write_text(LEAK + start)
+    env = os.environ | {"PYARRAY_DEVICE_MEMORY": "64 MiB", "PYARRAY_MEMORY_FILL_RATIO": "0.5"}
+    result = pyarray("run", *options, "job.py", "--budget", "-x", cwd=tmp_path, env=env)
+    assert (result.returncode, result.stdout) == (1, "['--budget', '-x']\n")
+    error = result.stderr.partition("MemoryBudgetError: ")[2]
+    assert "over the budget of 32.0 MiB" in error
+    assert "leak() -> history[*]" in error.splitlines()[1]

@@ -1,0 +1,74 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import MIB, about, plain_megabyte, pyarray
+
+import pyarray as pa
+
+SCRIPT = """
+import json, mlx.core as mx, pyarray as pa
+rank, history = mx.distributed.init().rank(), []
+with pa.record("run.jsonl"):
+    for _ in range(20):
+        total = mx.distributed.all_sum(mx.random.uniform(shape=(512, 512)))
+        mx.eval(total)
+        history += [total] * rank
+        pa.mark()
+del total
+pa.log_arrays(limit=0)
+with open(f"totals{rank}.json", "w") as file:
+    json.dump([dict(totals) for totals in pa.gather_memory()], file)
+"""
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "script.py").write_text(SCRIPT)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(20_000 + probe.getsockname()[1] % 10_000)
+    command = [Path(sys.executable).with_name("mlx.launch"), "-n", "2", "--backend", "ring"]
+    command += ["--starting-port", port, "--", sys.executable, "script.py"]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+    assert (folder / "totals1.json").exists(), result.stderr
+    return folder, result.stderr
+
+
+def test_every_rank_gets_every_ranks_totals_and_logs_its_own(launched):
+    folder, log = launched
+    first, second = (json.loads((folder / f"totals{rank}.json").read_text()) for rank in (0, 1))
+    assert first == second
+    assert [(t["rank"], t["held_bytes"]) for t in first] == [(0, about(0)), (1, about(20 * MIB))]
+    assert "rank=0" in log and "rank=1" in log
+
+
+def test_show_and_report_point_to_the_rank_that_leaks(launched):
+    folder, _ = launched
+    result = pyarray("show", "--fail-on-leak", "run.rank1.jsonl", "run.rank0.jsonl", cwd=folder)
+    assert result.returncode == 1
+    assert result.stdout.startswith("Of 2 ranks, rank 1 grows.\n")
+    assert "held by  history[*]" in result.stdout
+    report = json.loads(pyarray("show", "--json", "run.jsonl", cwd=folder).stdout)
+    assert (report["growing"], [r["rank"] for r in report["ranks"]]) == ([1], [0, 1])
+    assert pyarray("report", "run.jsonl", cwd=folder).returncode == 0
+    assert "Of 2 ranks, rank 1 grows." in (folder / "report.html").read_text()
+
+
+def test_a_name_that_has_the_rank_in_it_is_used_as_given(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_RANK", "3")
+    for name in ("run-3.jsonl", "run-13.jsonl"):
+        with pa.record(tmp_path / name) as recording:
+            pa.mark()
+    assert sorted(os.listdir(tmp_path)) == ["run-13.rank3.jsonl", "run-3.jsonl"]
+    assert recording.report.rank == 3
+
+
+def test_one_process_is_a_group_of_one():
+    kept = plain_megabyte()
+    (totals,) = pa.gather_memory()
+    assert (totals.rank, totals.held_bytes) == (0, about(kept.nbytes))
