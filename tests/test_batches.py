@@ -152,6 +152,13 @@ def test_only_what_was_asked_for_is_compiled_and_its_traces_kept(compile, cache,
         assert alive() is None
 
 
+def test_kept_traces_follow_a_models_new_weights():
+    model, data = nn.Linear(4, 1, bias=False), np.ones((3, 4), np.float32)
+    for value in (1, 2):
+        model.weight = mx.full((1, 4), float(value))
+        assert pa.map_batches(model, data, compile=True).tolist() == [[4 * value]] * 3
+
+
 @pytest.mark.parametrize(
     ("fn", "data", "message"),
     [

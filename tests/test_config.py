@@ -129,16 +129,16 @@ def test_importing_reads_and_applies_nothing(file):
 
 
 def test_mlx_follows_the_configuration_and_is_put_back():
-    before = mlx_state()
+    before, share = mlx_state(), 1 if mx.device_count(mx.gpu) else 10
     with pa.configure(device_memory="1gb", memory_fill_ratio=0.5):
-        assert mlx_state() == (500_000_000, 500_000_000, True)
+        assert mlx_state() == (500_000_000, 500_000_000 // share, True)
         with pytest.raises(KeyError), pa.configure(EXPECTED, optimization="debug"):
-            assert mlx_state() == (6 << 30, 6 << 30, False)
+            assert mlx_state() == (6 << 30, (6 << 30) // share, False)
             with pa.configure(EXPECTED):
                 assert mlx_state() == (6 << 30, 0, True)
             assert not mlx_state()[2]
             raise KeyError
-        assert mlx_state() == (500_000_000, 500_000_000, True)
+        assert mlx_state() == (500_000_000, 500_000_000 // share, True)
     assert mlx_state() == before
 
 

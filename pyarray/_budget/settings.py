@@ -1,6 +1,7 @@
 """Applying a configuration, and putting back what was there."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from types import MethodType
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from pyarray._lifetime.errors import BadTypeError, ConfigError
+from pyarray._lifetime.holders import used_by
 from pyarray._lifetime.registry import lock
 from pyarray._lifetime.table import Table, weak_if_possible
 
@@ -39,7 +41,7 @@ class _State(NamedTuple):
 
 
 _state = _State(Config(), None)
-_compiled = Table[dict[object, Callable[..., Any]]]()
+_compiled = Table[dict[object, tuple[list[Any], Any]]]()
 
 
 def current() -> Config:
@@ -77,7 +79,8 @@ class Configured:
                 now = now._replace(compiles=unforced.compiles)
             mx.set_default_device(now.device)
             budget = config.budget_bytes
-            cache = 0 if config.optimization == "size" else budget
+            # Only a GPU's allocator empties the cache as the two together near the memory limit.
+            cache = (budget if device.has_gpu() else budget // 10) * (config.optimization != "size")
             compiles = now.compiles and config.optimization != "debug"
             _install(_State(config, now), _Mlx(budget, cache, chosen_device(config), compiles))
 
@@ -114,11 +117,14 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return method(weak(), *args, **kwargs) if method else weak()(*args, **kwargs)
 
-    with lock:
-        known = _compiled.get(owner) or {}
-        if current().compile_cache:
-            _compiled.set(owner, known)
-        return functools.partial(_call, known.setdefault(method, mx.compile(call)), function)
+    # A trace keeps the arrays that it read, so it is out of date once a model's are replaced.
+    arrays, known = used_by(function), _compiled.get(owner) or {}
+    read, traced = known.get(method, ([], None))
+    if not traced or [id(array()) for array in read] != list(map(id, arrays)):
+        traced = mx.compile(call)
+    if current().compile_cache:
+        _compiled.set(owner, known | {method: (list(map(weakref.ref, arrays)), traced)})
+    return functools.partial(_call, traced, function)
 
 
 def _call(traced: Callable[..., Any], keep_alive: object, /, *args: Any, **kwargs: Any) -> Any:

@@ -35,3 +35,7 @@ class MissingExtraError(PyArrayError, ImportError):
 
 class ConfigError(PyArrayError, ValueError):
     """A setting, or the file that it is in, is wrong."""
+
+
+class LoadError(PyArrayError, RuntimeError):
+    """No provider could load a model."""

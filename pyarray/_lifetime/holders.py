@@ -1,8 +1,18 @@
 """What an object holds. No user code runs here: no property, `__getattr__` or `__eq__`."""
 
 import gc
+import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, GeneratorType, ModuleType
+from types import (
+    AsyncGeneratorType,
+    CodeType,
+    CoroutineType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    ModuleType,
+)
 from typing import Any
 
 import mlx.core as mx
@@ -82,3 +92,24 @@ class Walk:
 
 def arrays_under(objs: Iterable[object]) -> list[mx.array]:
     return [obj for obj in Walk().visit(objs) if issubclass(type(obj), mx.array)]
+
+
+def named_by(code: CodeType, namespace: dict[str, Any]) -> list[Any]:
+    """The globals and modules that the code mentions."""
+    found = [namespace.get(name, sys.modules.get(name)) for name in code.co_names]
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            found += named_by(constant, namespace)
+    return found
+
+
+def used_by(function: object) -> list[Any]:
+    """The arrays that a callable holds, or names as globals."""
+
+    def expand(obj: Any) -> list[Any]:
+        if type(obj) is FunctionType:
+            return held_by(obj) + named_by(obj.__code__, obj.__globals__)
+        return held_by(obj)
+
+    call = inspect.getattr_static(type(function), "__call__", None)
+    return list(filter(is_array, Walk(expand).visit([function, call])))

@@ -12,11 +12,11 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from itertools import islice
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from .frames import other_threads, package_of, stack, variables
-from .holders import Walk, held_by, is_array
+from .holders import Walk, held_by, is_array, named_by
 from .registry import lock
 
 _HOUSEKEEPING = {"IPython", "ipykernel", "debugpy", "pydevd", "tqdm", "logging", "execnet"}
@@ -38,14 +38,6 @@ def _package(obj: Any) -> str:
         return ""
 
 
-def _named_by(code: CodeType, namespace: dict[str, Any]) -> list[Any]:
-    found = [namespace.get(name, sys.modules.get(name)) for name in code.co_names]
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            found += _named_by(constant, namespace)
-    return found
-
-
 def _can_call(obj: Any) -> list[Any]:
     cls = type(obj)
     if not issubclass(cls, (FunctionType, type, ModuleType)):
@@ -56,7 +48,7 @@ def _can_call(obj: Any) -> list[Any]:
     if _package(obj) in sys.stdlib_module_names or _package(obj) == "numpy":
         return []
     if cls is FunctionType:
-        return held_by(obj) + _named_by(obj.__code__, obj.__globals__)
+        return held_by(obj) + named_by(obj.__code__, obj.__globals__)
     return [
         value
         for part in gc.get_referents(obj)
@@ -72,7 +64,7 @@ def _may_use_mlx(frames: Iterable[FrameType]) -> bool:
     for frame in frames:
         roots += variables(frame).values()
         if package_of(frame) not in sys.stdlib_module_names:
-            roots += _named_by(frame.f_code, frame.f_globals)
+            roots += named_by(frame.f_code, frame.f_globals)
     reached = list(islice(Walk(_can_call).visit(roots), _MAX_OBJECTS))
     packages = set(map(_package, reached))
     return (

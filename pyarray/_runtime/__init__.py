@@ -1,0 +1,1 @@
+"""Serving models from one worker thread."""
