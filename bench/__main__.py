@@ -6,7 +6,7 @@ import sys
 
 import mlx.core as mx
 
-GROUPS = ["operators", "decode", "run", "snapshots", "batches", "serving"]
+GROUPS = ["operators", "peers", "scopes", "decode", "run", "batches", "serving", "scaling"]
 
 if unknown := set(sys.argv[1:]) - set(GROUPS):
     sys.exit(f"No group {unknown.pop()!r}. Choose from: {', '.join(GROUPS)}.")

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,13 +16,23 @@ class Row(NamedTuple):
     detail: str
 
 
-def timed(function: Callable[[], object]) -> Callable[[], float]:
+def timed(function: Callable[[], object], steps: int = 1) -> Callable[[], float]:
     def run() -> float:
         start = time.perf_counter()
         function()
-        return time.perf_counter() - start
+        return (time.perf_counter() - start) / steps
 
     return run
+
+
+def per_call(statement: str, calls: int = 20_000, **names: object) -> Callable[[], float]:
+    timer = timeit.Timer(statement, "import gc; gc.enable()", globals=names)
+    return lambda: timer.timeit(calls) / calls
+
+
+def peak_row(work: str, ours: list[int], theirs: list[int]) -> Row:
+    a, b = map(statistics.median, (ours, theirs))
+    return Row(work, a / b, 1.0, f"{a / 2**20:.1f} MiB against {b / 2**20:.1f} MiB")
 
 
 def duration(seconds: float) -> str:

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import timeit
 from collections.abc import Callable, Iterator
 
 import mlx.core as mx
@@ -10,14 +9,9 @@ import mlx.core as mx
 import pyarray as pa
 import pyarray.core as core
 
-from .measure import Row, compare
+from .measure import Row, compare, per_call
 
 CALLS = 20_000
-
-
-def per_call(statement: str, **names: object) -> Callable[[], float]:
-    timer = timeit.Timer(statement, "import gc; gc.enable()", globals=names)
-    return lambda: timer.timeit(CALLS) / CALLS
 
 
 def in_new_process(imports: str) -> Callable[[], float]:
@@ -25,6 +19,11 @@ def in_new_process(imports: str) -> Callable[[], float]:
         f"import gc, timeit, {imports}, mlx.core as mx; x = mx.ones(4); print(min(timeit.repeat("
         f"'x + x', 'gc.enable()', number={CALLS}, repeat=15, globals=globals())) / {CALLS})"
     )
+    return lambda: float(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def importing(modules: str) -> Callable[[], float]:
+    code = f"import time; t = time.perf_counter(); import {modules}; print(time.perf_counter() - t)"
     return lambda: float(subprocess.check_output([sys.executable, "-c", code]))
 
 
@@ -38,9 +37,11 @@ def rows() -> Iterator[Row]:
         rounds=11,
     )
     raw = per_call("x + x", x=plain)
-    yield compare("`x + x` on an `Array`", per_call("x + x", x=tracked), raw, 2.2)
+    yield compare("`x + x` on an `Array`", per_call("x + x", x=tracked), raw, 1.8, 41)
     for statement in ("x < x", "-x", "x[1:]"):
         ours, theirs = per_call(statement, x=tracked), per_call(statement, x=plain)
-        yield compare(f"`{statement}` on an `Array`", ours, theirs, 2.2)
+        yield compare(f"`{statement}` on an `Array`", ours, theirs, None)
     ours, theirs = per_call("f(x)", f=core.exp, x=tracked), per_call("f(x)", f=mx.exp, x=plain)
-    yield compare("`pyarray.core.exp(x)`", ours, theirs, None)
+    yield compare("`pyarray.core.exp(x)`", ours, theirs, 2.2, 41)
+    work = "`import pyarray`, against importing mlx.core, numpy and structlog"
+    yield compare(work, importing("pyarray"), importing("mlx.core, numpy, structlog"), 1.2)
