@@ -1,5 +1,6 @@
 """What tracking adds to one lazy operation."""
 
+import compileall
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ def in_new_process(imports: str) -> Callable[[], float]:
 
 
 def importing(modules: str) -> Callable[[], float]:
+    compileall.compile_dir(pa.__path__[0], quiet=1)  # As installing does.
     code = f"import time; t = time.perf_counter(); import {modules}; print(time.perf_counter() - t)"
     return lambda: float(subprocess.check_output([sys.executable, "-c", code]))
 
@@ -45,3 +47,5 @@ def rows() -> Iterator[Row]:
     yield compare("`pyarray.core.exp(x)`", ours, theirs, 2.2, 41)
     work = "`import pyarray`, against importing mlx.core, numpy and structlog"
     yield compare(work, importing("pyarray"), importing("mlx.core, numpy, structlog"), 1.2)
+    ours, theirs = importing("pyarray, structlog"), importing("mlx.core, numpy, structlog")
+    yield compare("The same with structlog, which the first log imports", ours, theirs, 1.2)

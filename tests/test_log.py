@@ -75,7 +75,7 @@ def test_sharers_are_grouped_exactly(seed):
     choices = random.Random(seed).choices(range(40), k=70)
     views = [bases[i][1:] for i in choices]
     mx.eval(views)
-    assert [b.owner for b in buffers_of(views)] == [choices.index(i) for i in choices]
+    assert buffers_of(views).owners == [choices.index(i) for i in choices]
 
 
 def test_frozen_arrays_are_listed():

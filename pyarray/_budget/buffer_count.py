@@ -2,12 +2,10 @@
 
 import time
 
-import mlx.core as mx
-
 from pyarray._inspection import process
 from pyarray._inspection.buffers import buffer_size
-from pyarray._inspection.census import is_live
-from pyarray._lifetime import graph, heap, registry
+from pyarray._inspection.census import everything
+from pyarray._lifetime import graph, registry
 from pyarray._lifetime.logger import get_logger
 
 from . import device
@@ -33,7 +31,7 @@ class BufferWatch:
 
     def count(self) -> None:
         with registry.lock:
-            arrays = list(filter(is_live, heap.instances(mx.array)))
+            arrays = everything()
             pending = [array for array in arrays if buffer_size(array) is None]
             text = (graph.Reader().export(pending, {}) if pending else None) or ""
             held, inputs = len(arrays) - len(pending), text.count("rank=source")

@@ -85,6 +85,7 @@ class Guard:
         self._owner, self._older = threading.current_thread(), set(threading.enumerate())
         self._tolerated, self._busy = self.bytes, threading.Lock()
         self._buffers = BufferWatch()
+        get_logger()  # Its imports are better done before memory is short.
         if error := self._check():
             raise error
         _armed.append(self)

@@ -6,10 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
-import structlog
 
 from pyarray._lifetime import events, ranks
-from pyarray._lifetime.logger import fields, get_logger
+from pyarray._lifetime.logger import fields, get_logger, is_configured
 from pyarray._lifetime.sweep import SweepResult
 
 from .settings import current
@@ -24,7 +23,7 @@ def observe(kind: str, name: str | None) -> events.Ending | None:
         return None
     sink, start = config.telemetry_sink, time.perf_counter()
     # Debug events go nowhere until structlog is configured. A sink may itself use scopes.
-    if (type(sink) is str and not structlog.is_configured()) or vars(_sending):
+    if (type(sink) is str and not is_configured()) or vars(_sending):
         return None
 
     def end(result: SweepResult, facts: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ from pyarray._lifetime.convert import stream_for
 from pyarray._lifetime.holders import arrays_under
 from pyarray._lifetime.overwrite import TRANSFORM, overwrite
 from pyarray._lifetime.placeholder import in_transform
-from pyarray._lifetime.sweep import SweepResult, outcome, shared_with_threads
+from pyarray._lifetime.sweep import SweepResult, outcome, records, shared_with_threads
 from pyarray._lifetime.wrappers import tracking
 
 _LEAST_WASTE = 1024
@@ -24,7 +24,7 @@ def compact(*objs: object) -> SweepResult:
     """
     arrays = list(filter(is_live, arrays_under(pins.holders_only(objs, "compact"))))
     if in_transform():
-        return outcome(arrays, dict.fromkeys(range(len(arrays)), TRANSFORM), 0)
+        return outcome(records(arrays), dict.fromkeys(range(len(arrays)), TRANSFORM), 0)
     mx.synchronize()
     before = mx.get_active_memory()
     tracking(mx.eval)(arrays)
@@ -38,16 +38,19 @@ def compact(*objs: object) -> SweepResult:
             refusals = overwrite(arrays, copies, list(map(type, arrays)))
     del copies
     mx.synchronize()
-    return outcome(arrays, refusals, max(0, before - mx.get_active_memory()))
+    return outcome(records(arrays), refusals, max(0, before - mx.get_active_memory()))
 
 
 def _oversized(arrays: list[mx.array]) -> list[mx.array]:
     """The views that, with the others on their buffer, use at most half of it."""
-    pairs = [(a, buffer) for a, buffer in zip(arrays, buffers_of(arrays), strict=True) if buffer]
-    used = Counter[int]()
-    for array, buffer in pairs:
-        used[buffer.owner] += array.nbytes
-    return [a for a, b in pairs if b.size >= max(2 * used[b.owner], used[b.owner] + _LEAST_WASTE)]
+    (sizes, owners, _), used = buffers_of(arrays), Counter[int]()
+    for array, owner in zip(arrays, owners, strict=True):
+        used[owner] += array.nbytes
+    return [
+        array
+        for array, size, owner in zip(arrays, sizes, owners, strict=True)
+        if size and size >= max(2 * used[owner], used[owner] + _LEAST_WASTE)
+    ]
 
 
 def _tight_copy(array: mx.array) -> mx.array:

@@ -5,13 +5,20 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from pyarray._lifetime.frames import other_threads
+
 _size = mx.get_array_buffer_size
 
 
-class Buffer(NamedTuple):
-    owner: int
-    """The index of the first array on this buffer."""
-    size: int
+class Buffers(NamedTuple):
+    """One entry for each array."""
+
+    sizes: list[int | None]
+    """None while it is pending."""
+    owners: list[int]
+    """The index of the first array on its buffer."""
+    owned: list[int]
+    """The size if it is that first array, or else 0."""
 
 
 def buffer_size(array: mx.array) -> int | None:
@@ -22,20 +29,22 @@ def buffer_size(array: mx.array) -> int | None:
         return None
 
 
-def buffers_of(arrays: list[mx.array]) -> list[Buffer | None]:
+def buffers_of(arrays: list[mx.array]) -> Buffers:
     # Aliases stay as they are while another thread updates or frees the originals.
-    aliases = list(map(mx.array.__copy__, arrays))
-    sizes = list(map(buffer_size, aliases))
+    arrays = list(map(mx.array.__copy__, arrays)) if other_threads() else arrays
+    sizes = list(map(buffer_size, arrays))
     by_size = defaultdict(list)
     for i, size in enumerate(sizes):
         if size:
             by_size[size].append(i)
     owners = list(range(len(arrays)))
     for size, group in by_size.items():
-        _Sharing(aliases, owners, size).distinct(group)
+        _Sharing(arrays, owners, size).distinct(group)
     for i, owner in enumerate(owners):
         owners[i] = owners[owner]
-    return [None if size is None else Buffer(owners[i], size) for i, size in enumerate(sizes)]
+    return Buffers(
+        sizes, owners, [size if size and owners[i] == i else 0 for i, size in enumerate(sizes)]
+    )
 
 
 class _Sharing(NamedTuple):

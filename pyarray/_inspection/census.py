@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import repeat
+from operator import attrgetter, gt, is_
 from typing import Any, ClassVar, TypeVar
 
 import mlx.core as mx
@@ -14,7 +16,7 @@ from pyarray._lifetime.holders import is_array
 from pyarray._lifetime.placeholder import Placeholder
 from pyarray._lifetime.text import dtype_name
 
-from .buffers import Buffer, buffers_of
+from .buffers import Buffers, buffers_of
 
 
 class Record:
@@ -63,39 +65,43 @@ def is_live(obj: object) -> bool:
     return is_array(obj) and type(obj) is not Placeholder and type(obj) not in freed.classes
 
 
-def describe(arrays: list[mx.array], buffers: list[Buffer | None]) -> list[ArrayRecord]:
-    holders = pins.holders_by_array()
-    users = Counter(buffer.owner for buffer in buffers if buffer)
+def everything() -> list[mx.array]:
+    gone = {Placeholder, *freed.classes}
+    return [array for array in heap.instances(mx.array) if type(array) not in gone]
+
+
+def columns(arrays: list[mx.array], buffers: Buffers) -> list[Iterable[Any]]:
+    """The values of each field of `ArrayRecord`."""
+    holders = {key: tuple(labels) for key, labels in pins.holders_by_array().items()}
+    users = Counter(buffers.owners)
     return [
-        ArrayRecord(
-            registry.names.get(array),
-            dtype_name(array.dtype),
-            array.shape,
-            array.nbytes,
-            buffer.size if buffer else 0,
-            pins.count(array),
-            tuple(holders.get(id(array), ())),
-            buffer is None,
-            buffer is not None and users[buffer.owner] > 1,
-            isinstance(array, Array),
-        )
-        for array, buffer in zip(arrays, buffers, strict=True)
+        registry.names.get_all(arrays),
+        map(dtype_name, map(attrgetter("dtype"), arrays)),
+        map(attrgetter("shape"), arrays),
+        map(attrgetter("nbytes"), arrays),
+        [size or 0 for size in buffers.sizes],
+        map(pins.counts().get, map(id, arrays), repeat(0)),
+        map(holders.get, map(id, arrays), repeat(())),
+        map(is_, buffers.sizes, repeat(None)),
+        map(gt, map(users.__getitem__, buffers.owners), repeat(1)),
+        map(isinstance, arrays, repeat(Array)),
     ]
 
 
-def add_up(buffers: list[Buffer | None]) -> Totals:
-    held = sum(buffer.size for buffer in set(buffers) if buffer)
+def add_up(buffers: Buffers) -> Totals:
+    held = sum(buffers.owned)
     active = mx.get_active_memory()
     cache, peak = mx.get_cache_memory(), mx.get_peak_memory()
-    return Totals(len(buffers), held, max(0, active - held), active, cache, peak)
+    return Totals(len(buffers.sizes), held, max(0, active - held), active, cache, peak)
 
 
 def census() -> tuple[list[ArrayRecord], Totals]:
     track.refresh()
     mx.synchronize()
-    arrays = list(filter(is_live, heap.instances(mx.array)))
-    buffers = buffers_of(arrays)
-    return describe(arrays, buffers), add_up(buffers)
+    with registry.lock, heap.paused():
+        arrays = everything()
+        buffers = buffers_of(arrays)
+        return list(map(ArrayRecord, *columns(arrays, buffers))), add_up(buffers)
 
 
 def largest(records: list[R], limit: int | None, min_bytes: int) -> list[R]:
@@ -103,7 +109,9 @@ def largest(records: list[R], limit: int | None, min_bytes: int) -> list[R]:
         if not hasattr(value, "__index__") or value < 0:
             raise BadValueError(f"{name} must be a whole number, 0 or more, not {value!r}.")
     chosen = [record for record in records if record.buffer_bytes >= min_bytes]
-    return sorted(chosen, key=lambda record: (-record.buffer_bytes, -record.nbytes))[:limit]
+    for key in ("nbytes", "buffer_bytes"):
+        chosen.sort(key=attrgetter(key), reverse=True)
+    return chosen[:limit]
 
 
 def live_arrays(*, limit: int | None = None, min_bytes: int = 0) -> list[ArrayRecord]:

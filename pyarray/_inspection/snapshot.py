@@ -1,18 +1,16 @@
 """Snapshots and their differences: plain data that holds no array."""
 
 from dataclasses import dataclass
-from itertools import starmap
-from operator import add, attrgetter
 
 import mlx.core as mx
 
-from pyarray._lifetime import registry, track
+from pyarray._lifetime import heap, registry, track
 from pyarray._lifetime.files import replacing
 from pyarray._lifetime.paths import spelled
 from pyarray._lifetime.views import Plotted
 
 from . import storage, tables
-from .census import ArrayRecord, describe, largest
+from .census import ArrayRecord, columns, largest
 from .sample import Group, Holder, Memory, Sample, by_holder
 from .survey import Surveyor
 
@@ -82,13 +80,11 @@ def snapshot() -> Snapshot:
 
 def take() -> Snapshot:
     """A snapshot that does not wait for work in flight."""
-    with registry.lock:
+    with registry.lock, heap.paused():
         sample, arrays, paths, buffers = Surveyor().survey()
-        records = describe(arrays, buffers)
-        del arrays
-    fields = attrgetter(*ArrayRecord.__match_args__)
-    extras = [(spelled(path), path[0].via == "cycle") for path in paths]
-    held = list(starmap(HeldArray, map(add, map(fields, records), extras)))
+        garbage = [path[0].via == "cycle" for path in paths]
+        held = list(map(HeldArray, *columns(arrays, buffers), map(spelled, paths), garbage))
+        del arrays, paths
     return Snapshot(sample.totals, sample.groups, largest(held, None, 0))
 
 

@@ -12,7 +12,7 @@ from pyarray._lifetime.holders import is_array
 from pyarray._lifetime.paths import Path
 
 from . import process
-from .buffers import Buffer, buffers_of
+from .buffers import Buffers, buffers_of
 from .census import add_up, is_live
 from .code import Transform, cite, compiled_body
 from .holding import Finder, Hurry
@@ -31,7 +31,7 @@ class Survey(NamedTuple):
     sample: Sample
     arrays: list[mx.array]
     paths: list[Path]
-    buffers: list[Buffer | None]
+    buffers: Buffers
 
 
 class Surveyor:
@@ -61,21 +61,19 @@ class Surveyor:
         self._births = self._tracer.births if self._tracer else 0
         return Survey(sample, finder.found, paths, buffers)
 
-    def _group(
-        self, finder: Finder, paths: list[Path], buffers: list[Buffer | None]
-    ) -> list[Group]:
+    def _group(self, finder: Finder, paths: list[Path], buffers: Buffers) -> list[Group]:
         paths = paths + list(map(finder.paths.to, finder.opaque))
         members = _by_pattern(paths)
-        reader = graph.Reader() if None in buffers else None
+        reader = graph.Reader() if None in buffers.sizes else None
         groups = []
         for key, indices in members.items():
             steps = zip(*(paths[i] for i in indices), strict=False)
             fanout = tuple(len(set(map(id, same))) for same in steps)[: len(key[0])]
             group = Group(*key, fanout)
-            arrays = {i: finder.found[i] for i in indices if i < len(buffers)}
-            pending = [array for i, array in arrays.items() if buffers[i] is None]
+            arrays = {i: finder.found[i] for i in indices if i < len(buffers.sizes)}
+            pending = [array for i, array in arrays.items() if buffers.sizes[i] is None]
             group.arrays, group.opaque = len(arrays), len(indices) - len(arrays)
-            group.buffer_bytes = sum(b.size for i in arrays if (b := buffers[i]) and b.owner == i)
+            group.buffer_bytes = sum(map(buffers.owned.__getitem__, arrays))
             group.nbytes = sum(array.nbytes for array in arrays.values())
             group.elements = sum(array.size for array in arrays.values())
             group.pending = len(pending)
@@ -129,13 +127,9 @@ def _by_pattern(paths: list[Path]) -> dict[Key, list[int]]:
         depth = min(depth - 1, 8)
 
 
-def _totals(paths: list[Path], buffers: list[Buffer | None], host: int) -> Memory:
+def _totals(paths: list[Path], buffers: Buffers, host: int) -> Memory:
     totals = add_up(buffers)
-    garbage = sum(
-        buffer.size
-        for i, buffer in enumerate(buffers)
-        if buffer and buffer.owner == i and paths[i][0].via == "cycle"
-    )
+    garbage = sum(n for n, path in zip(buffers.owned, paths, strict=True) if path[0].via == "cycle")
     return Memory(
         totals.arrays,
         totals.held_bytes - garbage,

@@ -90,8 +90,27 @@ class Walk:
         return [obj for queue in self._visited for obj in queue]
 
 
+def levels(roots: Iterable[Any]) -> Iterator[dict[int, Any]]:
+    """What the roots reach, by id, nearest first: a quicker `Walk` that keeps no paths."""
+    seen: dict[int, Any] = {}
+    found, skipped = roots, set(_ATOMS)
+    while level := {id(o): o for o in found if id(type(o)) not in skipped and id(o) not in seen}:
+        seen |= level
+        yield level
+        kinds = {id(cls): cls for cls in map(type, level.values())}
+        skipped.update(key for key, cls in kinds.items() if issubclass(cls, type | ModuleType))
+        odd = {key for key, cls in kinds.items() if issubclass(cls, _SPECIAL)}
+        usual, found = [], []
+        for obj in level.values():
+            if id(cls := type(obj)) in odd:
+                found += held_by(obj)
+            elif cls is not dict or ("__builtins__" not in obj and "__spec__" not in obj):
+                usual.append(obj)
+        found += gc.get_referents(*usual)
+
+
 def arrays_under(objs: Iterable[object]) -> list[mx.array]:
-    return [obj for obj in Walk().visit(objs) if issubclass(type(obj), mx.array)]
+    return [o for level in levels(objs) for o in level.values() if issubclass(type(o), mx.array)]
 
 
 def named_by(code: CodeType, namespace: dict[str, Any]) -> list[Any]:

@@ -1,18 +1,24 @@
 """The logger that every event goes to."""
 
-import logging
 import sys
 from collections.abc import Mapping
 from typing import Any
-
-import structlog
 
 from . import ranks
 from .text import Bytes, printable
 
 
+def is_configured() -> bool:
+    return "structlog" in sys.modules and bool(sys.modules["structlog"].is_configured())
+
+
 def get_logger() -> Any:
     """The user's structlog configuration, or without one a console on stderr."""
+    # These take longer to import than all the rest.
+    import logging
+
+    import structlog
+
     if structlog.is_configured():
         return structlog.get_logger("pyarray", **ranks.tag())
     console = structlog.dev.ConsoleRenderer(

@@ -83,6 +83,10 @@ def count(obj: object) -> int:
     return found.times if found else 0
 
 
+def counts() -> dict[int, int]:
+    return {id(obj): found.times for obj, found in _pins.items()}
+
+
 def roots() -> list[object]:
     return [obj for obj, _ in _pins.items()]
 

@@ -1,7 +1,7 @@
 """Dropping an array's buffer in place.
 
 Everything here leans on behaviour that MLX does not document, so it is checked at first use.
-`array[(...,)] = value` points the Python object at `value` and lets go of the old buffer, and
+`array[...] = value` points the Python object at `value` and lets go of the old buffer, and
 graphs built earlier keep their own reference. A placeholder, the stand-in that `vmap` traces
 with, has no data and no way to compute any: evaluating whatever depends on it raises.
 """
@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from .errors import PyArrayError
 
-WHOLE = (...,)
+WHOLE = ...
 
 
 class Placeholder(mx.array):
@@ -42,11 +42,15 @@ def _placeholder(dtype: mx.Dtype) -> mx.array:
     return made[dtype]
 
 
+def nothing(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+    """What to assign to an array of this shape so that it has no data, in a node of its own."""
+    # Assigning broadcasts, which makes a new node unless the shape is the same.
+    return _placeholder(dtype) if shape else mx.stop_gradient(_placeholder(dtype), stream=mx.cpu)
+
+
 def no_data(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
     """A new array that cannot be evaluated. It is on the CPU, since a GPU has no float64."""
-    # Broadcasting to the same shape returns its input, and each array needs a node of its own.
-    source = _placeholder(dtype) if shape else mx.stop_gradient(_placeholder(dtype), stream=mx.cpu)
-    return mx.broadcast_to(source, shape, stream=mx.cpu)
+    return mx.broadcast_to(nothing(shape, dtype), shape, stream=mx.cpu)
 
 
 def in_transform() -> bool:
@@ -64,7 +68,7 @@ def check_support() -> None:
     probe = mx.array([1.0, 2.0])
     earlier = mx.negative(probe, stream=mx.cpu)
     with mx.stream(mx.cpu):
-        probe[WHOLE] = no_data((2,), mx.float32)
+        probe[WHOLE] = nothing((2,), mx.float32)
     if earlier.tolist() != [-1.0, -2.0]:
         raise _unsupported("freeing changes a graph built earlier")
     with suppress(RuntimeError):

@@ -1,8 +1,11 @@
 """Freeing arrays: `free`, `sweep`, and the release that scopes share with them."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from itertools import repeat
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -10,12 +13,15 @@ from . import births, events, freed, heap, pins, registry, threads, track
 from .array import Array
 from .errors import InUseError
 from .frames import call_site, variables
-from .holders import Walk, arrays_under
+from .holders import arrays_under, is_array, levels
 from .overwrite import overwrite
-from .placeholder import Placeholder, no_data
+from .placeholder import Placeholder, nothing
+from .references import are_private
 from .text import Bytes, dtype_name
 from .views import Shown
 from .wrappers import freed_class
+
+_FEW = 100
 
 
 class Swept(NamedTuple):
@@ -51,56 +57,89 @@ class SweepResult(Shown):
 
 
 def release(
-    arrays: Iterable[mx.array],
+    arrays: list[mx.array],
     cause: freed.Cause,
     *,
     keep: Iterable[object] = (),
     doubts: Mapping[int, str] = {},
     dry_run: bool = False,
 ) -> SweepResult:
-    """Free the arrays that are not pinned, kept, in `doubts` (reasons by id) or in use."""
-    found = {id(array): array for array in arrays if type(array) not in freed.classes}
-    del arrays
-    if not found:
-        return SweepResult()
-    with registry.lock:
-        for key in map(id, Walk().visit([*pins.roots(), *keep])):
-            found.pop(key, None)
-        skipped = [_record(found.pop(key), doubts[key]) for key in found.keys() & doubts.keys()]
-        if not found:
-            return SweepResult((), tuple(skipped))
-        doomed = list(found.values())
-        found.clear()
+    """Free the arrays that are not pinned, kept, in `doubts` (reasons by id) or in use.
+
+    This takes over the list, since every other one would have to be found and counted.
+    """
+    with registry.lock, heap.paused():
+        _drop_protected(arrays, [*pins.roots(), *keep])
+        skipped = records([array for array in arrays if id(array) in doubts] if doubts else [])
+        reasons = [doubts[key] for key in map(id, arrays) if key in doubts] if doubts else []
+        doubted = tuple(r._replace(reason=why) for r, why in zip(skipped, reasons, strict=True))
+        if doubts:
+            arrays[:] = [array for array in arrays if id(array) not in doubts]
+        if not arrays:
+            return SweepResult((), doubted)
         mx.synchronize()
-        before = mx.get_active_memory()
-        refusals = _drop_buffers(doomed, cause, dry_run)
+        before, found = mx.get_active_memory(), records(arrays)
+        refusals = overwrite(arrays, (), None) if dry_run else _drop_buffers(arrays, found, cause)
         released = 0 if dry_run else max(0, before - mx.get_active_memory())
-    result = outcome(doomed, refusals, released)
-    return replace(result, skipped=(*skipped, *result.skipped))
+        return outcome(found, refusals, released, doubted)
 
 
-def outcome(arrays: list[mx.array], refusals: Mapping[int, str], released: int) -> SweepResult:
-    records = [_record(array, refusals.get(i)) for i, array in enumerate(arrays)]
-    done, skipped = (tuple(r for r in records if bool(r.reason) is side) for side in (False, True))
-    return SweepResult(done, skipped, released)
+def _drop_protected(arrays: list[mx.array], roots: list[object]) -> None:
+    """Leave in the list one of each array that has data and that the roots do not reach."""
+    found = {id(array): array for array in arrays if type(array) not in freed.classes}
+    ids = set(map(id, roots))
+    for key in ids:
+        found.pop(key, None)
+    arrays[:] = found.values()
+    found.clear()
+    if all(map(is_array, roots)) or (len(arrays) < _FEW and are_private(arrays, ids)):
+        return
+    left = set(map(id, arrays))
+    for level in levels(roots):
+        left.difference_update(level)
+        if not left:
+            break
+    arrays[:] = [array for array in arrays if id(array) in left]
 
 
-def _drop_buffers(arrays: list[mx.array], cause: freed.Cause, dry_run: bool) -> dict[int, str]:
-    if dry_run:
-        return overwrite(arrays, (), None)
-    values = [no_data(array.shape, array.dtype) for array in arrays]
-    freed.causes.update(dict.fromkeys(map(id, arrays), cause))
+class _Records(dict[tuple[Any, ...], Swept]):
+    """Unnamed arrays of one shape and dtype share a record."""
+
+    def __missing__(self, key: tuple[Any, ...]) -> Swept:
+        dtype, shape = key
+        self[key] = Swept(None, dtype_name(dtype), shape, dtype.size * math.prod(shape), None)
+        return self[key]
+
+
+def records(arrays: list[mx.array]) -> list[Swept]:
+    found = map(_Records().__getitem__, map(attrgetter("dtype", "shape"), arrays))
+    names = registry.names.get_all(arrays)
+    return [Swept(name, *r[1:]) if name else r for name, r in zip(names, found, strict=True)]
+
+
+def outcome(
+    found: list[Swept], refusals: Mapping[int, str], released: int, more: tuple[Swept, ...] = ()
+) -> SweepResult:
+    skipped = (found[i]._replace(reason=refusals[i]) for i in sorted(refusals))
+    done = (record for i, record in enumerate(found) if i not in refusals) if refusals else found
+    return SweepResult(tuple(done), (*more, *skipped), released)
+
+
+def _drop_buffers(arrays: list[mx.array], found: list[Swept], cause: freed.Cause) -> dict[int, str]:
+    # Any one array of a dtype tells its placeholder, which only a scalar cannot share.
+    samples = dict(zip(map(attrgetter("dtype"), found), range(len(arrays)), strict=True))
+    dtypes = {name: arrays[i].dtype for name, i in samples.items()}
+    shared = {name: nothing((1,), dtype) for name, dtype in dtypes.items()}
+    values = [shared[r.dtype] if r.shape else nothing((), dtypes[r.dtype]) for r in found]
+    refusals: dict[int, str] | None = None
     try:
-        return overwrite(arrays, values, list(map(freed_class, map(type, arrays))))
+        freed.causes.update(zip(map(id, arrays), repeat(cause)))
+        refusals = overwrite(arrays, values, list(map(freed_class, map(type, arrays))))
+        return refusals
     finally:
-        for array in arrays:
-            if not freed.is_freed(array):
-                freed.causes.pop(id(array), None)
-
-
-def _record(array: mx.array, reason: str | None) -> Swept:
-    name = registry.names.get(array)
-    return Swept(name, dtype_name(array.dtype), array.shape, array.nbytes, reason)
+        for i in range(len(arrays)) if refusals is None else refusals:
+            if not freed.is_freed(arrays[i]):
+                freed.causes.pop(id(arrays[i]), None)
 
 
 def sweep(
@@ -153,7 +192,7 @@ def free(*objs: object) -> None:
     with registry.lock:
         pins.refuse_pinned(arrays)
         refusals = shared_with_threads(arrays) or (len(arrays) > 1 and overwrite(arrays, (), None))
-        for index, reason in (refusals or _drop_buffers(arrays, cause, False)).items():
+        for index, reason in (refusals or _drop_buffers(arrays, records(arrays), cause)).items():
             raise InUseError(f"Cannot free {freed.describe(arrays[index])}: {reason}.")
 
 

@@ -39,6 +39,9 @@ class Table(Generic[V]):
         else:
             entries[key] = weak_if_possible(obj, lambda _: entries.pop(key, None)), value
 
+    def get_all(self, objs: list[Any]) -> list[V | None]:
+        return list(map(self.get, objs)) if self._entries else [None] * len(objs)
+
     def items(self) -> list[tuple[Any, V]]:
         entries = self._entries.copy().values()
         return [(obj, value) for ref, value in entries if (obj := ref()) is not None]

@@ -1,5 +1,6 @@
 """Sizes, shapes and users' names as people read them."""
 
+import functools
 import re
 import reprlib
 from fractions import Fraction
@@ -27,6 +28,7 @@ class Bytes(int):
         return format_bytes(self)
 
 
+@functools.cache
 def dtype_name(dtype: mx.Dtype) -> str:
     return str(dtype).rpartition(".")[2]
 

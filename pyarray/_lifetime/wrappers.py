@@ -14,6 +14,7 @@ from .holders import arrays_under
 from .registry import BATCH, local
 
 _plain = mx.array
+_NONE = object()
 _COMPARISONS = {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"}
 _FUNCTIONS = (type(mx.exp), type(mx.grad(mx.exp)))
 
@@ -36,19 +37,27 @@ def tracking(function: Callable[..., Any], *, opaque: bool = False) -> Callable[
 
     An opaque function runs a user's, so what it returns need not be new.
     """
-    causes = freed.causes
+    causes, quick = freed.causes, None if opaque else Array
     containers = () if function is _plain.tolist else (list, tuple, dict)
 
-    @functools.wraps(function, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        # A reference outside the tuple tells another thread's sweep that the array is in use.
-        _in_use = args[0] if args else None
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if causes:
             freed.refuse_freed((args, kwargs))
+        return [function(*args, **kwargs)] if opaque else function(*args, **kwargs)
+
+    # Named arguments spare the commonest calls a tuple. As references outside of one, they also
+    # tell another thread's sweep that the arrays are in use.
+    @functools.wraps(function, updated=())
+    def tracked(a: Any = _NONE, b: Any = _NONE, /, *rest: Any, **kwargs: Any) -> Any:
         try:
-            result: Any = [function(*args, **kwargs)] if opaque else function(*args, **kwargs)
+            if type(a) is not quick or rest or kwargs:
+                result = call(() if a is _NONE else (a,) if b is _NONE else (a, b, *rest), kwargs)
+            elif b is _NONE:
+                result = function(a)
+            else:
+                result = function(a, b) if type(b) is quick else call((a, b), kwargs)
         except (RuntimeError, ValueError) as error:
-            freed.explain(error, (args, kwargs), opaque=opaque)
+            freed.explain(error, (a, b, rest, kwargs), opaque=opaque)
             raise
         if type(result) is _plain:
             result.__class__ = Array
@@ -63,7 +72,7 @@ def tracking(function: Callable[..., Any], *, opaque: bool = False) -> Callable[
             result = result[0]
         return Function(tracking(result, opaque=True)) if type(result) in _FUNCTIONS else result
 
-    return call
+    return tracked
 
 
 class Function(staticmethod):  # type: ignore[type-arg]

@@ -12,10 +12,9 @@ import mlx.core as mx
 
 from pyarray._inspection.survey import Surveyor
 from pyarray._lifetime import notebook, pins
-from pyarray._lifetime.holders import Walk
+from pyarray._lifetime.holders import Walk, arrays_under
 from pyarray._lifetime.paths import spelled
-from pyarray._lifetime.sweep import SweepResult, Swept
-from pyarray._lifetime.text import dtype_name
+from pyarray._lifetime.sweep import SweepResult, Swept, records
 
 _PINNED = "it is pinned, or stored together with an array that is"
 _HELD = "something else refers to it too; %arrays names that"
@@ -29,7 +28,7 @@ def release(shell: Any) -> SweepResult:
     mx.synchronize()
     before = mx.get_active_memory()
     strays = _strays()
-    pinned = set(map(id, Walk().visit(pins.roots())))
+    pinned = set(map(id, arrays_under(pins.roots())))
     spared = _drop(shell, set(strays), pinned)
     gc.collect()  # A traceback and its frames form a cycle.
     mx.synchronize()
@@ -48,8 +47,8 @@ def _strays() -> dict[int, tuple[weakref.ref[mx.array], Swept]]:
     """The arrays that no variable reaches."""
     _, arrays, paths, _ = Surveyor().survey()
     return {
-        id(a): (weakref.ref(a), Swept(spelled(path), dtype_name(a.dtype), a.shape, a.nbytes, None))
-        for a, path in zip(arrays, paths, strict=True)
+        id(array): (weakref.ref(array), record._replace(name=spelled(path)))
+        for array, record, path in zip(arrays, records(arrays), paths, strict=True)
         if path[0].via in ("history", "exception") or path[0].text == "get_ipython()"
     }
 
