@@ -7,18 +7,19 @@ from contextlib import AbstractContextManager, nullcontext
 import mlx.core as mx
 from mlx_lm import load
 from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import make_prompt_cache
 
 import pyarray as pa
 
-from .measure import MODEL, Row, compare, duration
+from .measure import MODEL, Row, compare, peak_row
 
-TOKENS = 16
+TOKENS = 8
 
 
-def rows() -> Iterator[Row]:
+def decoding() -> Iterator[Row]:
     model, tokenizer = load(MODEL)
     prompt = mx.array(tokenizer.encode("The history of Rome begins"))
-    peaks, texts, in_scope = {}, set(), []
+    peaks, texts = {}, set()
 
     def decode(around: Callable[[], AbstractContextManager]) -> float:
         mx.synchronize()
@@ -26,27 +27,51 @@ def rows() -> Iterator[Row]:
         steps = generate_step(prompt, model, max_tokens=TOKENS + 1)
         with pa.pinned(model, steps):
             tokens = [next(steps)[0]]
-            start, in_model = time.perf_counter(), 0.0
+            start = time.perf_counter()
             for _ in range(TOKENS):
                 with around():
-                    in_model -= time.perf_counter()
                     tokens.append(next(steps)[0])
-                    in_model += time.perf_counter()
             total = time.perf_counter() - start
         mx.synchronize()
-        peaks[around] = mx.get_peak_memory()
+        peaks.setdefault(around, []).append(mx.get_peak_memory())
         texts.add(tuple(tokens))
-        if around is scope:
-            in_scope.append((total - in_model) / TOKENS)
         return total / TOKENS
 
     def scope() -> AbstractContextManager:
         return pa.scope(include_untracked=True)
 
     work = "Decode, an `include_untracked` scope per token"
-    row = compare(f"{work}: time", lambda: decode(scope), lambda: decode(nullcontext), 1.15, 7)
+    row = compare(f"{work}: time", lambda: decode(scope), lambda: decode(nullcontext), 1.02, 11)
     if len(texts) > 1:
         raise SystemExit("Scopes changed the tokens.")
-    yield row._replace(detail=f"{row.detail}; {duration(min(in_scope))} to enter and leave")
-    detail = " against ".join(f"{peaks[way] / 2**20:.1f} MiB" for way in (scope, nullcontext))
-    yield Row(f"{work}: peak memory", peaks[scope] / peaks[nullcontext], 1.01, detail)
+    yield row
+    yield peak_row(f"{work}: peak memory", peaks[scope], peaks[nullcontext])
+
+
+def graph_time(tracked: bool, include_untracked: bool | None) -> Callable[[], float]:
+    """The time to build one token's graph, which is what a fast GPU would wait for."""
+    model = load(MODEL)[0]
+    cache, token = make_prompt_cache(model), mx.array([[1]])
+    if tracked:
+        pa.track([model, token])
+
+    def run() -> float:
+        with pa.pinned(model, cache):
+            start = time.perf_counter()
+            if include_untracked is None:
+                logits = model(token, cache=cache)
+            else:
+                with pa.scope(include_untracked=include_untracked) as scope:
+                    logits = scope.keep(model(token, cache=cache))
+            seconds = time.perf_counter() - start
+        mx.eval(logits)
+        return seconds
+
+    return run
+
+
+def rows() -> Iterator[Row]:
+    yield from decoding()
+    for tracked, way in ((True, "tracked, in a scope"), (False, "in an `include_untracked` scope")):
+        ours, theirs = graph_time(tracked, not tracked), graph_time(False, None)
+        yield compare(f"Building a token's graph {way}", ours, theirs, None, added=True)

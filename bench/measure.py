@@ -47,9 +47,13 @@ def compare(
     theirs: Callable[[], float],
     target: float | None,
     rounds: int = 21,
+    added: bool = False,
 ) -> Row:
     """The median ratio of two functions that each return their time in seconds."""
     ours(), theirs()
     pairs = [(ours(), theirs()) if i % 2 else (theirs(), ours())[::-1] for i in range(rounds)]
     times = [duration(statistics.median(side)) for side in zip(*pairs, strict=True)]
-    return Row(work, statistics.median(a / b for a, b in pairs), target, " against ".join(times))
+    more = f": {statistics.median(a - b for a, b in pairs) * 1e6:,.0f} us more" * added
+    return Row(
+        work, statistics.median(a / b for a, b in pairs), target, " against ".join(times) + more
+    )

@@ -1,7 +1,10 @@
 """Sweeping and listing 100,000 arrays, against JAX on the CPU."""
 
 import gc
+from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import repeat
+from operator import attrgetter
 
 import jax
 import mlx.core as mx
@@ -29,7 +32,7 @@ def on(make: Callable[[], list], work: Callable[[list], object]) -> Callable[[],
 
 
 def ours() -> list[mx.array]:
-    return pa.track([mx.array(values) for values in data()])
+    return [pa.track(mx.array(values)) for values in data()]
 
 
 def theirs() -> list[jax.Array]:
@@ -46,13 +49,30 @@ def sweep(arrays: list[pa.Array]) -> None:
         raise SystemExit("The sweep left arrays behind.")
 
 
+def listed(_: object) -> None:
+    sorted(jax.live_arrays(), key=lambda array: array.nbytes, reverse=True)
+
+
+def least_sweep(arrays: list[mx.array]) -> None:
+    deque(map(attrgetter("dtype", "shape"), arrays), 0)
+    deque(map(mx.array.__setitem__, arrays, repeat(...), repeat(mx.array(0.0))), 0)
+
+
+def least_listing(arrays: list[mx.array]) -> None:
+    deque(map(attrgetter("dtype", "shape", "nbytes"), arrays), 0)
+    deque(map(mx.get_array_buffer_size, [*arrays, arrays]), 0)
+
+
 def rows() -> Iterator[Row]:
-    work = "Sweep 100,000 live arrays, against JAX's `delete()` on each"
-    yield compare(work, on(ours, sweep), on(theirs, delete), 1.0, 5)
-    yield compare(
-        "`live_arrays()` at 100,000, against `jax.live_arrays()` sorted by size",
-        on(ours, lambda _: pa.live_arrays()),
-        on(theirs, lambda _: sorted(jax.live_arrays(), key=lambda a: a.nbytes, reverse=True)),
-        1.5,
-        5,
-    )
+    for work, mine, peer, target in (
+        ("Sweep 100,000 live arrays, against JAX's `delete()` on each", sweep, delete, 1.0),
+        ("Floor of that: MLX's calls to describe and empty each", least_sweep, delete, None),
+        (
+            "`live_arrays()` at 100,000, against JAX's, sorted by size",
+            lambda _: pa.live_arrays(),
+            listed,
+            1.5,
+        ),
+        ("Floor of that: MLX's calls to describe each and its buffer", least_listing, listed, None),
+    ):
+        yield compare(work, on(ours, mine), on(theirs, peer), target, 5)

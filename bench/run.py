@@ -1,4 +1,4 @@
-"""What `pyarray run` adds to a program. Each program times its own work, without start-up."""
+"""What `pyarray run` and memray add to a program. Each times its own work, without start-up."""
 
 import subprocess
 import sys
@@ -23,7 +23,7 @@ import time, mlx.core as mx
 from mlx_lm import load
 from mlx_lm.generate import generate_step
 model, tokenizer = load("{MODEL}")
-steps = generate_step(mx.array(tokenizer.encode("The history of Rome")), model, max_tokens=65)
+steps = generate_step(mx.array(tokenizer.encode("The history of Rome")), model, max_tokens=49)
 next(steps)
 start = time.perf_counter()
 tokens = [token for token, _ in steps]
@@ -47,3 +47,5 @@ def rows() -> Iterator[Row]:
             script.write_text(source)
             ours = program(script, "-m", "pyarray", "run")
             yield compare(f"`pyarray run` on {work}", ours, program(script), target, rounds)
+            peer = program(script, "-m", "memray", "run", "-q", "-f", "-o", f"{folder}/memray.bin")
+            yield compare(f"`memray run` on {work}", peer, program(script), None, 3)

@@ -1,7 +1,8 @@
 """Which arrays have a buffer, how large it is, and who shares it. Nothing is evaluated."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from itertools import compress
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -32,12 +33,20 @@ def buffer_size(array: mx.array) -> int | None:
 def buffers_of(arrays: list[mx.array]) -> Buffers:
     # Aliases stay as they are while another thread updates or frees the originals.
     arrays = list(map(mx.array.__copy__, arrays)) if other_threads() else arrays
-    sizes = list(map(buffer_size, arrays))
+    sizes: list[Any] = []
+    unread = iter(arrays)
+    while len(sizes) < len(arrays):
+        try:
+            sizes.extend(map(_size, unread))
+        except ValueError:
+            sizes.append(None)
+    owners = list(range(len(arrays)))
+    if _size(list(compress(arrays, sizes))) == sum(filter(None, sizes)):
+        return Buffers(sizes, owners, [size or 0 for size in sizes])
     by_size = defaultdict(list)
     for i, size in enumerate(sizes):
         if size:
             by_size[size].append(i)
-    owners = list(range(len(arrays)))
     for size, group in by_size.items():
         _Sharing(arrays, owners, size).distinct(group)
     for i, owner in enumerate(owners):

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import repeat
-from operator import attrgetter, gt, is_
+from itertools import compress, repeat
+from operator import attrgetter, gt, is_, not_
 from typing import Any, ClassVar, TypeVar
 
 import mlx.core as mx
@@ -67,7 +67,8 @@ def is_live(obj: object) -> bool:
 
 def everything() -> list[mx.array]:
     gone = {Placeholder, *freed.classes}
-    return [array for array in heap.instances(mx.array) if type(array) not in gone]
+    found = heap.instances(mx.array)
+    return list(compress(found, map(not_, map(gone.__contains__, map(type, found)))))
 
 
 def columns(arrays: list[mx.array], buffers: Buffers) -> list[Iterable[Any]]:

@@ -5,8 +5,8 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
-from itertools import chain, compress, islice
-from operator import gt
+from itertools import chain, compress, islice, repeat
+from operator import gt, sub
 from types import FrameType
 from typing import Any
 
@@ -37,9 +37,9 @@ class Search:
         """Apart from `arrays` itself."""
         self.viewed: set[int] = set()
         self.ids, self._large = set(ids), list[object]()
-        found, seen, missing = Counter[int](), {id(arrays)}, self.ids - {hopeless}
+        self._found, seen, missing, total = Counter[int](), {id(arrays)}, self.ids, -1
         for objects in self._places(list(stack(sys._getframe(2)))):
-            for holder in heap.referring_to(missing, objects) if objects else ():
+            for holder in heap.referring_to(missing, objects):
                 if type(holder) is _BUFFER:
                     self.viewed.update(among(self.ids, [holder]))
                 # A running generator's variables count with the frames, or are another thread's.
@@ -47,11 +47,12 @@ class Search:
                 if not unsafe and id(holder) not in seen:
                     seen.add(id(holder))
                     self.holders.append(holder)
-                    found.update(among(self.ids, [holder]))
+                    self._found.update(among(self.ids, [holder]))
+            if total == (total := self._found.total() + len(self.viewed)):
+                continue
             # `arrays` and the call each add one.
-            known = (found.get(key, 0) + self.in_frames.get(key, 0) + 2 for key in ids)
-            missing &= set(compress(ids, map(gt, map(sys.getrefcount, arrays), known)))
-            missing -= self.viewed
+            unknown = map(sub, map(sys.getrefcount, arrays), map(self._found.get, ids, repeat(0)))
+            missing = set(compress(ids, map(gt, unknown, repeat(2)))) - self.viewed - {hopeless}
             if not missing:
                 break
 
@@ -62,11 +63,9 @@ class Search:
         frames.insert(0, frames.pop(first))
         roots: list[object] = []
         for start in chain([0], range(1, len(frames), 8)):
-            nearby = []
+            nearby: list[object] = []
             for frame in frames[start : start + 8] if start else frames[:1]:
-                held, named = read_frame(frame)
-                self.in_frames.update(filter(self.ids.__contains__, held))
-                nearby += [obj for obj in (frame.f_globals, *named) if self._is_holder(obj)]
+                nearby += filter(self._is_holder, self._read(frame))
             roots += nearby
             yield nearby
         yield heap.collected(0)
@@ -76,6 +75,12 @@ class Search:
         yield self._large
         yield heap.collected()
         yield heap.frozen()
+
+    def _read(self, frame: FrameType) -> list[object]:
+        held, named = read_frame(frame)
+        for counter in (self.in_frames, self._found):
+            counter.update(filter(self.ids.__contains__, held))
+        return [frame.f_globals, *named]
 
     def _is_holder(self, obj: Any) -> bool:
         """Whether to look into it now. Large containers are put off."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from itertools import repeat
+from itertools import compress, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -70,11 +70,7 @@ def release(
     """
     with registry.lock, heap.paused():
         _drop_protected(arrays, [*pins.roots(), *keep])
-        skipped = records([array for array in arrays if id(array) in doubts] if doubts else [])
-        reasons = [doubts[key] for key in map(id, arrays) if key in doubts] if doubts else []
-        doubted = tuple(r._replace(reason=why) for r, why in zip(skipped, reasons, strict=True))
-        if doubts:
-            arrays[:] = [array for array in arrays if id(array) not in doubts]
+        doubted = tuple(_doubted(arrays, doubts)) if doubts else ()
         if not arrays:
             return SweepResult((), doubted)
         mx.synchronize()
@@ -84,22 +80,28 @@ def release(
         return outcome(found, refusals, released, doubted)
 
 
+def _doubted(arrays: list[mx.array], doubts: Mapping[int, str]) -> list[Swept]:
+    """Take the arrays that are in doubt out of the list."""
+    found = [array for array in arrays if id(array) in doubts]
+    arrays[:] = [array for array in arrays if id(array) not in doubts]
+    return [r._replace(reason=doubts[id(a)]) for a, r in zip(found, records(found), strict=True)]
+
+
 def _drop_protected(arrays: list[mx.array], roots: list[object]) -> None:
     """Leave in the list one of each array that has data and that the roots do not reach."""
-    found = {id(array): array for array in arrays if type(array) not in freed.classes}
-    ids = set(map(id, roots))
-    for key in ids:
+    found, ids = dict(zip(map(id, arrays), arrays, strict=True)), set(map(id, roots))
+    for key in ids.union(map(id, compress(arrays, map(freed.classes.get, map(type, arrays))))):
         found.pop(key, None)
     arrays[:] = found.values()
-    found.clear()
-    if all(map(is_array, roots)) or (len(arrays) < _FEW and are_private(arrays, ids)):
+    if all(map(is_array, roots)):
         return
-    left = set(map(id, arrays))
-    for level in levels(roots):
+    left = set(found)
+    found.clear()
+    for level in () if len(arrays) < _FEW and are_private(arrays, ids) else levels(roots):
         left.difference_update(level)
         if not left:
             break
-    arrays[:] = [array for array in arrays if id(array) in left]
+    arrays[:] = compress(arrays, map(left.__contains__, map(id, arrays)))
 
 
 class _Records(dict[tuple[Any, ...], Swept]):
@@ -113,7 +115,8 @@ class _Records(dict[tuple[Any, ...], Swept]):
 
 def records(arrays: list[mx.array]) -> list[Swept]:
     found = map(_Records().__getitem__, map(attrgetter("dtype", "shape"), arrays))
-    names = registry.names.get_all(arrays)
+    if not any(names := registry.names.get_all(arrays)):
+        return list(found)
     return [Swept(name, *r[1:]) if name else r for name, r in zip(names, found, strict=True)]
 
 

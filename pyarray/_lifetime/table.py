@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from itertools import compress, count
 from typing import Any, Generic, TypeVar
 
 V = TypeVar("V")
@@ -40,7 +41,10 @@ class Table(Generic[V]):
             entries[key] = weak_if_possible(obj, lambda _: entries.pop(key, None)), value
 
     def get_all(self, objs: list[Any]) -> list[V | None]:
-        return list(map(self.get, objs)) if self._entries else [None] * len(objs)
+        found: list[V | None] = [None] * len(objs)
+        for i in compress(count(), map(self._entries.__contains__, map(id, objs))):
+            found[i] = self.get(objs[i])
+        return found
 
     def items(self) -> list[tuple[Any, V]]:
         entries = self._entries.copy().values()
