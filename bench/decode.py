@@ -1,51 +1,49 @@
 """A real model decoding, with a scope around every token."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 
 import mlx.core as mx
 from mlx_lm import load
-from mlx_lm.generate import generate_step
+from mlx_lm.generate import generate_step, generation_stream
 from mlx_lm.models.cache import make_prompt_cache
 
 import pyarray as pa
 
 from .measure import MODEL, Row, compare, peak_row
 
-TOKENS = 8
-
 
 def decoding() -> Iterator[Row]:
     model, tokenizer = load(MODEL)
     prompt = mx.array(tokenizer.encode("The history of Rome begins"))
-    peaks, texts = {}, set()
+    tokens, peaks = defaultdict(list), defaultdict(list)
 
-    def decode(around: Callable[[], AbstractContextManager]) -> float:
-        mx.synchronize()
-        mx.reset_peak_memory()
-        steps = generate_step(prompt, model, max_tokens=TOKENS + 1)
-        with pa.pinned(model, steps):
-            tokens = [next(steps)[0]]
+    def per_token(scoped: bool) -> Callable[[], float]:
+        """Two generators take turns, so that both meet the same noise."""
+        steps = generate_step(prompt, model)
+        pa.pin(model, steps)
+        next(steps)
+
+        def run() -> float:
+            mx.synchronize(generation_stream)
+            mx.reset_peak_memory()
             start = time.perf_counter()
-            for _ in range(TOKENS):
-                with around():
-                    tokens.append(next(steps)[0])
-            total = time.perf_counter() - start
-        mx.synchronize()
-        peaks.setdefault(around, []).append(mx.get_peak_memory())
-        texts.add(tuple(tokens))
-        return total / TOKENS
+            with pa.scope(include_untracked=True) if scoped else nullcontext():
+                tokens[scoped].append(next(steps)[0])
+            mx.synchronize(generation_stream)
+            peaks[scoped].append(mx.get_peak_memory())
+            return time.perf_counter() - start
 
-    def scope() -> AbstractContextManager:
-        return pa.scope(include_untracked=True)
+        return run
 
     work = "Decode, an `include_untracked` scope per token"
-    row = compare(f"{work}: time", lambda: decode(scope), lambda: decode(nullcontext), 1.02, 11)
-    if len(texts) > 1:
+    yield compare(f"{work}: time", per_token(True), per_token(False), 1.02, 101)
+    yield peak_row(f"{work}: peak memory", peaks[True], peaks[False])
+    pa.unpin(model, model)
+    if tokens[True] != tokens[False]:
         raise SystemExit("Scopes changed the tokens.")
-    yield row
-    yield peak_row(f"{work}: peak memory", peaks[scope], peaks[nullcontext])
 
 
 def graph_time(tracked: bool, include_untracked: bool | None) -> Callable[[], float]:

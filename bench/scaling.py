@@ -19,8 +19,8 @@ def costs(count: int) -> dict[str, float]:
     gc.collect()
     x, table, scope = pa.from_values([1, 2]), [], pa.scope()
     seconds = {"Making tracked arrays": timed(make)()}
-    for row in table:
-        mx.eval(row)
+    for start in range(0, len(table), 500):
+        mx.eval(table[start : start + 500])
     seconds["`live_arrays()`"] = timed(pa.live_arrays)()
     seconds["`snapshot()`"] = timed(pa.snapshot)()
     seconds["`track()` with names"] = timed(lambda: pa.track(table, "table"))()

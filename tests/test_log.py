@@ -69,11 +69,12 @@ def test_totals_add_up_and_count_a_shared_buffer_once():
     )
 
 
+@pytest.mark.parametrize("count", [40, 1000])
 @pytest.mark.parametrize("seed", range(5))
-def test_sharers_are_grouped_exactly(seed):
-    bases = [mx.array([i, i]) for i in range(40)]
-    choices = random.Random(seed).choices(range(40), k=70)
-    views = [bases[i][1:] for i in choices]
+def test_sharers_are_grouped_exactly(seed, count):
+    bases = [mx.array([i] * 4, mx.bfloat16) for i in range(count)]
+    choices = random.Random(seed).choices(range(count), k=2 * count)
+    views = [bases[i][n % 3 :: 1 if n % 2 else -1] for n, i in enumerate(choices)]
     mx.eval(views)
     assert buffers_of(views).owners == [choices.index(i) for i in choices]
 

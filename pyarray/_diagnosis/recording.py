@@ -1,5 +1,6 @@
 """A recording on disk: one JSON object a line, appended as the program goes."""
 
+import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator
@@ -57,9 +58,13 @@ class Writer:
     """A failure to write never breaks the program that is being recorded."""
 
     def __init__(self, path: storage.FilePath) -> None:
-        self._file = open(_for_this_rank(path), "wb", buffering=0)  # noqa: SIM115
-        self._written = 0
-        self.write(storage.header("recording") | ranks.tag())
+        self._file = open(_for_this_rank(path), "ab", buffering=0)  # noqa: SIM115
+        self._written, header = 0, storage.header("recording") | ranks.tag()
+        # An earlier recording goes only once the disk has shown that it takes more.
+        if earlier := os.fstat(self._file.fileno()).st_size:
+            self.write(header)
+            os.truncate(self._file.name, earlier if self._file.closed else 0)
+        self.write(header)
 
     def write(self, entry: object, *, optional: bool = False) -> None:
         line = storage.dumps(entry).encode() + b"\n"

@@ -1,14 +1,18 @@
 """Which arrays have a buffer, how large it is, and who shares it. Nothing is evaluated."""
 
+import ctypes
 from collections import defaultdict
 from itertools import compress
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from pyarray._lifetime import threads
 from pyarray._lifetime.frames import other_threads
 
 _size = mx.get_array_buffer_size
+_MANY = 500
+_ANY_LAYOUT = 0x11C  # PyBUF_FULL_RO
 
 
 class Buffers(NamedTuple):
@@ -47,8 +51,11 @@ def buffers_of(arrays: list[mx.array]) -> Buffers:
     for i, size in enumerate(sizes):
         if size:
             by_size[size].append(i)
+    # Asking for an address moves a CUDA buffer, and is not safe while another thread evaluates.
+    by_address = len(arrays) > _MANY and not mx.cuda.is_available() and not threads.using_mlx()
     for size, group in by_size.items():
-        _Sharing(arrays, owners, size).distinct(group)
+        sharing = _Sharing(arrays, owners, size)
+        (sharing.join_neighbours if by_address and len(group) > _MANY else sharing.distinct)(group)
     for i, owner in enumerate(owners):
         owners[i] = owners[owner]
     return Buffers(
@@ -57,7 +64,7 @@ def buffers_of(arrays: list[mx.array]) -> Buffers:
 
 
 class _Sharing(NamedTuple):
-    """MLX tells only how many buffers a list of arrays has, so sharers are found by halving."""
+    """MLX tells only how many buffers a list of arrays has, so sharers must be searched for."""
 
     arrays: list[mx.array]
     owners: list[int]
@@ -66,8 +73,22 @@ class _Sharing(NamedTuple):
     def count(self, group: list[int]) -> int:
         return _size(list(map(self.arrays.__getitem__, group))) // self.size
 
+    def join_neighbours(self, group: list[int]) -> None:
+        """In order of address, sharers stand together. Halving is slow if they are far apart."""
+        if self.count(group) == len(group):
+            return
+        runs: list[list[int]] = []
+        for i in sorted(group, key=lambda i: _address(self.arrays[i])):
+            if not runs or self.count([runs[-1][0], i]) > 1:
+                runs.append([])
+            runs[-1].append(i)
+        for run in runs:
+            first = min(run)
+            for i in run:
+                self.owners[i] = first
+
     def distinct(self, group: list[int]) -> list[int]:
-        """Set the owners within `group`, and return one index for each buffer."""
+        """Set the owners within `group` by halving it, and return one index for each buffer."""
         count = self.count(group)
         if count == len(group):
             return group
@@ -94,6 +115,15 @@ class _Sharing(NamedTuple):
         found = len(both) - self.count(both)
         self.match(*first, found)
         self.match(*second, pairs - found)
+
+
+def _address(array: mx.array) -> int:
+    """Where the first element is. NumPy could tell, but not for bfloat16."""
+    view = (ctypes.c_size_t * 16)()  # Room for a Py_buffer, which starts with the address.
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(array), view, _ANY_LAYOUT)
+    address: int = view[0]
+    ctypes.pythonapi.PyBuffer_Release(view)
+    return address
 
 
 def _halves(group: list[int]) -> tuple[list[int], list[int]]:

@@ -156,9 +156,9 @@ def named(array: mx.array, name: str | None) -> Array:
 
 
 def adopt(array: mx.array, owner: registry.Ledger) -> None:
+    owner.add(array)
     if type(array) is _plain:
         array.__class__ = Array
-    owner.add(array)
 
 
 def adopt_existing(arrays: list[mx.array]) -> None:

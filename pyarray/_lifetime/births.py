@@ -19,26 +19,26 @@ class Mark(int):
 
 
 _clock = itertools.count(1)
-_open: set[Mark] = set()
+_open: dict[int, Mark] = {}
 _after_collection: list[Mark] = []
 _epochs: Table[int] = Table()
 
 
-def open_mark() -> Mark:
+def open_mark(owner: object) -> int:
     with lock:
         if _on_collection not in gc.callbacks:
             gc.callbacks.append(_on_collection)
-        _open.add(mark := Mark(next(_clock)))
-    return mark
+        _open[id(owner)] = mark = Mark(next(_clock))
+    return int(mark)
 
 
-def close_mark(mark: Mark) -> None:
+def close_mark(owner: object) -> None:
     with lock:
-        _open.discard(mark)
+        _open.pop(id(owner), None)
         if not _open and _on_collection in gc.callbacks:
-            gc.callbacks.remove(_on_collection)
             _after_collection.clear()
             _epochs.clear()
+            gc.callbacks.remove(_on_collection)
 
 
 def epochs() -> Table[int]:

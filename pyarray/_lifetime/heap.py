@@ -15,6 +15,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from .blocks import Block
 from .frames import other_threads, package_of, stack, uninterrupted, variables
 from .holders import Walk, referents
 
@@ -92,16 +93,16 @@ def born_before(mark: object, generations: Iterable[int], skip: Container[int]) 
     return _select(chain.from_iterable(map(gc.get_objects, sorted(generations)[::-1])), test)
 
 
-class paused:
+class paused(Block):
     """No collection runs in here, so looking frees nothing and the generations keep their order.
 
     Not a generator: a walk would reach its frame, which ends up referring to the walk's caller.
     """
 
     def __enter__(self) -> None:
-        self._was_on = gc.isenabled()
+        self._is_open = gc.isenabled()
         gc.disable()
 
-    def __exit__(self, *exc_info: object) -> None:
-        if self._was_on:
+    def _close(self) -> None:
+        if self._is_open:
             gc.enable()

@@ -9,7 +9,8 @@ from .text import Bytes, printable
 
 
 def is_configured() -> bool:
-    return "structlog" in sys.modules and bool(sys.modules["structlog"].is_configured())
+    # Another thread may be halfway through importing it.
+    return bool(getattr(sys.modules.get("structlog"), "is_configured", bool)())
 
 
 def get_logger() -> Any:

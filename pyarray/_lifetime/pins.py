@@ -1,9 +1,8 @@
 """Counted pins on arrays and on their holders."""
 
-import numbers
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import ContextDecorator
 from types import ModuleType
 from typing import NamedTuple
 
@@ -11,8 +10,9 @@ import mlx.core as mx
 import numpy as np
 
 from . import registry
-from .errors import BadTypeError, PinError
-from .frames import call_site
+from .blocks import Block
+from .errors import BadTypeError, BadValueError, PinError
+from .frames import call_site, uninterrupted
 from .freed import describe
 from .holders import arrays_under, is_array, is_globals
 from .paths import type_name
@@ -31,7 +31,7 @@ def holders_only(objs: Iterable[object], verb: str) -> list[object]:
     """The objects without any None. Refuses those through which no array is ever reached."""
     found = [obj for obj in objs if obj is not None]
     for obj in found:
-        hopeless = (str, bytes, numbers.Number, np.generic, type, ModuleType)
+        hopeless = (str, bytes, int, float, complex, np.generic, type, ModuleType)
         if issubclass(type(obj), hopeless) or is_globals(obj):
             kind = "module's globals" if is_globals(obj) else type_name(obj)
             raise BadTypeError(
@@ -43,39 +43,59 @@ def holders_only(objs: Iterable[object], verb: str) -> list[object]:
 
 def pin(*objs: object) -> None:
     """Protect arrays, and whatever the holders among `objs` hold, until `unpin`."""
-    site = call_site()
-    with registry.lock:
-        for obj in holders_only(objs, "pin"):
-            before = _pins.get(obj) or _Pin(0, site)
-            _pins.set(obj, _Pin(before.times + 1, before.site))
+    _change(holders_only(objs, "pin"), 1)
 
 
 def unpin(*objs: object) -> None:
     """Undo one `pin` of each object. If one has too few pins, no count changes."""
-    found = holders_only(objs, "unpin")
+    _change(holders_only(objs, "unpin"), -1)
+
+
+def _change(objs: list[object], step: int, *also: Iterable[object]) -> None:
+    """Change every count or none, together with the lazy steps in `also`."""
+    site, wanted = call_site(), Counter(map(id, objs))
+    changed: list[tuple[object, _Pin | None]] = []
     with registry.lock:
-        wanted = Counter(map(id, found))
-        for obj in found:
-            if count(obj) < wanted[id(obj)]:
+        for obj in objs:
+            before = _pins.get(obj) or _Pin(0, site)
+            if (times := before.times + step * wanted[id(obj)]) < 0:
                 what = describe(obj) if is_array(obj) else f"this {type_name(obj)}"  # type: ignore[arg-type]
                 raise PinError(
-                    f"Cannot unpin {what}: it has {count(obj)} pins, not {wanted[id(obj)]}. "
+                    f"Cannot unpin {what}: it has {before.times} pins, not {wanted[id(obj)]}. "
                     "No count changed.\nA pin belongs to the object, not the variable: `w = w * 2` "
                     "and `model.parameters()` make new ones. Pin the holder, such as the model."
                 )
-        for obj in found:
-            if before := _pins.get(obj):
-                _pins.set(obj, _Pin(before.times - 1, before.site) if before.times > 1 else None)
+            changed.append((obj, _Pin(times, before.site) if times else None))
+        uninterrupted(_pins.changes(changed), *also)
 
 
-@contextmanager
-def pinned(*objs: object) -> Iterator[None]:
+class _Pinned(Block, ContextDecorator):
+    def __init__(self, objs: list[object]) -> None:
+        self._objs = objs
+
+    def _recreate_cm(self) -> "_Pinned":
+        return _Pinned(self._objs)
+
+    def __enter__(self) -> None:
+        if self._is_open:
+            raise BadValueError("This block is already open. Call pinned() again for another.")
+        _change(self._objs, 1, map(setattr, [self], ["_is_open"], [True]))
+
+    def _finish(self) -> None:
+        try:
+            self._close()
+        except PinError:  # They were unpinned inside the block.
+            self._is_open = False
+            raise
+
+    def _close(self) -> None:
+        if self._is_open:
+            _change(self._objs, -1, map(setattr, [self], ["_is_open"], [False]))
+
+
+def pinned(*objs: object) -> _Pinned:
     """Pin the objects for the length of a `with` block."""
-    pin(*objs)
-    try:
-        yield
-    finally:
-        unpin(*objs)
+    return _Pinned(holders_only(objs, "pin"))
 
 
 def count(obj: object) -> int:

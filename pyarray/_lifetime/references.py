@@ -39,15 +39,16 @@ class Search:
         self.ids, self._large = set(ids), list[object]()
         self._found, seen, missing, total = Counter[int](), {id(arrays)}, self.ids, -1
         for objects in self._places(list(stack(sys._getframe(2)))):
-            for holder in heap.referring_to(missing, objects):
-                if type(holder) is _BUFFER:
-                    self.viewed.update(among(self.ids, [holder]))
-                # A running generator's variables count with the frames, or are another thread's.
-                unsafe = id(type(holder)) in _UNSAFE_HOLDERS or is_running(holder)
-                if not unsafe and id(holder) not in seen:
-                    seen.add(id(holder))
-                    self.holders.append(holder)
-                    self._found.update(among(self.ids, [holder]))
+            met = {id(h): h for h in heap.referring_to(missing, objects) if id(h) not in seen}
+            seen.update(met)
+            views = [holder for holder in met.values() if type(holder) is _BUFFER]
+            # A running generator's variables count with the frames, or are another thread's.
+            safe = [
+                h for h in met.values() if id(type(h)) not in _UNSAFE_HOLDERS and not is_running(h)
+            ]
+            self.viewed.update(among(self.ids, views))
+            self._found.update(among(self.ids, safe))
+            self.holders += safe
             if total == (total := self._found.total() + len(self.viewed)):
                 continue
             # `arrays` and the call each add one.

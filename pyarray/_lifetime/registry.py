@@ -142,15 +142,16 @@ def open_scope(scope: ScopeLedger) -> None:
 
 
 def close_scope(scope: ScopeLedger) -> None:
-    """Pass the scope's arrays to the scope around it."""
+    """Pass the scope's arrays to the scope around it. This may be called again."""
     thread = scope.thread
-    siblings = thread.scopes[scope.task]
-    siblings.remove(scope)
-    if not siblings:
-        del thread.scopes[scope.task]
-    _route()
     outer = thread.running_scopes() if thread is local.owner else []
-    scope.move_to(next((s for s in reversed(outer) if s.epoch < scope.epoch), thread))
+    heir = next((s for s in reversed(outer) if s.epoch < scope.epoch), thread)
+    if others := [s for s in thread.scopes.get(scope.task, ()) if s is not scope]:
+        thread.scopes[scope.task] = others
+    else:
+        thread.scopes.pop(scope.task, None)
+    _route()
+    scope.move_to(heir)
 
 
 def _route() -> None:

@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 from typing import Any, Self, TypeVar, cast, overload
 
 from . import births, events, freed, registry, threads
+from .blocks import Block
 from .errors import BadTypeError, BadValueError
 from .frames import call_site, package_of, stack
 from .sweep import SweepResult, release
@@ -18,7 +19,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Scope:
+class Scope(Block):
     """What `scope()` returns."""
 
     result: SweepResult
@@ -28,6 +29,7 @@ class Scope:
         self.name = registry.check_name(name)
         self.result = SweepResult()
         self._include_untracked = include_untracked
+        self._watch: threads.Watch | None = None
         self._ledger: registry.ScopeLedger | None = None
         self._kept: list[Callable[[], object]] = []
 
@@ -43,32 +45,35 @@ class Scope:
         return objs[0] if len(objs) == 1 else objs
 
     def __enter__(self) -> Self:
-        if self._ledger is not None:
+        if self._is_open:
             raise BadValueError("This scope is already open. Call scope() again for a nested one.")
-        self._endings = events.begin("scope", self.name)
-        self._mark = births.open_mark()
-        self._ledger = registry.ScopeLedger(int(self._mark), _yielding_frame(sys._getframe(1)))
+        self._is_open, self._endings = True, events.begin("scope", self.name)
+        ledger = registry.ScopeLedger(births.open_mark(self), _yielding_frame(sys._getframe(1)))
         self._awaited: list[None] = []
-        self._watch = threads.Watch() if self._include_untracked else None
-        if self._watch and self._ledger.task:
-            # The loop runs this only if the task suspends, and before it resumes.
-            sys.modules["asyncio"].get_running_loop().call_soon(self._awaited.append, None)
-        registry.open_scope(self._ledger)
+        if self._include_untracked:
+            self._watch = threads.Watch()
+            self._watch.open()
+            if ledger.task:
+                # The loop runs this only if the task suspends, and before it resumes.
+                sys.modules["asyncio"].get_running_loop().call_soon(self._awaited.append, None)
+        self._ledger = ledger
+        registry.open_scope(ledger)
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        ledger, self._ledger = self._ledger, None
-        if ledger is None:
-            return
-        try:
-            self.result = self._release(ledger)
-        finally:
-            self._kept = []
-            registry.close_scope(ledger)
-            births.close_mark(self._mark)
+    def _finish(self) -> None:
+        if self._ledger:
+            self.result = self._release(self._ledger)
+            self._close()
+            events.end(self._endings, self.result)
+
+    def _close(self) -> None:
+        if self._is_open:
+            if self._ledger:
+                registry.close_scope(self._ledger)
             if self._watch:
                 self._watch.close()
-        events.end(self._endings, self.result)
+            births.close_mark(self)
+            self._kept, self._ledger, self._watch, self._is_open = [], None, None, False
 
     def _release(self, ledger: registry.ScopeLedger) -> SweepResult:
         arrays = births.since(ledger.epoch) if self._watch else []

@@ -1,8 +1,9 @@
 """Facts about objects, kept beside them."""
 
 import weakref
-from collections.abc import Callable
-from itertools import compress, count
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, compress, count, repeat
 from typing import Any, Generic, TypeVar
 
 V = TypeVar("V")
@@ -34,11 +35,22 @@ class Table(Generic[V]):
 
     def set(self, obj: object, value: V | None) -> None:
         """Store `value`, or with None forget the object."""
-        key, entries = id(obj), self._entries
         if value is None:
-            entries.pop(key, None)
+            self._entries.pop(id(obj), None)
         else:
-            entries[key] = weak_if_possible(obj, lambda _: entries.pop(key, None)), value
+            self._entries[id(obj)] = self._entry(obj, value)
+
+    def changes(self, pairs: list[tuple[object, V | None]]) -> Iterator[object]:
+        """Lazy steps that `set` each of these, for `uninterrupted`."""
+        stored = {id(obj): self._entry(obj, value) for obj, value in pairs if value is not None}
+        gone = [id(obj) for obj, value in pairs if value is None]
+        return chain(
+            map(self._entries.update, [stored]), map(self._entries.pop, gone, repeat(None))
+        )
+
+    def _entry(self, obj: object, value: V) -> tuple[Callable[[], Any], V]:
+        # The dead reference is `pop`'s default. No Python code runs, so no Ctrl-C is lost in it.
+        return weak_if_possible(obj, partial(self._entries.pop, id(obj))), value
 
     def get_all(self, objs: list[Any]) -> list[V | None]:
         found: list[V | None] = [None] * len(objs)

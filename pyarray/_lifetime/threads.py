@@ -127,10 +127,12 @@ def cpu_time(thread: threading.Thread | None) -> int | None:
 
 
 class Watch:
-    """Notices another thread that may use MLX running between now and `close()`."""
+    """Notices another thread that may use MLX running between `open()` and `close()`."""
 
     def __init__(self) -> None:
         self.started: str | None = None
+
+    def open(self) -> None:
         with lock:
             if not isinstance(threading.getprofile(), _StartHook):
                 threading.setprofile(_StartHook())

@@ -96,7 +96,7 @@ class PyArrayMagics(Magics):
         run, space = self._compile(cell), self.shell.user_ns
         before = {name: id(value) for name, value in space.items()}
         with scope("cell", include_untracked=options.include_untracked) as opened:
-            mark = births.open_mark()
+            mark = births.open_mark(run)
             try:
                 value = opened.keep(run())
                 if missing := set(options.names) - set(space):
@@ -106,7 +106,7 @@ class PyArrayMagics(Magics):
                     )
                 self._adopt_own(mark, before, [value, *self._values(options.names)])
             finally:
-                births.close_mark(mark)
+                births.close_mark(run)
                 opened.keep([space.get(name) for name in options.names])
         display(opened.result)
         return value
