@@ -1,6 +1,9 @@
 import gc
+import itertools
 import queue
 import sys
+import threading
+import time
 import types
 import weakref
 
@@ -10,6 +13,7 @@ import pytest
 from conftest import has_data, megabyte, on_thread, paused_thread, plain_megabyte, run_code
 
 import pyarray as pa
+from pyarray._lifetime import registry
 
 TRANSFORMS = {
     "grad": lambda f, x: mx.grad(lambda v: f(v).sum())(x),
@@ -183,8 +187,6 @@ def test_sweeping_arrays_that_a_thread_is_reading_never_crashes():
 
 
 def test_finished_threads_leave_nothing_in_the_registry():
-    from pyarray._lifetime import registry
-
     for _ in range(20):
         on_thread(lambda: pa.Array([1]))
     assert len(registry._threads) <= 2
@@ -263,3 +265,31 @@ def test_an_array_in_another_threads_argument_tuple_is_not_freed(depth):
     with paused_thread(work):
         assert "thread" in pa.sweep().skipped[0].reason
     assert (a.valid, resting[0].valid) == (True, False)
+
+
+def test_a_thread_that_runs_just_as_a_scope_opens_keeps_its_array():
+    orders, made = queue.SimpleQueue(), queue.SimpleQueue()
+
+    def work():
+        while orders.get():
+            made.put([plain_megabyte()])
+
+    def switch(frame, event, arg):
+        """Lets the other thread make an array at one moment of `__enter__`, and then fall still."""
+        entering = event == "return" and frame.f_back.f_code.co_name == "__enter__"
+        if entering and not registry.lock._is_owned() and next(calls) == moment:
+            orders.put(True)
+            theirs.extend(made.get())
+            time.sleep(0.02)
+
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    survived = []
+    for moment in range(6):  # noqa: B007
+        calls, theirs, scope = itertools.count(), [], pa.scope(include_untracked=True)
+        sys.setprofile(switch)
+        with scope:
+            sys.setprofile(None)
+        survived += map(has_data, theirs)
+    orders.put(False)
+    thread.join()
+    assert len(survived) >= 4 and all(survived)

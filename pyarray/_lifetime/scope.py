@@ -48,14 +48,15 @@ class Scope(Block):
         if self._is_open:
             raise BadValueError("This scope is already open. Call scope() again for a nested one.")
         self._is_open, self._endings = True, events.begin("scope", self.name)
-        ledger = registry.ScopeLedger(births.open_mark(self), _yielding_frame(sys._getframe(1)))
-        self._awaited: list[None] = []
         if self._include_untracked:
+            # Before the mark, or a thread could make an array between the two unseen.
             self._watch = threads.Watch()
             self._watch.open()
-            if ledger.task:
-                # The loop runs this only if the task suspends, and before it resumes.
-                sys.modules["asyncio"].get_running_loop().call_soon(self._awaited.append, None)
+        ledger = registry.ScopeLedger(births.open_mark(self), _yielding_frame(sys._getframe(1)))
+        self._awaited: list[None] = []
+        if self._watch and ledger.task:
+            # The loop runs this only if the task suspends, and before it resumes.
+            sys.modules["asyncio"].get_running_loop().call_soon(self._awaited.append, None)
         self._ledger = ledger
         registry.open_scope(ledger)
         return self
