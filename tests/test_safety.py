@@ -293,3 +293,18 @@ def test_a_thread_that_runs_just_as_a_scope_opens_keeps_its_array():
     orders.put(False)
     thread.join()
     assert len(survived) >= 4 and all(survived)
+
+
+def test_a_holder_that_dies_during_a_sweep_hides_no_view():
+    a = megabyte()
+    view, holders = np.ndarray(1, np.float32, buffer=a), [(a,)]
+
+    def drop_the_holder(frame, event, arg):
+        if event == "call" and frame.f_code.co_name == "_settled":
+            holders.clear()
+
+    with paused_thread(lambda pause: pause()):
+        sys.setprofile(drop_the_holder)
+        pa.sweep()
+        sys.setprofile(None)
+    assert (holders, a.valid, view[0]) == ([], True, 1)

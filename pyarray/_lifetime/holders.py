@@ -36,6 +36,12 @@ def frame_of(obj: object) -> FrameType | None:
     return getattr(obj, f"{prefix}_frame") if prefix else None
 
 
+def running_flag(obj: object) -> str:
+    """The name of the attribute that says whether a generator or coroutine is running."""
+    prefix = _RESUMABLE.get(id(type(obj)))
+    return f"{prefix}_running" if prefix else ""
+
+
 def is_running(obj: object) -> bool:
     frame = frame_of(obj)
     return frame is not None and frame.f_back is not None

@@ -16,7 +16,7 @@ from types import FrameType
 import mlx.core as mx
 
 from .frames import other_threads, stack, uninterrupted, variables
-from .holders import is_globals
+from .holders import is_globals, running_flag
 from .placeholder import WHOLE, check_support, in_transform
 from .references import Search, among
 
@@ -68,20 +68,25 @@ def overwrite(
 
 
 def _settled(holders: list[object]) -> Iterable[object]:
-    """Lazily, the holders less any tuple that another thread may be passing to a function.
+    """Lazily, the holders less those whose references another thread may be borrowing.
 
-    A call such as `np.array(*args)` borrows the tuple's references and adds none of its own.
+    A call such as `np.array(*args)` borrows a tuple's, and a generator that has resumed its own.
+    `holders` must outlive the count: one that died after being counted would hide a reference.
     """
-    tuples = [holder for holder in holders if type(holder) is tuple]
-    if not tuples or not (tops := other_threads()):
+    if not (tops := other_threads()):
         return holders
-    holders[:] = [holder for holder in holders if type(holder) is not tuple]
+    tuples = [holder for holder in holders if type(holder) is tuple]
     counts = list(map(sys.getrefcount, tuples))
-    theirs = _near_frames(chain.from_iterable(map(stack, tops.values())))
+    theirs = _near_frames(chain.from_iterable(map(stack, tops.values()))) if tuples else set()
     counts = [0 if id(t) in theirs else n for t, n in zip(tuples, counts, strict=True)]
-    # A call that starts after this point raises the tuple's count.
-    unchanged = compress(count(), map(eq, map(sys.getrefcount, tuples), counts))
-    return chain(holders, map(tuples.__getitem__, unchanged))
+    resumable = [holder for holder in holders if running_flag(holder)]
+    running = map(getattr, resumable, list(map(running_flag, resumable)))
+    return chain(
+        [holder for holder in holders if type(holder) is not tuple and not running_flag(holder)],
+        # A call that starts after this point raises the tuple's count.
+        map(tuples.__getitem__, compress(count(), map(eq, map(sys.getrefcount, tuples), counts))),
+        compress(resumable, map(not_, running)),
+    )
 
 
 def _near_frames(frames: Iterable[FrameType]) -> set[int]:
