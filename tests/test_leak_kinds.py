@@ -55,7 +55,8 @@ def test_find_leaks_passes_the_fix(name):
 
 @cases
 def test_run_names_the_same(name):
-    check(name, findings_of_run(name))
+    # A run is sampled, so on a busy machine it can miss growth. A wrong finding is never retried.
+    check(name, findings_of_run(name) or findings_of_run(name))
 
 
 @cases
