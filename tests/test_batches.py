@@ -95,6 +95,15 @@ def test_the_iterator_is_lazy_and_each_batch_is_in_a_scope():
     assert active() == about(before) and not any(array.valid for array in leaked)
 
 
+def test_the_caller_may_sweep_between_batches():
+    total = 0
+    with pa.configure(cpu_threads=3):
+        for result in pa.iter_batches(lambda x: x * 2, pa.track(mx.ones(50_000))):
+            total += result.sum().item()
+            pa.sweep()
+    assert total == 100_000
+
+
 def test_a_row_that_cannot_fit_says_so():
     with (
         pa.configure(device_memory=active() + 50_000, memory_fill_ratio=1),

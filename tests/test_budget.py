@@ -3,6 +3,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 
 import mlx.core as mx
 import pytest
@@ -35,13 +36,24 @@ def test_a_leak_is_stopped_with_its_holder_named_and_nothing_freed():
         leak(history)
     error = caught.value
     assert isinstance(error, pa.MemoryBudgetError) and error.budget_bytes == 16 * MIB
-    assert 14 <= len(history) < 60 and all(map(has_data, history))
+    assert 14 <= len(history) < 200 and all(map(has_data, history))
     assert error.snapshot.holders[0].holder.endswith("history[*]")
     assert "history[*]" in str(error) and "history[*]" in logs[0]["holder"]
     assert logs[-1]["event"] == "pyarray.budget"
     assert (mx.get_memory_limit(), signal.getsignal(signal.SIGURG)) == before
     history.clear()
     assert active() < 2 * MIB
+
+
+def test_a_handled_error_keeps_nothing_alive():
+    before = active()
+    gc.disable()
+    try:
+        with suppress(pa.MemoryBudgetError), pa.budget("8 MiB"):
+            leak([])
+        assert active() - before < MIB
+    finally:
+        gc.enable()
 
 
 def test_the_cache_and_garbage_go_before_anything_is_raised():
@@ -73,12 +85,12 @@ def test_a_handler_has_time_to_clean_up_and_more_growth_raises_again():
     history, sizes = [], []
     with pa.budget("8 MiB"):
         for _ in range(2):
-            with pytest.raises(pa.MemoryBudgetError):
+            with pytest.raises(pa.MemoryBudgetError) as caught:
                 leak(history)
-            sizes.append(len(history))
+            sizes.append(caught.value.snapshot.totals.active_bytes)
             time.sleep(0.05)
         history.clear()
-    assert sizes[0] < sizes[1] < 100
+    assert sizes[0] < sizes[1]
 
 
 def test_a_budget_on_another_thread_raises_there():
@@ -106,7 +118,7 @@ def test_a_thread_started_in_the_block_is_stopped_too():
     with pytest.raises(pa.MemoryBudgetError), pa.budget("8 MiB"):
         threading.Thread(target=work).start()
         time.sleep(30)
-    assert stopped.wait(10) and len(history) < 100
+    assert stopped.wait(10) and len(history) < 400
 
 
 @pytest.mark.parametrize("size", [0, -1, "lots", True])

@@ -95,6 +95,7 @@ def test_the_order_of_sources(file, tmp_path, monkeypatch):
         ('{"max_batch_bytes": 100}', "min_batch_bytes (4.0 KiB) is above max_batch_bytes (100 B)"),
         ('{"cpu_threads": 1, "CPU_threads": 2}', "given twice"),
         ('{\n"cpu_threads": 1\n"compile_cache": true}', "line 3"),
+        ("", "line 1"),
         ("[]", "one JSON object"),
         pytest.param("[" * 60_000, "recursion", id="deep"),
         pytest.param(" " * 70_000, "limit of 64 KiB", id="large"),

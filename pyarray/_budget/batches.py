@@ -14,6 +14,7 @@ from pyarray._lifetime.array import Array
 from pyarray._lifetime.convert import stream_for
 from pyarray._lifetime.errors import BadTypeError, BadValueError, InUseError
 from pyarray._lifetime.holders import arrays_under
+from pyarray._lifetime.pins import pinned
 from pyarray._lifetime.placeholder import in_transform
 from pyarray._lifetime.scope import scope
 from pyarray._lifetime.wrappers import tracking
@@ -68,10 +69,8 @@ class _Joined:
         self._rows, self._done = rows, 0
 
     def add(self, result: Any, end: int) -> None:
-        parts, rows = (
-            _leaves(result, "For map_batches, what fn returns", mx.array),
-            end - self._done,
-        )
+        parts = _leaves(result, "For map_batches, what fn returns", mx.array)
+        rows = end - self._done
         if self.tree is None and end == self._rows:
             self.tree = result
             return
@@ -115,10 +114,8 @@ class _Job:
         self._name = getattr(fn, "__qualname__", type(fn).__name__)
         self._fn = settings.compiled(fn) if compile else fn
         self._data, self._progress = data, progress
-        config, row = (
-            settings.current(),
-            max(1, sum(a.nbytes for _, a in leaves) // max(1, self.rows)),
-        )
+        config = settings.current()
+        row = max(1, sum(leaf.nbytes for _, leaf in leaves) // max(1, self.rows))
         self._most = max(1, config.max_batch_bytes // row)
         self._least = min(self._most, -(-config.min_batch_bytes // row))
         parallel = config.parallel_fallback and mx.default_device().type == mx.cpu
@@ -146,11 +143,12 @@ class _Job:
             # What stays, such as weights that were loaded on first use, is no cost of a row.
             kept = mx.get_active_memory() - before - mx.get_array_buffer_size(arrays_under(results))
             per_row = max(1, needed - max(0, kept) * (not self.done)) / max(1, sum(sizes))
-            for rows in sizes:
-                self.done += rows
-                if self._progress:
-                    self._progress(self.done, self.rows)
-                yield results.pop(0)
+            with pinned(results, self._data):  # The caller may sweep between two batches.
+                for rows in sizes:
+                    self.done += rows
+                    if self._progress:
+                        self._progress(self.done, self.rows)
+                    yield results.pop(0)
             if self.done == self.rows:
                 return
 

@@ -182,7 +182,7 @@ def _read(path: Path, name: str) -> _Pairs:
         if len(raw) > _MAX_FILE:
             raise BadValueError(f"it is larger than the limit of {_MAX_FILE >> 10} KiB")
         text = raw.decode(json.detect_encoding(raw))
-        data = json.loads(text if text.strip() else "{}", object_pairs_hook=_Pairs)
+        data = json.loads(text, object_pairs_hook=_Pairs)
         if type(data) is not _Pairs:
             raise BadValueError('it must be one JSON object, such as {"device_memory": "8 GiB"}')
     except json.JSONDecodeError as error:

@@ -86,8 +86,7 @@ class Guard:
         self._tolerated, self._busy = self.bytes, threading.Lock()
         self._buffers = BufferWatch()
         get_logger()  # Its imports are better done before memory is short.
-        if error := self._check():
-            raise error
+        self._enforce()
         _armed.append(self)
         limits.cap(self, self.bytes)
         if nudges.on_main_thread():
@@ -103,8 +102,8 @@ class Guard:
             _armed[:] = [guard for guard in _armed if guard is not self]
             nudges.stop(self._nudged)
             limits.cap(self, None)
-        if kind is None and (error := self._check()):
-            raise error
+        if kind is None:
+            self._enforce()
 
     def _is_over(self) -> bool:
         active = mx.get_active_memory()
@@ -143,17 +142,27 @@ class Guard:
     def _nudged(self, frame: FrameType | None) -> None:
         due = self._is_over() or self._buffers.due
         held = registry.lock._is_owned()  # type: ignore[attr-defined]
-        if due and not held and not _is_delicate(frame) and (error := self._check()):
-            self._stop_threads(error)
-            raise error
+        if due and not held and not _is_delicate(frame):
+            self._enforce()
+
+    def _enforce(self) -> None:
+        if error := self._check():
+            try:
+                if self in _armed:
+                    self._stop_threads(error)
+                raise error
+            finally:
+                del error  # A cycle through this frame would keep every caller's arrays.
 
     def _stop_threads(self, error: MemoryBudgetError, *also: threading.Thread) -> None:
         """Raise in the threads that the block started and that may be the ones that grow."""
         started = [thread for thread in threading.enumerate() if thread not in self._older]
         names = threads.using_mlx(thread.ident or 0 for thread in started) if started else {}
 
+        contents = error.args, vars(error)
+
         def fill(copy: MemoryBudgetError, *_: Any) -> None:
-            copy.args, copy.__dict__ = error.args, vars(error)
+            copy.args, copy.__dict__ = contents
 
         # Another thread can only be sent a class.
         members = {"__init__": fill, "__module__": "pyarray"}
