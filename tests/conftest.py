@@ -16,6 +16,7 @@ from pyarray._lifetime import births, pins, registry
 
 MIB = 1 << 20
 ROOT = Path(__file__).parent.parent
+mx.eval(mx.random.state[0])  # Made on first use, which would fall into some test's count.
 
 
 @pytest.fixture(autouse=True)

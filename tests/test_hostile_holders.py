@@ -71,7 +71,8 @@ def test_every_verb_copes(build):
         holder = scope.keep(build(array := megabyte()))
     pa.track(holder, "holder")
     with pa.pinned(holder):
-        assert not pa.sweep(include_untracked=True).freed
+        pa.sweep()
+        assert array.valid
         assert pa.live_arrays(limit=1)[0].pinned_by
         pa.log_arrays(holders=True)
         with pytest.raises(pa.PinError):

@@ -77,7 +77,7 @@ class Guard:
     """What `budget()` returns."""
 
     def __init__(self, limit: int) -> None:
-        self.bytes = limit
+        self.bytes, self.errors = limit, 0
 
     def __enter__(self) -> Self:
         if self in _armed:
@@ -118,6 +118,7 @@ class Guard:
             return None
         # Clean-up code must be able to run. Only more growth raises again.
         self._tolerated = active + self.bytes // 20
+        self.errors += 1
         return over_budget(
             f"MLX holds {size(active)}, over the budget of {size(self.bytes)}. Nothing was freed.",
             self.bytes,

@@ -13,9 +13,10 @@ from operator import call
 from types import FrameType
 from typing import Any
 
+from .blocks import Lock
 from .notebook import cell_name
 
-_lock = threading.RLock()
+_lock = Lock()
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:

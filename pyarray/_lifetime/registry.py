@@ -10,6 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from .blocks import Lock
 from .errors import BadTypeError
 from .table import Table
 
@@ -17,7 +18,7 @@ BATCH = 256
 
 names: Table[str] = Table()
 tracked_holders: Table[str] = Table()
-lock = threading.RLock()
+lock = Lock()
 """Held while pins change and from checking them to freeing. Finalizers may re-enter it."""
 
 

@@ -5,7 +5,7 @@ import gc
 import os
 import signal
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from itertools import chain
 from typing import Any, NoReturn
 
@@ -100,7 +100,7 @@ def _run(options: argparse.Namespace) -> int:
         os.stat(target)
         _refuse_to_overwrite([target], options.output, "recording", "script")
     guard = (
-        nullcontext()
+        None
         if options.budget is None
         else budget(options.budget or config.Config.load().budget_bytes)
     )

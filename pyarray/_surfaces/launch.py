@@ -7,31 +7,45 @@ import runpy
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
+from pyarray._budget.guard import Guard
 from pyarray._inspection.code import is_ours
 
 _launcher = sys.modules.get("__main__")  # Its globals would be cleared if it were dropped.
 
 
 def launch(
-    target: str, arguments: list[str], guard: AbstractContextManager[object], *, is_module: bool
+    target: str, arguments: list[str], guard: Guard | None, *, is_module: bool
 ) -> BaseException | None:
     """Run the program and its threads to their end, and return what it raised, already shown."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv = ["-m" if is_module else target, *arguments]
     endings: list[BaseException] = []
-    with _noted(endings), guard:
+    with _noted(endings), guard or nullcontext():
         with _noted(endings):
             _execute(main, target, is_module)
+        before = guard.errors if guard else 0
         try:
             threading._shutdown()  # type: ignore[attr-defined]
         except KeyboardInterrupt as error:
             return error
+        finally:
+            # From 3.13 on, Python shows an error that arrives here and then drops it.
+            if guard and guard.errors > before:
+                endings.append(SystemExit(1))
+                _wait_for_threads()
     return endings[-1] if endings else None
+
+
+def _wait_for_threads() -> None:
+    """Exiting while a thread is still inside MLX would abort the process."""
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join()
 
 
 @contextmanager
