@@ -6,7 +6,17 @@ import sys
 
 import mlx.core as mx
 
-GROUPS = ["operators", "peers", "scopes", "decode", "run", "batches", "serving", "scaling"]
+GROUPS = [
+    "operators",
+    "peers",
+    "scopes",
+    "decode",
+    "run",
+    "batches",
+    "serving",
+    "report",
+    "scaling",
+]
 
 if unknown := set(sys.argv[1:]) - set(GROUPS):
     sys.exit(f"No group {unknown.pop()!r}. Choose from: {', '.join(GROUPS)}.")

@@ -76,6 +76,7 @@ class Session:
         wanted = None if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
         if wanted == []:
             raise BadValueError("outputs is empty. Name some, or pass None for all.")
+        owned = _Inputs()
         self._worker.take_room(timeout)
         try:
             owned = self._own(inputs)
@@ -87,7 +88,7 @@ class Session:
                 self._worker.pool.submit(self._work, future, owned, wanted, tag, start)
         except BaseException:
             self._worker.room.release()
-            owned = _Inputs()  # The traceback holds this frame.
+            owned.clear()  # The traceback holds this frame.
             raise
         return future
 
@@ -125,13 +126,12 @@ class Session:
     def _complete(self, owned: _Inputs, key: Hashable | None) -> None:
         kept = {} if key is None else self._kept(key)
         if both := [name for name in owned if name in kept]:
-            problem = f"Input {both[0]!r} is both given and retained under {key!r}. Drop one."
-        elif missing := [n for n in self._loaded().required if n not in owned and n not in kept]:
-            problem = f"Input {missing[0]!r} is missing. Give it, or name the key that retains it."
-        else:
-            return owned.update(kept)
-        owned.clear()
-        raise BadValueError(problem)
+            raise BadValueError(f"Input {both[0]!r} is both given and retained. Drop one.")
+        if missing := [n for n in self._loaded().required if n not in owned and n not in kept]:
+            raise BadValueError(
+                f"Input {missing[0]!r} is missing. Give it, or name the key that retains it."
+            )
+        owned.update(kept)
 
     def _work(
         self, future: Pending, inputs: _Inputs, wanted: list[str] | None, tag: object, start: float

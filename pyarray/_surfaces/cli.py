@@ -17,6 +17,7 @@ from pyarray._diagnosis.report import LeakReport
 from pyarray._inspection import storage
 from pyarray._lifetime.errors import BadValueError, PyArrayError
 from pyarray._lifetime.files import replacing
+from pyarray._lifetime.logger import get_logger
 from pyarray._lifetime.text import printable
 
 from . import trace
@@ -99,17 +100,16 @@ def _run(options: argparse.Namespace) -> int:
     if not options.is_module and target != "-":
         os.stat(target)
         _refuse_to_overwrite([target], options.output, "recording", "script")
-    guard = (
-        None
-        if options.budget is None
-        else budget(options.budget or config.Config.load().budget_bytes)
-    )
+    guard = None
+    if options.budget is not None:
+        guard = budget(options.budget or config.Config.load().budget_bytes)
     recorder, parent = record(options.output, ignore=options.ignore), os.getpid()
 
     def log_soon(*_: object) -> None:
         # Not from the handler, which may have interrupted the program's own logging.
         recorder.errand = lambda: log_arrays(limit=20, holders=True)
 
+    get_logger()  # Its imports must come before the program changes `sys.path`.
     signal.signal(signal.SIGUSR1, log_soon)
     gc.collect()  # Our own start-up should not decide when the program's first collection comes.
     with recorder:
