@@ -39,7 +39,7 @@ def interrupted_everywhere(work, check):
             sys.setprofile(None)
         assert gc.isenabled() and threading.getprofile() is None
         assert not registry.local.owner.scopes and registry.local.refs is registry.local.owner.refs
-        assert not registry.lock._is_owned()
+        assert not registry.lock._is_owned() and not threading._active_limbo_lock._is_owned()
         check()
     return len(tried)
 
@@ -133,7 +133,7 @@ def test_a_disk_that_refuses_loses_no_earlier_file(tmp_path, writer, refusal):
     (tmp_path / "file").write_text("earlier")
     sample = os.path.join(os.path.dirname(__file__), "samples", "recording-1.jsonl")
     code = f"""
-        import os, resource, shutil, sys, mlx.core as mx, pyarray as pa
+        import os, resource, sys, numpy.ma, mlx.core as mx, pyarray as pa
         from pyarray._surfaces.cli import main
         SAMPLE, sys.argv[1:] = {sample!r}, ["report", {sample!r}, "-o", "first"]
         main(), os.remove("first")  # Imports all that it needs while it may.

@@ -237,7 +237,7 @@ def test_looking_while_threads_evaluate_never_crashes():
 
         threads = [threading.Thread(target=work, args=(n,)) for n in "ab"]
         [thread.start() for thread in threads]
-        shown = [str(pa.snapshot()) for _ in range(60)]
+        shown = [str(pa.snapshot()) for _ in range(60) if not stop.wait(0.002)]
         pa.find_leaks(lambda: mx.eval(mx.ones(4)))
         stop.set()
         [thread.join() for thread in threads]

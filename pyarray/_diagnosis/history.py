@@ -129,6 +129,10 @@ class History:
         pairs = list(zip(series["nbytes"], series["elements"], strict=True))
         narrowest = min((size / count for size, count in pairs if count), default=0)
         extra = self.held([round(size - count * narrowest) for size, count in pairs])
+        # A model is often made in float32 and then narrowed. That is no fall to measure against.
+        whole = [i for i in range(len(extra)) if pairs[i][1] >= 0.9 * pairs[len(extra) - 1][1]]
+        start = min(whole, key=extra.__getitem__)
+        extra[:start] = [extra[start]] * start
         grown = trend.rise(extra) if self.stepped else self.growth(extra, LEAST_BYTES, few=True)
         if grown < max(LEAST_BYTES, 2 * trend.largest_fall(extra)):
             return 0

@@ -14,6 +14,7 @@ from pyarray._lifetime.array import Array
 from .history import LEAST_BYTES
 
 TICK = 0.01
+SAMPLING = 0.05, 0.25
 _SUDDEN_BYTES = 64 << 20
 
 
@@ -41,7 +42,7 @@ class Pacer:
 
     def __init__(self) -> None:
         self.worked = self.released = False
-        self._allowance = Allowance(0.05, 0.25)
+        self._allowance = Allowance(*SAMPLING)
         self._base = self._high = self._sampled = self._active = mx.get_active_memory()
         self._pool = self._high_pool = self._active + mx.get_cache_memory()
         self._fewest = self._most = _count()

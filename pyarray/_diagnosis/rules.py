@@ -118,9 +118,12 @@ def _cycles(history: History) -> Iterator[Finding]:
 
 
 def _retraces(history: History, unowned: int) -> Iterator[Finding]:
-    # Less its largest jump, which may be a library starting up.
+    # By what a trace typically adds, since imports and libraries take host memory too.
     kept = trend.floor(history.total("host_bytes"))
-    host = sum(sorted(b - a for a, b in pairwise(kept))[:-1])
+    seen = [sum(compiled.traces for compiled in sample.compiled) for sample in history.samples]
+    steps = [(b - a, m - n) for (a, n), (b, m) in pairwise(zip(kept, seen, strict=False)) if m > n]
+    rates = sorted(rise / n for rise, n in steps) or [0]
+    host = rates[(len(rates) - 1) // 2] * sum(n for _, n in steps)
     counts: dict[str, list[int]] = defaultdict(lambda: [0] * len(history.samples))
     holders = {}
     for i, sample in enumerate(history.samples):

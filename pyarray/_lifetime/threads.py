@@ -95,7 +95,8 @@ def start_observer(function: Callable[[], None]) -> None:
 
 
 def _others() -> dict[int, threading.Thread | None]:
-    known = {thread.ident: thread for thread in threading.enumerate()}
+    # On 3.14, Ctrl-C inside `threading.enumerate` can leave its lock held.
+    known = threading._active.copy()  # type: ignore[attr-defined]
     return {i: known.get(i) for i in other_threads() if i not in _observers}
 
 
