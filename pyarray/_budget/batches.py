@@ -24,6 +24,8 @@ from . import device, guard, limits, settings
 Progress = Callable[[int, int], object]
 
 _GROWTH = 8
+# On the CPU, a batch past both of these only falls out of the processor's cache.
+_CPU_ROWS, _CPU_BYTES = 128, 8 << 20
 _streams = threading.local()
 
 
@@ -118,7 +120,8 @@ class _Job:
         row = max(1, sum(leaf.nbytes for _, leaf in leaves) // max(1, self.rows))
         self._most = max(1, config.max_batch_bytes // row)
         self._least = min(self._most, -(-config.min_batch_bytes // row))
-        parallel = config.parallel_fallback and mx.default_device().type == mx.cpu
+        self._on_cpu = mx.default_device().type == mx.cpu
+        parallel = config.parallel_fallback and self._on_cpu
         self._lanes = (config.cpu_threads or device.cores()) if parallel else 1
 
     def results(self) -> Iterator[Any]:
@@ -133,7 +136,7 @@ class _Job:
             mx.synchronize()
             before = guard.make_room(budget - int(2 * per_row))
             if per_row:
-                sizes = self._plan((budget - before) / per_row, sum(sizes))
+                sizes = self._plan(budget - before, per_row, sum(sizes))
             if not sizes:
                 raise self._no_room(int(per_row), before, budget)
             results, needed = self._round(sizes, before, budget)
@@ -152,14 +155,17 @@ class _Job:
             if self.done == self.rows:
                 return
 
-    def _plan(self, fits: float, last: int) -> list[int]:
+    def _plan(self, room: int, per_row: float, last: int) -> list[int]:
         """The rows of the batches to run side by side next. Half of the room is left spare."""
-        if fits < 1 and last == 1:
+        if per_row > room and last == 1:
             return []
-        rows = max(1, min(int(fits / 2), max(_GROWTH * last, self._least)))
+        rows = max(1, min(int(room / per_row / 2), max(_GROWTH * last, self._least)))
         lanes = max(1, min(self._lanes, rows // self._least))
+        each = rows // lanes
+        if self._on_cpu:
+            each = min(each, max(_CPU_ROWS, int(_CPU_BYTES / per_row)))
         # Sizes that repeat can reuse buffers and traces.
-        each = min(self._most, max(1 << (rows // lanes).bit_length() - 1, min(rows, self._least)))
+        each = min(self._most, max(1 << each.bit_length() - 1, min(rows, self._least)))
         return [min(each, self.rows - start) for start in range(self.done, self.rows, each)[:lanes]]
 
     def _round(self, sizes: list[int], before: int, budget: int) -> tuple[list[Any], int]:

@@ -22,7 +22,9 @@ def launch(
 ) -> BaseException | None:
     """Run the program and its threads to their end, and return what it raised, already shown."""
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     sys.argv = ["-m" if is_module else target, *arguments]
     endings: list[BaseException] = []
     with _noted(endings), guard or nullcontext():
