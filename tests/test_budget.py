@@ -131,14 +131,12 @@ def test_it_warns_as_pending_graphs_near_metals_cap_on_buffers():
     result = run_code(
         """
         import os, time, mlx.core as mx, pyarray as pa
+        total = sum(range(345_000), mx.array(0))  # The warning is due at 349,300.
         with pa.budget("1 GiB"):
-            total = mx.array(0)
-            for i in range(400_000):
-                total = total + i
-                if i == 300_000:
-                    time.sleep(0.3)
-                    os.write(2, b"not yet ")
-            time.sleep(0.3)
+            os.write(2, b"not yet ")
+            for _ in range(2):
+                total = sum(range(10_000), total)
+                time.sleep(0.2)
         os._exit(0)
         """
     )

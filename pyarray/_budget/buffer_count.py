@@ -30,13 +30,14 @@ class BufferWatch:
         return self.due
 
     def count(self) -> None:
+        host = process.host_bytes()  # Before the graph's text, which is large, adds to it.
         with registry.lock:
             arrays = everything()
             pending = [array for array in arrays if buffer_size(array) is None]
             text = (graph.Reader().export(pending, {}) if pending else None) or ""
             held, inputs = len(arrays) - len(pending), text.count("rank=source")
         to_go = _NEAR * self._cap - held - inputs
-        self._count_at = process.host_bytes() + max(to_go, self._cap / 20) * _HOST_BYTES
+        self._count_at = host + max(to_go, self._cap / 20) * _HOST_BYTES
         self.due = False
         if to_go <= 0:
             self._count_at = float("inf")
