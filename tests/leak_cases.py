@@ -450,6 +450,18 @@ def many_tiny_buffers(fixed):
     return step
 
 
+@case("growing_container", ".history[*]")
+def a_list_that_changes_hands(fixed):
+    game = types.SimpleNamespace(playing=types.SimpleNamespace(history=[]), waiting=None)
+
+    def step():
+        game.playing, game.waiting = game.waiting, game.playing
+        (game.playing or game.waiting).history.append(ready(mx.random.normal((65536,))))  # here
+        del (game.playing or game.waiting).history[: -1 if fixed else 0]
+
+    return step
+
+
 @case("growing_container", "store['frames']")
 def one_array_that_is_concatenated(fixed):
     store = {"frames": mx.zeros((0, 65536))}

@@ -47,6 +47,27 @@ def join(parts: Iterable[Series]) -> Series:
     return Series([[group for groups in moment for group in groups] for moment in moments])
 
 
+def _leaves(samples: list[Sample]) -> list[Series]:
+    """A series for each holder. The shortest path to one can change from sample to sample."""
+    leaves: dict[tuple[Path, Path], Series] = {}
+    before: dict[tuple[Path, Path], Group] = {}
+    for i, sample in enumerate(samples):
+        now = {(group.path, group.via): group for group in sample.groups}
+        gone = {_ending(group): key for key, group in before.items() if key not in now}
+        for group in sample.groups:
+            if (key := (group.path, group.via)) not in leaves:
+                old = gone.pop(_ending(group), None)
+                moved = old and before[old].arrays <= group.arrays
+                leaves[key] = leaves.pop(old) if old and moved else Series([[] for _ in samples])
+            leaves[key].groups[i].append(group)
+        before = now
+    return list(leaves.values())
+
+
+def _ending(group: Group) -> tuple[Path, bool]:
+    return group.path[-2:], group.via[0] == "cycle"
+
+
 class History:
     def __init__(self, samples: list[Sample], *, stepped: bool) -> None:
         self.stepped = stepped
@@ -57,14 +78,7 @@ class History:
         self._working = max(1, last + (stepped or (fell and not samples[last].released)))
         self.times = [s.step if stepped else s.seconds for s in samples[: last + 1]]
         self.steps = samples[-1].step - samples[0].step
-        leaves: dict[tuple[Path, Path], Series] = {}
-        for i, sample in enumerate(samples):
-            for group in sample.groups:
-                key = group.path, group.via
-                if key not in leaves:
-                    leaves[key] = Series([[] for _ in samples])
-                leaves[key].groups[i].append(group)
-        self.leaves = list(leaves.values())
+        self.leaves = _leaves(samples)
         self.unowned = self.growth(self.total("unowned_bytes"), self.least("bytes"), noisy=True)
 
     @property
@@ -191,7 +205,10 @@ class History:
             yield from below
 
     def _fork(self, leaf: Series) -> int | None:
-        for i in range(len(leaf.last[0].path)):
-            if self.growth([now[0].fanout[i] if now else 0 for now in leaf.groups], 1, few=True):
+        length = len(leaf.last[0].path)
+        # Earlier paths to the same holder may differ in length, but they end alike.
+        fanouts = [(1,) * length + now[0].fanout if now else (0,) * length for now in leaf.groups]
+        for i in range(length):
+            if self.growth([fanout[i - length] for fanout in fanouts], 1, few=True):
                 return i
         return None

@@ -1,6 +1,6 @@
 """Taking a sample: every array, its holder and its buffer."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from types import CodeType
 from typing import Any, NamedTuple
@@ -99,16 +99,18 @@ class Surveyor:
     def _compiled(self, finder: Finder, transforms: Iterable[object]) -> list[Compiled]:
         if not self._tracer:
             return []
-        names: dict[CodeType, str] = {}
+        names: dict[CodeType, Counter[str]] = {}
         for transform in transforms:
             if body := compiled_body(transform):
+                paths = names.setdefault(body, Counter({f"{body.co_name}()": 0}))
                 if id(transform) in finder.walk.parents:
-                    names[body] = "".join(s.pattern or s.text for s in finder.paths.to(transform))
-                names.setdefault(body, f"{body.co_name}()")
+                    paths["".join(s.pattern or s.text for s in finder.paths.to(transform))] += 1
         self._tracer.bodies = set(names)
         return [
-            Compiled(name, cite(body.co_filename, body.co_firstlineno), traces)
-            for body, name in names.items()
+            Compiled(
+                paths.most_common(1)[0][0], cite(body.co_filename, body.co_firstlineno), traces
+            )
+            for body, paths in names.items()
             if (traces := self._tracer.traces[body])
         ]
 
