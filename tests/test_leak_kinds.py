@@ -30,18 +30,10 @@ def findings_of(name, fixed):
         return pa.find_leaks(step).findings
 
 
-# The cases end within a tenth of a second, so how many samples they get depends on the machine's
-# speed. A larger reserve takes that out. tests/test_cli.py runs with the real one.
-RUN = """
-from pyarray._diagnosis import pacing
-from pyarray._surfaces.cli import main
-pacing.SAMPLING = 0.05, 1.5
-raise SystemExit(main())
-"""
-
-
 def findings_of_run(*arguments):
-    result = python("-W", "ignore", "-c", RUN, "run", "--json", leak_cases.__file__, *arguments)
+    result = python(
+        "-W", "ignore", "-m", "pyarray", "run", "--json", leak_cases.__file__, *arguments
+    )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stderr)["findings"]
 

@@ -14,7 +14,7 @@ from pyarray._lifetime.array import Array
 from .history import LEAST_BYTES
 
 TICK = 0.01
-SAMPLING = 0.05, 0.25
+_SAMPLING = 0.05, 0.25
 _SUDDEN_BYTES = 64 << 20
 
 
@@ -42,20 +42,25 @@ class Pacer:
 
     def __init__(self) -> None:
         self.worked = self.released = False
-        self._allowance = Allowance(*SAMPLING)
+        self._allowance = Allowance(*_SAMPLING)
         self._base = self._high = self._sampled = self._active = mx.get_active_memory()
         self._pool = self._high_pool = self._active + mx.get_cache_memory()
         self._fewest = self._most = _count()
-        self._births = self._next_births = 0
+        self._births = self._next_births = self._traces = self._sampled_traces = 0
         self._last = self._began = self._cost = 0.0
 
-    def notice(self, births: int) -> None:
+    def notice(self, births: int, traces: int) -> None:
         active = mx.get_active_memory()
         pool = active + mx.get_cache_memory()
         made = active > self._active or births > self._births
         self.worked |= made or pool > self._pool
         self.released = active < self._active or (self.released and not made)
-        self._active, self._pool, self._births = active, pool, births
+        self._active, self._pool, self._births, self._traces = active, pool, births, traces
+
+    def imported(self) -> None:
+        """A module's annotations refer to the classes too, and are no new arrays."""
+        more = max(0, _count() - self._most)
+        self._fewest, self._most = self._fewest + more, self._most + more
 
     def is_due(self, now: float, marked: bool) -> bool:
         left, reserve, waited = self._allowance.left(), self._allowance.reserve, now - self._last
@@ -67,9 +72,14 @@ class Pacer:
             return False
         # A new high is what a leak looks like, and comes ever more rarely: it may run up a debt.
         rested = waited > (now - (self._began or now)) / 8
-        some_bytes = self._high / 100 if rested else (self._high_pool - self._base) / 8
+        # Each against its own high: set-up often leaves the pool far above active memory.
+        risen = any(
+            value - high > max(LEAST_BYTES, self._high / 100 if rested else (high - self._base) / 8)
+            for value, high in ((self._active, self._high), (self._pool, self._high_pool))
+        )
         some_arrays = 32 if rested else 32 + (self._most - self._fewest) / 3
-        if grown > max(LEAST_BYTES, some_bytes) or _count() > self._most + some_arrays:
+        retraced = self._traces > 1.3 * self._sampled_traces
+        if risen or retraced or _count() > self._most + some_arrays:
             return left > -reserve
         if self._sampled - self._active > LEAST_BYTES + self._sampled * (0.01 if rested else 0.3):
             return left > 0 or (rested and left > -reserve / 2)
@@ -83,7 +93,7 @@ class Pacer:
 
     def sampled(self, now: float, cost: float, births: int) -> None:
         self._allowance.left(cost)
-        self._cost = cost
+        self._cost, self._sampled_traces = cost, self._traces
         self.worked, self._last, self._sampled = False, now, self._active
         self._births, self._next_births = births, int(births * 1.4) + 2
         self._began = self._began or (now if births else 0.0)

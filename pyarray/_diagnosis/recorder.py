@@ -52,7 +52,7 @@ class Recorder:
         self._surveyor = Surveyor(self._tracer, self._hurry)
         self._busy = _thread.allocate_lock()
         self._failure: str | None = None
-        self._steps = self._unanswered = 0
+        self._steps, self._unanswered = 0, 0.0
         self._start, self._latest, self._paused = time.perf_counter(), 0.0, 0.0
         self._sample()
         nudges.listen(self._nudged)
@@ -73,7 +73,7 @@ class Recorder:
                 self._tracer.hooks.close()
                 self._tracer.newborn()
                 mx.synchronize()
-                self._pacer.notice(self._tracer.births)
+                self._pacer.notice(self._tracer.births, self._tracer.traces.total())
                 self._surveyor.hurry = None
                 self._sample()
             if self._writer:
@@ -117,13 +117,14 @@ class Recorder:
     def _tick(self) -> None:
         """Ask the main thread for a pulse, since only it can safely read its pending graphs."""
         while self in _active:
-            time.sleep(TICK)
+            # A short script's whole loop can fit between two ordinary ticks.
+            time.sleep(pause := TICK if self._latest > 0.5 else TICK / 5)
             errand, self.errand = self.errand, None
             if errand:
                 errand()
             nudges.nudge()
-            self._unanswered += 1
-            if self._unanswered > 20:  # It is waiting, or deep in one call.
+            self._unanswered += pause
+            if self._unanswered > 20 * TICK:  # It is waiting, or deep in one call.
                 self._resume([])
 
     def _nudged(self, frame: FrameType | None) -> None:
@@ -158,6 +159,7 @@ class Recorder:
 
     def _imported(self) -> None:
         if self in _active:
+            self._pacer.imported()
             self._tracer.resume()
 
     def _traced(self) -> None:
@@ -174,14 +176,14 @@ class Recorder:
     def _pulse(self, marked: bool = False) -> None:
         if self._busy.acquire(blocking=False):
             try:
-                self._pacer.notice(self._tracer.births)
+                self._pacer.notice(self._tracer.births, self._tracer.traces.total())
                 if self._pacer.is_due(self._seconds(), marked) and self in _active:
                     self._sample()
             finally:
                 self._busy.release()
 
     def _sample(self) -> None:
-        start, seconds = time.perf_counter(), self._seconds()
+        start, seconds, cpu = time.perf_counter(), self._seconds(), time.process_time()
         try:
             sample = self._surveyor.survey().sample
         except (RuntimeError, MemoryError) as error:
@@ -199,8 +201,9 @@ class Recorder:
         self._tracer.newborn()
         spent, self._unanswered = time.perf_counter() - start, 0
         self._start += spent
-        # Walks of the whole heap have a limit of their own.
-        self._pacer.sampled(seconds, spent - self._hurry.seconds, self._tracer.births)
+        # Walks of the whole heap have a limit of their own, and waiting for a core is no cost.
+        cost = min(spent - self._hurry.seconds, time.process_time() - cpu)
+        self._pacer.sampled(seconds, cost, self._tracer.births)
         self._hurry.seconds = 0.0
 
 

@@ -108,7 +108,7 @@ class Tracer:
             self.births += 1
         self._traced, self.compiling = code if self.compiling else None, None
         if not leaving:
-            if last is None and code in self.bodies and in_transform():
+            if code in self.bodies and in_transform():
                 self.compiling = key
             self._lines[key] = frame.f_lineno
             self._executed[line := (code.co_filename, frame.f_lineno)] += 1
