@@ -86,7 +86,7 @@ class Finder:
         self._capsules: list[object] = []
         self._missing = set(map(id, arrays))
         self._exhaustive = exhaustive
-        self._thorough = True
+        self._opens_large = True
         self._namespaces: list[Any] = []
         self._large: list[object] = []
         self.walk = Walk(partial(_held_unless_large, self._large))
@@ -96,28 +96,22 @@ class Finder:
             self.walk.parents[id(notebook)] = None
             self.paths.name_root(notebook, "get_ipython()")
 
-    def search(self, first: Roots, hurry: Hurry | None = None) -> None:
-        self._thorough = not hurry
-        for group in chain([first], roots.near()):
-            self._visit(group)
-        while classes := list(filter(roots.is_users_class, self._namespaces)):
-            self._namespaces = [n for n in self._namespaces if not roots.is_users_class(n)]
-            self._visit([entry for cls in classes for entry in roots.of_namespace(cls)])
-        if not self._exhaustive:
-            keys = [a for a in self._left() if (a.dtype, a.shape) == (mx.uint32, (2,))]
-            if len(keys) <= threading.active_count():
-                self._visit([(RANDOM_STATE, key) for key in keys])
-            del keys
-        for place in hurry.places if hurry else ():
-            self._visit(place())
-        self._pair_dlpack()
-        self._thorough = not hurry or _matter(self._left())
-        self._open_large()
-        if self._unfinished() and self._thorough:
+    def search(self, first: Roots) -> None:
+        """Look wherever it takes to name every array."""
+        self._search_near(first, [])
+        if self._unfinished():
             self._name_garbage(young=True)
-        if not hurry:
-            self._search_far([])
-        elif hurry.worth_a_walk(self._left()):
+        self._search_far([])
+
+    def search_quickly(self, first: Roots, hurry: Hurry) -> None:
+        """Look where arrays usually are, and further only for those that are worth the time."""
+        self._opens_large = False
+        self._search_near(first, hurry.places)
+        self._opens_large = _matter(self._left())
+        self._open_large()
+        if self._unfinished() and self._opens_large:
+            self._name_garbage(young=True)
+        if hurry.worth_a_walk(self._left()):
             start, strays = time.perf_counter(), self._left()
             self._search_far(hurry.places)
             for array in strays:
@@ -127,6 +121,20 @@ class Finder:
             for array in self._left():
                 hurry.paths.set(array, path := hurry.paths.get(array) or _UNSEARCHED)
                 self._visit([(path, array)])
+
+    def _search_near(self, first: Roots, places: list[Callable[[], Roots]]) -> None:
+        for group in chain([first], roots.near()):
+            self._visit(group)
+        while classes := list(filter(roots.is_users_class, self._namespaces)):
+            self._namespaces = [n for n in self._namespaces if not roots.is_users_class(n)]
+            self._visit([entry for cls in classes for entry in roots.of_namespace(cls)])
+        if not self._exhaustive:
+            keys = [a for a in self._left() if (a.dtype, a.shape) == (mx.uint32, (2,))]
+            if len(keys) <= threading.active_count():
+                self._visit([(RANDOM_STATE, key) for key in keys])
+        for place in places:
+            self._visit(place())
+        self._pair_dlpack()
 
     def _search_far(self, fruitful: list[Callable[[], Roots]]) -> None:
         for place in self._far_places() if self._unfinished() else ():
@@ -164,7 +172,7 @@ class Finder:
         self._open_large()
 
     def _open_large(self) -> None:
-        while self._large and self._thorough:
+        while self._large and self._opens_large:
             container = self._large.pop()
             self._follow(self.walk.visit(held_by(container), container))
 

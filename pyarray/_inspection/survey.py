@@ -52,7 +52,10 @@ class Surveyor:
             transforms = [obj for obj in arrays if not is_array(obj)]
             arrays[:] = filter(is_live, arrays)
             finder = Finder(arrays)
-            finder.search(first or [], self.hurry)
+            if self.hurry:
+                finder.search_quickly(first or [], self.hurry)
+            else:
+                finder.search(first or [])
             paths = list(map(finder.paths.to, finder.found))
             buffers = buffers_of(finder.found)
             totals = _totals(paths, buffers, host)
