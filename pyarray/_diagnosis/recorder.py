@@ -65,6 +65,7 @@ class Recorder:
 
     def __exit__(self, *exc_info: object) -> None:
         if self in _active:
+            start = time.perf_counter()
             with self._busy:
                 with registry.lock:
                     _active.remove(self)
@@ -72,6 +73,7 @@ class Recorder:
                 nudges.stop(self._nudged)
                 self._tracer.hooks.close()
                 self._tracer.newborn()
+                self._start += time.perf_counter() - start  # It would read as a plateau.
                 mx.synchronize()
                 self._pacer.notice(self._tracer.births, self._tracer.traces.total())
                 self._surveyor.hurry = None
