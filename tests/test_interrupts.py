@@ -136,7 +136,7 @@ def test_a_disk_that_refuses_loses_no_earlier_file(tmp_path, writer, refusal):
         import os, resource, sys, numpy.ma, mlx.core as mx, pyarray as pa
         from pyarray._surfaces.cli import main
         SAMPLE, sys.argv[1:] = {sample!r}, ["report", {sample!r}, "-o", "first"]
-        main(), os.remove("first")  # Imports all that it needs while it may.
+        main(), os.remove("first"), pa.snapshot()  # Imports all that it needs while it may.
         {REFUSALS[refusal]}
         try:
             {WRITERS[writer]}
