@@ -35,11 +35,12 @@ def rows() -> Iterator[Row]:
     budget = peak(partial(by_hand, fn, data, ROWS)) // 10
     loops = {2**n: partial(by_hand, fn, data, 2**n) for n in range(3, 14)}
     fitting = [size for size, loop in loops.items() if peak(loop) <= budget]
-    best = min(fitting, key=lambda size: min(timed(loops[size])() for _ in range(3)))
+    # In turns, so that a slow moment of the machine cannot pick the size.
+    _, best = min((timed(loops[size])(), size) for _ in range(7) for size in fitting)
     for parallel, streams in ((False, "one stream"), (True, "all cores")):
         with pa.configure(device_memory=budget, memory_fill_ratio=1, parallel_fallback=parallel):
             work = f"`map_batches` on {streams}, against the best hand-picked size"
             row = compare(
-                work, timed(lambda: pa.map_batches(fn, data)), timed(loops[best]), 1.15, 7
+                work, timed(lambda: pa.map_batches(fn, data)), timed(loops[best]), 1.15, 21
             )
         yield row._replace(detail=f"{row.detail} at {best} rows")

@@ -104,6 +104,14 @@ def test_the_caller_may_sweep_between_batches():
     assert total == 100_000
 
 
+def test_fn_may_sweep_without_losing_the_data_or_another_batchs_result():
+    with pa.configure(cpu_threads=3):
+        result = pa.map_batches(
+            lambda x: (pa.sweep(keep=x), x * 2)[1], pa.track(mx.ones(50_000, mx.int32))
+        )
+    assert result.sum().item() == 100_000
+
+
 def test_a_row_that_cannot_fit_says_so():
     with (
         pa.configure(device_memory=active() + 50_000, memory_fill_ratio=1),

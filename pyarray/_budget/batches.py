@@ -27,6 +27,7 @@ _GROWTH = 8
 # On the CPU, a batch past both of these only falls out of the processor's cache.
 _CPU_ROWS, _CPU_BYTES = 128, 8 << 20
 _streams = threading.local()
+_evaluate = tracking(mx.eval)
 
 
 def iter_batches(
@@ -130,8 +131,18 @@ class _Job:
                 "Batches are evaluated, so they cannot run inside grad, compile or vmap."
             )
         mx.eval(self._data)
+        waiting: list[Any] = []
+        with pinned(waiting, self._data):  # The caller, or fn, may sweep between two batches.
+            for rows in self._batches(waiting):
+                self.done += rows
+                if self._progress:
+                    self._progress(self.done, self.rows)
+                yield waiting.pop(0)
+
+    def _batches(self, results: list[Any]) -> Iterator[int]:
+        """The rows of each batch, once its result is in the list."""
         per_row, sizes = 0.0, [min(1, self.rows)]
-        while True:
+        while not per_row or self.done < self.rows:
             budget = guard.in_force()
             mx.synchronize()
             before = guard.make_room(budget - int(2 * per_row))
@@ -139,21 +150,16 @@ class _Job:
                 sizes = self._plan(budget - before, per_row, sum(sizes))
             if not sizes:
                 raise self._no_room(int(per_row), before, budget)
-            results, needed = self._round(sizes, before, budget)
+            needed = self._round(results, sizes, before, budget)
             if sum(sizes) == 1 and before + needed > budget:
-                del results
+                results.clear()
                 raise self._no_room(needed, before, budget)
-            # What stays, such as weights that were loaded on first use, is no cost of a row.
-            kept = mx.get_active_memory() - before - mx.get_array_buffer_size(arrays_under(results))
-            per_row = max(1, needed - max(0, kept) * (not self.done)) / max(1, sum(sizes))
-            with pinned(results, self._data):  # The caller may sweep between two batches.
-                for rows in sizes:
-                    self.done += rows
-                    if self._progress:
-                        self._progress(self.done, self.rows)
-                    yield results.pop(0)
-            if self.done == self.rows:
-                return
+            if not per_row:
+                # What stays, such as weights that were loaded on first use, is no cost of a row.
+                returned = mx.get_array_buffer_size(arrays_under(results))
+                needed -= max(0, mx.get_active_memory() - before - returned)
+            per_row = max(1, needed) / max(1, sum(sizes))
+            yield from sizes
 
     def _plan(self, room: int, per_row: float, last: int) -> list[int]:
         """The rows of the batches to run side by side next. Half of the room is left spare."""
@@ -168,28 +174,28 @@ class _Job:
         each = min(self._most, max(1 << each.bit_length() - 1, min(rows, self._least)))
         return [min(each, self.rows - start) for start in range(self.done, self.rows, each)[:lanes]]
 
-    def _round(self, sizes: list[int], before: int, budget: int) -> tuple[list[Any], int]:
-        """The evaluated results of batches that ran side by side, and the memory that they took."""
-        results, reports, start = [], [], self.done
+    def _round(self, results: list[Any], sizes: list[int], before: int, budget: int) -> int:
+        """Add the evaluated results of batches run side by side. Return the memory they took."""
+        reports, start, streams = [], self.done, _side_by_side(len(sizes))
         mx.reset_peak_memory()
         try:
             # Below its limit MLX allocates ahead of its work, which hides what one row needs.
             limits.cap(self, before + (budget - before) // 2 * (sum(sizes) > 1))
-            for rows, stream in zip(sizes, _side_by_side(len(sizes)), strict=True):
+            for rows, stream in zip(sizes, streams, strict=True):
                 endings = events.begin("batch", self._name)
                 with mx.stream(stream), scope() as opened:
                     results.append(opened.keep(self._fn(self._slice(start, rows))))
                 reports.append((endings, opened.result, {"start": start, "rows": rows}))
                 start += rows
-            tracking(mx.eval)(results)
-            for stream in _side_by_side(len(sizes)):
+            _evaluate(results)
+            for stream in streams:
                 mx.synchronize(stream)
         finally:
             limits.cap(self, None)
         needed = mx.get_peak_memory() - before
         for report in reports:
             events.end(*report)
-        return results, needed
+        return needed
 
     def _slice(self, start: int, rows: int) -> Any:
         return tree_map(lambda leaf: Array(leaf[start : start + rows]), self._data)

@@ -1,5 +1,6 @@
 """What the machine has."""
 
+import functools
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,11 @@ def memory(device: mx.Device) -> int:
     info = mx.device_info(device) if device.type == mx.gpu else {}
     if size := info.get("max_recommended_working_set_size") or info.get("total_memory"):
         return int(size)
+    return _ram()
+
+
+@functools.cache
+def _ram() -> int:
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *container_limits()])
 
 

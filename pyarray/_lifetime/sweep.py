@@ -93,7 +93,7 @@ def _drop_protected(arrays: list[mx.array], roots: list[object]) -> None:
     for key in ids.union(map(id, compress(arrays, map(freed.classes.get, map(type, arrays))))):
         found.pop(key, None)
     arrays[:] = found.values()
-    if all(map(is_array, roots)):
+    if not arrays or all(map(is_array, roots)):
         return
     left = set(found)
     found.clear()
