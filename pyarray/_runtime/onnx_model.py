@@ -71,7 +71,7 @@ class OnnxModel:
         kind = _NUMPY_NAMES.get(kind, kind)
         if "(" in kind or kind == "string":  # A sequence, a map or text.
             return np.array(value) if kind == "string" else value
-        if isinstance(value, np.ndarray) and value.dtype.name == kind != "bfloat16":
+        if isinstance(value, np.ndarray) and value.dtype.type.__name__ == kind != "bfloat16":
             return np.array(value, kind)
         evaluate(array := convert(value, kind))
         return np.array(array.view(mx.uint16)) if kind == "bfloat16" else to_numpy(array)

@@ -112,8 +112,9 @@ class Session:
             )
         if not model.takes_any:
             refuse_unknown("input", inputs, model.input_names)
-        # The caller may be inside a scope, or sweep before the run.
-        pin(owned := _Inputs())
+        owned = _Inputs()
+        if isinstance(model, MlxModel):  # The caller may be in a scope, or sweep before the run.
+            pin(owned)
         for name, value in inputs.items():
             try:
                 owned[name] = model.own(name, value)
