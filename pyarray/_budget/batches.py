@@ -17,7 +17,7 @@ from pyarray._lifetime.holders import arrays_under
 from pyarray._lifetime.pins import pinned
 from pyarray._lifetime.placeholder import in_transform
 from pyarray._lifetime.scope import scope
-from pyarray._lifetime.wrappers import tracking
+from pyarray._lifetime.wrappers import evaluate
 
 from . import device, guard, limits, settings
 
@@ -27,7 +27,6 @@ _GROWTH = 8
 # On the CPU, a batch past both of these only falls out of the processor's cache.
 _CPU_ROWS, _CPU_BYTES = 128, 8 << 20
 _streams = threading.local()
-_evaluate = tracking(mx.eval)
 
 
 def iter_batches(
@@ -187,7 +186,7 @@ class _Job:
                     results.append(opened.keep(self._fn(self._slice(start, rows))))
                 reports.append((endings, opened.result, {"start": start, "rows": rows}))
                 start += rows
-            _evaluate(results)
+            evaluate(results)
             for stream in streams:
                 mx.synchronize(stream)
         finally:

@@ -12,7 +12,7 @@ from pyarray._lifetime.holders import arrays_under
 from pyarray._lifetime.overwrite import TRANSFORM, overwrite
 from pyarray._lifetime.placeholder import in_transform
 from pyarray._lifetime.sweep import SweepResult, outcome, records, shared_with_threads
-from pyarray._lifetime.wrappers import tracking
+from pyarray._lifetime.wrappers import evaluate
 
 _LEAST_WASTE = 1024
 
@@ -27,7 +27,7 @@ def compact(*objs: object) -> SweepResult:
         return outcome(records(arrays), dict.fromkeys(range(len(arrays)), TRANSFORM), 0)
     mx.synchronize()
     before = mx.get_active_memory()
-    tracking(mx.eval)(arrays)
+    evaluate(arrays)
     arrays[:] = _oversized(arrays)
     copies = list(map(_tight_copy, arrays))
     mx.eval(copies)

@@ -75,6 +75,10 @@ def tracking(function: Callable[..., Any], *, opaque: bool = False) -> Callable[
     return tracked
 
 
+evaluate = tracking(mx.eval)
+"""`mx.eval`, with our error for a freed array."""
+
+
 class Function(staticmethod):  # type: ignore[type-arg]
     """Like MLX's functions, this does not become a method when it is stored on a class."""
 

@@ -11,7 +11,7 @@ from pyarray._lifetime.convert import DtypeLike, to_dtype
 from pyarray._lifetime.errors import BadValueError
 from pyarray._lifetime.extras import need
 from pyarray._lifetime.text import dtype_name
-from pyarray._lifetime.wrappers import tracking
+from pyarray._lifetime.wrappers import evaluate
 
 Shape = Iterable[int | str | None]
 
@@ -47,7 +47,7 @@ def data(array: mx.array) -> memoryview:
     freed.refuse_freed([array])
     alias = mx.array.__copy__(array)
     alias = alias.view(mx.uint16) if array.dtype == mx.bfloat16 else alias
-    tracking(mx.eval)(alias)
+    evaluate(alias)
     return np.ascontiguousarray(alias).reshape(-1).view(np.uint8).data
 
 

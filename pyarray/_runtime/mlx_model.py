@@ -20,9 +20,8 @@ from pyarray._lifetime.convert import convert
 from pyarray._lifetime.errors import BadTypeError, BadValueError
 from pyarray._lifetime.holders import used_by
 from pyarray._lifetime.pins import pin
-from pyarray._lifetime.wrappers import tracking
+from pyarray._lifetime.wrappers import evaluate
 
-evaluate = tracking(mx.eval)
 _DEVICES = {"gpu": mx.gpu, "cpu": mx.cpu}
 
 

@@ -11,8 +11,9 @@ from pyarray._budget.config import Config
 from pyarray._lifetime.convert import convert
 from pyarray._lifetime.errors import BadValueError
 from pyarray._lifetime.extras import need
+from pyarray._lifetime.wrappers import evaluate
 
-from .mlx_model import evaluate, refuse_unknown, to_numpy
+from .mlx_model import refuse_unknown, to_numpy
 
 _SUFFIX = "ExecutionProvider"
 _BFLOAT16, _BFLOAT16_CODE = "tensor(bfloat16)", 16
