@@ -1,4 +1,5 @@
 import gc
+import operator
 import os
 import signal
 import threading
@@ -7,6 +8,7 @@ from contextlib import suppress
 
 import mlx.core as mx
 import pytest
+import structlog
 from conftest import MIB, active, has_data, on_thread, plain_megabyte, pyarray, run_code
 from structlog.testing import capture_logs
 
@@ -105,6 +107,43 @@ def test_a_budget_on_another_thread_raises_there():
 
     on_thread(work)
     assert caught == ["thread * -> leak() -> into[*]"]
+
+
+def grow_while_the_guard_reports(history):
+    def wait_for_growth(logger, level, event):
+        start, deadline = len(history), time.monotonic() + 1
+        while len(history) == start and time.monotonic() < deadline:
+            time.sleep(0.001)
+        raise structlog.DropEvent
+
+    structlog.configure(processors=[wait_for_growth])
+    leak(history)
+
+
+def grow_twice_in_one_call_to_c(history):
+    history += [mx.arange(4 * MIB), mx.arange(4 * MIB)]
+    list(map(operator.call, [mx.eval, time.sleep, mx.eval], [history[0], 1, history[1]]))
+    leak(history)
+
+
+@pytest.mark.parametrize("grow", [grow_while_the_guard_reports, grow_twice_in_one_call_to_c])
+def test_growth_before_a_thread_gets_its_error_does_not_interrupt_its_handler(grow):
+    history, events = [], []
+
+    def work():
+        try:
+            with pa.budget("8 MiB"):
+                try:
+                    grow(history)
+                except pa.MemoryBudgetError:
+                    for _ in range(100):
+                        time.sleep(0.01)
+                    events.append("cleaned up")
+        except pa.MemoryBudgetError:
+            events.append("interrupted")
+
+    on_thread(work)
+    assert events == ["cleaned up"]
 
 
 def test_a_thread_started_in_the_block_is_stopped_too():

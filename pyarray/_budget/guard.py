@@ -77,7 +77,7 @@ class Guard:
     """What `budget()` returns."""
 
     def __init__(self, limit: int) -> None:
-        self.bytes, self.errors = limit, 0
+        self.bytes, self.errors, self._arrivals = limit, 0, 0
 
     def __enter__(self) -> Self:
         if self in _armed:
@@ -111,20 +111,29 @@ class Guard:
             self._tolerated = self.bytes
         return active + mx.get_cache_memory() > self._tolerated
 
+    def _tolerate(self) -> None:
+        """Clean-up code must be able to run. Only growth from here on raises again."""
+        self._tolerated = max(mx.get_active_memory(), self.bytes) + self.bytes // 20
+
     def _check(self) -> MemoryBudgetError | None:
+        arrivals = self._arrivals
         if self._buffers.poll():
             self._buffers.count()
         if not self._is_over() or (active := make_room(self._tolerated)) <= self._tolerated:
             return None
-        # Clean-up code must be able to run. Only more growth raises again.
-        self._tolerated = active + self.bytes // 20
-        self.errors += 1
-        return over_budget(
+        self._tolerate()
+        error = over_budget(
             f"MLX holds {size(active)}, over the budget of {size(self.bytes)}. Nothing was freed.",
             self.bytes,
             "Hold less, split the work with pa.map_batches, or raise the budget. "
             "`pyarray run` explains growth.",
         )
+        # Other threads ran meanwhile. If an earlier error reached one, it covers this growth.
+        if self._arrivals != arrivals:
+            return None
+        self._tolerate()
+        self.errors += 1
+        return error
 
     def _poll(self) -> None:
         while self in _armed:
@@ -162,11 +171,13 @@ class Guard:
 
         contents = error.args, vars(error)
 
-        def fill(copy: MemoryBudgetError, *_: Any) -> None:
+        def arrive(copy: MemoryBudgetError, *_: Any) -> None:
+            self._tolerate()
+            self._arrivals += 1
             copy.args, copy.__dict__ = contents
 
         # Another thread can only be sent a class.
-        members = {"__init__": fill, "__module__": "pyarray"}
+        members = {"__init__": arrive, "__module__": "pyarray"}
         ready = ctypes.py_object(type("MemoryBudgetError", (MemoryBudgetError,), members))
         for thread in [*also, *(thread for thread in started if thread.name in names)]:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ready)
