@@ -2,6 +2,7 @@ import gc
 import operator
 import os
 import signal
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -13,6 +14,7 @@ from conftest import MIB, active, has_data, on_thread, plain_megabyte, pyarray, 
 from structlog.testing import capture_logs
 
 import pyarray as pa
+from pyarray._budget import guard
 
 LEAK = """\
 import sys, time, mlx.core as mx
@@ -158,6 +160,14 @@ def test_a_thread_started_in_the_block_is_stopped_too():
         threading.Thread(target=work).start()
         time.sleep(30)
     assert stopped.wait(10) and len(history) < 400
+
+
+def test_other_threads_get_few_turns_during_the_snapshot_and_the_usual_ones_after(monkeypatch):
+    during, before, take = [], sys.getswitchinterval(), guard.take
+    monkeypatch.setattr(guard, "take", lambda: during.append(sys.getswitchinterval()) or take())
+    with pytest.raises(pa.MemoryBudgetError), pa.budget("8 MiB"):
+        leak([])
+    assert during[0] == pytest.approx(0.1) and sys.getswitchinterval() == before
 
 
 @pytest.mark.parametrize("size", [0, -1, "lots", True])

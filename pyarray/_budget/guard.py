@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -23,6 +24,7 @@ from . import limits, settings
 from .buffer_count import BufferWatch
 
 _POLL = 0.002
+_TURN = 0.1
 _HOLDERS = 5
 # An error raised inside these would be lost, and logging from inside a logger can deadlock.
 _DELICATE = ("pyarray._inspection", "pyarray._diagnosis.recorder", "structlog", "logging", __name__)
@@ -38,9 +40,21 @@ class MemoryBudgetError(PyArrayError, MemoryError):
     budget_bytes: int
 
 
+def _undisturbed_snapshot() -> Snapshot:
+    """On a large heap it takes a second, in which other threads could allocate many budgets."""
+    before = sys.getswitchinterval()
+    if before > _TURN / 2:  # Another thread is here too, and it will set the interval back.
+        return take()
+    try:
+        sys.setswitchinterval(_TURN)
+        return take()
+    finally:
+        sys.setswitchinterval(before + 5e-7)  # Python rounds it down to microseconds.
+
+
 def over_budget(problem: str, budget: int, advice: str) -> MemoryBudgetError:
     """Log the largest holders, and make the error that names them."""
-    snapshot = take()
+    snapshot = _undisturbed_snapshot()
     holders, totals = snapshot.holders[:_HOLDERS], snapshot.totals
     with suppress(Exception):
         logger = get_logger()
