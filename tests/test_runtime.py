@@ -1,6 +1,7 @@
 import asyncio
 import os
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -306,5 +307,8 @@ def test_ten_thousand_runs_leave_memory_and_threads_where_they_began():
             values = [f.exception() is None and f.result().outputs["output"][0] for f in futures]
             assert values == [i % 10 != 9 and i + i // 100 for i in range(2500)]
         assert active() == before
-        assert not tasks or set(os.listdir("/proc/self/task")) <= tasks
+        deadline = time.monotonic() + 30  # A joined thread takes a moment to leave the system.
+        while tasks and not set(os.listdir("/proc/self/task")) <= tasks:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
     assert threading.active_count() == python_threads
