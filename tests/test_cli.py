@@ -1,15 +1,18 @@
+import ctypes
 import json
 import os
 import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
 from conftest import MIB, ROOT, about, plain_megabyte, pyarray, python
 
 import pyarray as pa
+from pyarray._diagnosis.pacing import Clock
 
 SAMPLES = ROOT / "tests" / "samples"
 PRELUDE = """\
@@ -105,6 +108,20 @@ def test_a_model_that_is_loaded_and_then_used_is_no_finding(script):
             x = block()
         """
     assert report_of(script(body))["findings"] == []
+
+
+def test_a_freeze_is_no_cost_of_watching():
+    clock, start = Clock(), time.perf_counter()
+    ctypes.PyDLL(None).sleep(1)  # No thread runs, as in a throttled container.
+    spent = time.perf_counter() - start
+    assert clock.cost(spent) < spent / 2
+
+
+@pytest.mark.parametrize(("wait", "counted"), [("time", True), ("ctypes.PyDLL(None)", False)])
+def test_the_timeline_counts_a_sleep_but_no_early_freeze(script, wait, counted):
+    report_of("-o", "r.jsonl", script(f"import ctypes\n{wait}.sleep(3)"))
+    last = json.loads(Path("r.jsonl").read_text().splitlines()[-1])
+    assert (last["sample"]["seconds"] > 1.5) == counted
 
 
 def test_a_leak_on_a_worker_thread_is_found(script):

@@ -32,6 +32,49 @@ class Allowance:
         return self._left
 
 
+class Clock:
+    """The program's own time: less what watching took, and less a freeze early in the run."""
+
+    def __init__(self) -> None:
+        self._start, self._latest = time.perf_counter(), 0.0
+        self._beat = self._start, time.process_time()
+        self._freeze = 0.0, 0.0
+
+    @property
+    def is_young(self) -> bool:
+        return self._latest <= 0.5
+
+    def skip(self, seconds: float) -> None:
+        self._start += seconds
+
+    def beat(self) -> None:
+        """Call this often from a thread. A gap in which nothing else ran either is a freeze.
+
+        A throttled container has them, and one can outlast a short script's whole loop.
+        """
+        (then, before), (now, cpu) = self._beat, (time.perf_counter(), time.process_time())
+        self._beat = now, cpu
+        if self.is_young and (idle := now - then - (cpu - before)) > TICK:
+            self.skip(idle)
+            self._freeze = now, idle
+
+    def cost(self, spent: float) -> float:
+        """The seconds that were just spent, less a freeze among them."""
+        if spent <= TICK:
+            return spent
+        self.beat()
+        noticed, idle = self._freeze
+        return max(0.0, spent - idle) if noticed > time.perf_counter() - spent else spent
+
+    def read(self) -> float:
+        if time.perf_counter() - self._beat[0] > TICK:
+            self.beat()
+        now = time.perf_counter()
+        self._start = min(self._start, now - self._latest)  # Threads can count one pause twice.
+        self._latest = now - self._start
+        return round(self._latest, 6)
+
+
 def _count() -> int:
     """About how many arrays there are, plus a constant: each refers to its class."""
     return sys.getrefcount(mx.array) + sys.getrefcount(Array)

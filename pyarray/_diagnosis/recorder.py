@@ -21,7 +21,7 @@ from pyarray._lifetime import events, nudges, ranks, registry, threads
 from pyarray._lifetime.frames import stack
 from pyarray._lifetime.sweep import SweepResult
 
-from .pacing import TICK, Allowance, Pacer
+from .pacing import TICK, Allowance, Clock, Pacer
 from .recording import Samples, Writer
 from .report import LeakReport
 from .rules import diagnose
@@ -53,7 +53,7 @@ class Recorder:
         self._busy = _thread.allocate_lock()
         self._failure: str | None = None
         self._steps, self._unanswered = 0, 0.0
-        self._start, self._latest, self._paused = time.perf_counter(), 0.0, 0.0
+        self._clock, self._paused = Clock(), 0.0
         self._sample()
         nudges.listen(self._nudged)
         _forget_after_fork()
@@ -73,7 +73,7 @@ class Recorder:
                 nudges.stop(self._nudged)
                 self._tracer.hooks.close()
                 self._tracer.newborn()
-                self._start += time.perf_counter() - start  # It would read as a plateau.
+                self._clock.skip(time.perf_counter() - start)  # It would read as a plateau.
                 mx.synchronize()
                 self._pacer.notice(self._tracer.births, self._tracer.traces.total())
                 self._surveyor.hurry = None
@@ -87,16 +87,16 @@ class Recorder:
 
     def _mark(self, label: str) -> None:
         self._steps += 1
-        self._note(Mark(self._seconds(), label))
+        self._note(Mark(self._clock.read(), label))
         self._pulse(marked=True)
 
     def _observe(self, kind: str, name: str | None) -> events.Ending:
-        start, task = self._seconds(), registry.current_task()
+        start, task = self._clock.read(), registry.current_task()
         thread = threading.current_thread().name + (f" {task.get_name()}" if task else "")
 
         def end(result: SweepResult, facts: object) -> None:
             if self in _active:
-                duration = round(self._seconds() - start, 6)
+                duration = round(self._clock.read() - start, 6)
                 self._note(
                     Span(start, (name or kind)[:200], duration, result.released_bytes, thread)
                 )
@@ -109,18 +109,12 @@ class Recorder:
             if self._writer:
                 self._writer.write(entry, optional=True)
 
-    def _seconds(self) -> float:
-        """The time since the start, less what watching took."""
-        now = time.perf_counter()
-        self._start = min(self._start, now - self._latest)  # Threads can count one pause twice.
-        self._latest = now - self._start
-        return round(self._latest, 6)
-
     def _tick(self) -> None:
         """Ask the main thread for a pulse, since only it can safely read its pending graphs."""
         while self in _active:
             # A short script's whole loop can fit between two ordinary ticks.
-            time.sleep(pause := TICK if self._latest > 0.5 else TICK / 5)
+            time.sleep(pause := TICK / 5 if self._clock.is_young else TICK)
+            self._clock.beat()
             errand, self.errand = self.errand, None
             if errand:
                 errand()
@@ -166,8 +160,9 @@ class Recorder:
 
     def _traced(self) -> None:
         spent, self._tracer.seconds = self._tracer.seconds, 0.0
-        self._start += spent
-        left = self._tracing.left(1.5 * spent)  # The hooks themselves cost half as much again.
+        self._clock.skip(spent)
+        # The hooks themselves cost half as much again.
+        left = self._tracing.left(1.5 * self._clock.cost(spent))
         # Half of the allowance is kept for lines that are new, such as those that start a request.
         dull = left < self._tracing.reserve / 2 and self._tracer.repeats > _DULL_LINES
         if (left < 0 or dull) and not self._tracer.compiling:
@@ -179,13 +174,13 @@ class Recorder:
         if self._busy.acquire(blocking=False):
             try:
                 self._pacer.notice(self._tracer.births, self._tracer.traces.total())
-                if self._pacer.is_due(self._seconds(), marked) and self in _active:
+                if self._pacer.is_due(self._clock.read(), marked) and self in _active:
                     self._sample()
             finally:
                 self._busy.release()
 
     def _sample(self) -> None:
-        start, seconds, cpu = time.perf_counter(), self._seconds(), time.process_time()
+        start, seconds, cpu = time.perf_counter(), self._clock.read(), time.process_time()
         try:
             sample = self._surveyor.survey().sample
         except (RuntimeError, MemoryError) as error:
@@ -202,7 +197,7 @@ class Recorder:
                 self._writer.write({"sample": sample})
         self._tracer.newborn()
         spent, self._unanswered = time.perf_counter() - start, 0
-        self._start += spent
+        self._clock.skip(spent)
         # Walks of the whole heap have a limit of their own, and waiting for a core is no cost.
         cost = min(spent - self._hurry.seconds, time.process_time() - cpu)
         self._pacer.sampled(seconds, cost, self._tracer.births)
