@@ -110,6 +110,18 @@ def test_a_model_that_is_loaded_and_then_used_is_no_finding(script):
     assert report_of(script(body))["findings"] == []
 
 
+@pytest.mark.parametrize(
+    ("gap", "let_go", "findings"), [(0.04, True, 1), (0.04, False, 0), (1, True, 0)]
+)
+def test_a_short_gap_before_the_end_is_no_plateau_unless_seen(tmp_path, gap, let_go, findings):
+    lines = [json.loads(line) for line in (SAMPLES / "recording-1.jsonl").read_text().splitlines()]
+    first, *_, last = (line["sample"] for line in lines if "sample" in line)
+    ending = {"seconds": last["seconds"] + gap, "step": last["step"], "worked": True}
+    lines.append({"sample": (first if let_go else last) | ending | {"released": let_go}})
+    (path := tmp_path / "r.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert len(json.loads(pyarray("show", "--json", path).stdout)["findings"]) == findings
+
+
 def test_a_freeze_is_no_cost_of_watching():
     clock, start = Clock(), time.perf_counter()
     ctypes.PyDLL(None).sleep(1)  # No thread runs, as in a throttled container.

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+_WAIT_FOR_A_CORE = 0.05
+
 
 def floor(values: Sequence[int]) -> list[int]:
     """At each moment, how much was never given back afterwards."""
@@ -39,7 +41,9 @@ def sustained(
         return 0
     when = [times[min(i, len(times) - 1)] for i, _ in rises]
     patience = max(b - a for a, b in pairwise(when)) + 1 if stepped else 2 * (when[-1] - when[0])
-    return total if times[-1] - when[-1] <= patience else 0
+    # Where `values` end first, no sample saw a plateau: a short gap may be the scheduler's.
+    end = max(times[: len(values)][-1], times[-1] - _WAIT_FOR_A_CORE)
+    return total if end - when[-1] <= patience else 0
 
 
 def under_noise(values: Sequence[int], least: int) -> int:
