@@ -136,6 +136,29 @@ def test_the_timeline_counts_a_sleep_but_no_early_freeze(script, wait, counted):
     assert (last["sample"]["seconds"] > 1.5) == counted
 
 
+@pytest.mark.parametrize("kept", ["block()", "{'audio': block()}"])
+@pytest.mark.parametrize(
+    ("then", "kind"),
+    [("await asyncio.Event().wait()", "suspended_frame"), ("1 / 0", "held_exception")],
+)
+def test_tasks_are_blamed_as_they_grew_not_as_they_were_cancelled(script, kept, then, kind):
+    body = f"""
+        import asyncio, logging
+        tasks = set()
+        async def serve():
+            kept = {kept}
+            await asyncio.sleep(0)
+            {then}
+        async def main():
+            for _ in range(24):
+                tasks.add(asyncio.create_task(serve()))
+                await asyncio.sleep(0)
+        logging.disable()  # Or asyncio logs the failed tasks at exit.
+        asyncio.run(main())
+        """
+    assert [finding["kind"] for finding in report_of(script(body))["findings"]] == [kind]
+
+
 def test_a_leak_on_a_worker_thread_is_found(script):
     body = """
         import threading

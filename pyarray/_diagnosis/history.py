@@ -1,8 +1,8 @@
 """Samples over time, as series of numbers for the rules to read."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pyarray._inspection.sample import Group, Sample, common_path
 
@@ -61,7 +61,23 @@ def _leaves(samples: list[Sample]) -> list[Series]:
                 leaves[key] = leaves.pop(old) if old and moved else Series([[] for _ in samples])
             leaves[key].groups[i].append(group)
         before = now
+    for leaf in leaves.values():
+        leaf.last[0] = _as_mostly_held([group for now in reversed(leaf.groups) for group in now])
     return list(leaves.values())
+
+
+def _as_mostly_held(groups: list[Group]) -> Group:
+    """The first group, with the usual kind of holder at each step of its path.
+
+    The latest can mislead: at exit, tasks that waited all along are cancelled and hold exceptions.
+    """
+    if all(group.via == groups[0].via for group in groups):
+        return groups[0]
+    path = groups[0].path
+    seen = (
+        Counter(g.via[i] for g in groups if g.path[i:] == path[i:]) for i in range(-len(path), 0)
+    )
+    return replace(groups[0], via=tuple(kinds.most_common(1)[0][0] for kinds in seen))
 
 
 def _ending(group: Group) -> tuple[Path, bool]:
