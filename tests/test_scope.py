@@ -239,6 +239,9 @@ def test_a_thread_that_has_nothing_to_do_with_mlx_does_not_block_a_scope():
     with pa.scope(include_untracked=True):
         a = plain_megabyte()
         on_thread(lambda: time.sleep(0.05))
+        ticks.clear()
+        while not ticks and thread.is_alive():
+            time.sleep(0.001)
     stop.set()
     thread.join()
     assert ticks and not has_data(a)

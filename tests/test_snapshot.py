@@ -2,6 +2,7 @@ import codecs
 import gc
 import json
 import pickle
+import queue
 import sys
 import threading
 import types
@@ -17,8 +18,10 @@ from conftest import MIB, ROOT, about, active, paused_thread, plain_megabyte, ru
 import pyarray as pa
 from pyarray._inspection import storage
 from pyarray._inspection.buffers import buffer_size
+from pyarray._lifetime import graph
 
 SAMPLE = ROOT / "tests" / "samples" / "snapshot-1.json"
+LEFT_OUT = "left out where another thread may be evaluating"
 
 
 def largest_holder():
@@ -218,6 +221,31 @@ def test_a_pending_chain_of_a_million_nodes_is_measured():
     assert result.stdout == "1000000\n"
 
 
+def test_a_graph_is_not_read_once_a_waiting_thread_has_woken():
+    pending, turn = -mx.array(1.0), threading.Condition()
+    awake, orders = queue.SimpleQueue(), queue.SimpleQueue()
+
+    def work(job):
+        with turn:
+            turn.notify()
+            turn.wait()
+        awake.put(None)
+        orders.get()  # A call into C, as an evaluation is.
+
+    with turn:
+        (thread := threading.Thread(target=work, args=(pending,), daemon=True)).start()
+        assert turn.wait(30)
+        reader = graph.Reader()
+        waiting = reader.export([pending], {}), str(pa.snapshot())
+        turn.notify()
+    awake.get(timeout=30)
+    woken = reader.export([pending], {}), str(pa.snapshot())
+    orders.put(None)
+    thread.join()
+    assert "Negative" in waiting[0] and LEFT_OUT not in waiting[1]
+    assert woken[0] is None and LEFT_OUT in woken[1]
+
+
 def test_looking_while_threads_evaluate_never_crashes():
     result = run_code(
         """
@@ -225,27 +253,30 @@ def test_looking_while_threads_evaluate_never_crashes():
         import mlx.core as mx, pyarray as pa
 
         sys.setswitchinterval(1e-4)
-        stop, shared, errors = threading.Event(), {}, []
-        threading.excepthook = errors.append
+        stop, built, shared, values = threading.Event(), queue.SimpleQueue(), {}, set()
 
         def work(name):
-            while not stop.wait(0.0005):
+            while not stop.is_set():
                 x = mx.ones(64)
-                for _ in range(200):
-                    shared[name] = x = x + 1
-                assert tuple(v for v in x.tolist())[0] == 201
+                for _ in range(5000):
+                    x = x + 1
+                shared[name] = x
+                built.put(None)
+                mx.eval(x)
+                values.update(x.tolist())
 
         threads = [threading.Thread(target=work, args=(n,)) for n in "ab"]
         [thread.start() for thread in threads]
-        shown = [str(pa.snapshot()) for _ in range(60) if not stop.wait(0.002)]
+        for _ in range(30):
+            built.get()  # Each snapshot starts as an evaluation does.
+            pa.snapshot()
         pa.find_leaks(lambda: mx.eval(mx.ones(4)))
         stop.set()
         [thread.join() for thread in threads]
-        assert not errors, errors
-        print(*shown)
+        print(values)
         """
     )
-    assert "left out where another thread may be evaluating" in result.stdout
+    assert (result.stdout, result.stderr) == ("{5001.0}\n", "")
 
 
 def test_a_walk_of_the_whole_heap_leaves_no_garbage_of_its_own():
