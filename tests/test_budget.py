@@ -30,7 +30,9 @@ def leak():
 
 def leak(into):
     for _ in range(500):
-        into.append(plain_megabyte())
+        # Held before it has data, so that no memory goes with the error's traceback.
+        into.append(mx.contiguous(mx.ones(MIB // 4)))
+        mx.eval(into[-1])
         time.sleep(0.001)
 
 
