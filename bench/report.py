@@ -9,8 +9,8 @@ from pathlib import Path
 import mlx.core as mx
 
 import pyarray as pa
-from pyarray._surfaces.inputs import read
-from pyarray._surfaces.page import page
+from pyarray._commands.inputs import read
+from pyarray._reporters.page import page
 
 from .measure import Row, compare, timed
 

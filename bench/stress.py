@@ -19,7 +19,7 @@ import numpy as np
 import structlog
 
 import pyarray as pa
-from pyarray._inspection.process import host_bytes
+from pyarray._cpython.process import host_bytes
 
 SIZE, THREADS, TASKS, ROUNDS = 4096, 4, 3, 5
 

@@ -1,30 +1,30 @@
 """Explicit lifetimes for MLX arrays, and answers when their memory grows."""
 
-from ._budget import telemetry as _telemetry  # noqa: F401
+from ._arrays.array import Array
+from ._arrays.constructors import declare, from_value, from_values
+from ._arrays.track import track
+from ._base.errors import FreedArrayError, PinError, PyArrayError
 from ._budget.batches import iter_batches, map_batches
-from ._budget.config import Config
 from ._budget.gather import gather_memory
 from ._budget.guard import MemoryBudgetError, budget
-from ._budget.settings import configure
+from ._config import telemetry as _telemetry  # noqa: F401
+from ._config.config import Config
+from ._config.settings import configure
 from ._diagnosis.compact import compact
 from ._diagnosis.leaks import find_leaks
 from ._diagnosis.recorder import mark, record
 from ._diagnosis.report import Finding, LeakKind, LeakReport
 from ._inspection.census import live_arrays
-from ._inspection.holding import why
+from ._inspection.finder import why
 from ._inspection.snapshot import Snapshot, load_snapshot, snapshot
-from ._lifetime.array import Array
-from ._lifetime.constructors import declare, from_value, from_values
-from ._lifetime.errors import FreedArrayError, PinError, PyArrayError
+from ._ipython.extension import load_ipython_extension as load_ipython_extension
+from ._ipython.extension import unload_ipython_extension as unload_ipython_extension
 from ._lifetime.pins import pin, pinned, unpin
 from ._lifetime.scope import scope, scoped
 from ._lifetime.sweep import SweepResult, free, sweep
-from ._lifetime.track import track
-from ._surfaces import charts as _charts  # noqa: F401
-from ._surfaces import displays as _displays  # noqa: F401
-from ._surfaces.extension import load_ipython_extension as load_ipython_extension
-from ._surfaces.extension import unload_ipython_extension as unload_ipython_extension
-from ._surfaces.log import log_arrays
+from ._reporters import charts as _charts  # noqa: F401
+from ._reporters import displays as _displays  # noqa: F401
+from ._reporters.log import log_arrays
 
 __all__ = [
     "Array",

@@ -1,5 +1,5 @@
 import sys
 
-from pyarray._surfaces.cli import main
+from pyarray._commands.cli import main
 
 sys.exit(main())

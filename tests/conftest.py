@@ -11,8 +11,9 @@ import pytest
 import structlog
 
 import pyarray as pa
-from pyarray._budget import settings
-from pyarray._lifetime import births, pins, registry
+from pyarray._arrays import births, registry
+from pyarray._config import settings
+from pyarray._lifetime import pins
 
 MIB = 1 << 20
 ROOT = Path(__file__).parent.parent

@@ -97,7 +97,7 @@ def test_pickling_keeps_name_and_dtype_and_uses_only_public_names():
     data = pickle.dumps(pa.Array([1.5], "bfloat16", name="w"))
     back = pickle.loads(data)
     assert (back.name, back.dtype, back.tolist()) == ("w", mx.bfloat16, [1.5])
-    assert b"_lifetime" not in data
+    assert b"_arrays" not in data
 
 
 def test_a_subclass_is_made_freed_and_revived_as_itself():
@@ -236,6 +236,6 @@ def test_the_stub_covers_every_method_that_returns_an_array():
     theirs = (Path(mx.__file__).parent / "core" / "__init__.pyi").read_text()
     body = re.search(r"\nclass array:\n(.*?)\n\S", theirs, re.DOTALL)[1]
     methods = set(re.findall(r"def (\w+)\(.*-> array:", body)) - {"__div__", "__rdiv__"}
-    ours = (ROOT / "pyarray/_lifetime/signatures.pyi").read_text()
+    ours = (ROOT / "pyarray/_arrays/signatures.pyi").read_text()
     assert len(methods) > 50
     assert not methods - set(re.findall(r"\w+", ours))

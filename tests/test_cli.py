@@ -65,7 +65,7 @@ def test_run_behaves_as_python_does(script, program, ending):
     assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)
     assert "pyarray: No lasting growth" in ours.stderr
     assert set(theirs.stderr.splitlines()) <= set(ours.stderr.splitlines())
-    assert "_surfaces" not in ours.stderr
+    assert "_commands" not in ours.stderr
 
 
 def test_the_installed_command_reports_after_an_exception(script):

@@ -8,7 +8,7 @@ import pytest
 from conftest import MIB, ROOT, plain_megabyte, pyarray, run_code
 
 import pyarray as pa
-from pyarray._budget import device
+from pyarray._config import device
 
 SAMPLE = ROOT / "tests" / "samples" / "pyarray.config.json"
 EXPECTED = pa.Config(

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyarray as pa
-from pyarray._lifetime.convert import warn_of_float64
+from pyarray._arrays.convert import warn_of_float64
 
 pytestmark = pytest.mark.filterwarnings("ignore:This data is float64")
 DTYPES = {str(d).split(".")[-1]: d for d in vars(mx).values() if isinstance(d, mx.Dtype)}

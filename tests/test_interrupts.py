@@ -10,8 +10,8 @@ import pytest
 from conftest import has_data, run_code
 
 import pyarray as pa
-from pyarray._lifetime import registry
-from pyarray._lifetime.frames import stack
+from pyarray._arrays import registry
+from pyarray._cpython.frames import stack
 
 FINALIZERS = ("forget", "_on_collection")  # Python itself drops an error raised in these.
 
@@ -134,7 +134,7 @@ def test_a_disk_that_refuses_loses_no_earlier_file(tmp_path, writer, refusal):
     sample = os.path.join(os.path.dirname(__file__), "samples", "recording-1.jsonl")
     code = f"""
         import os, resource, sys, numpy.ma, mlx.core as mx, pyarray as pa
-        from pyarray._surfaces.cli import main
+        from pyarray._commands.cli import main
         SAMPLE, sys.argv[1:] = {sample!r}, ["report", {sample!r}, "-o", "first"]
         main(), os.remove("first"), pa.snapshot()  # Imports all that it needs while it may.
         {REFUSALS[refusal]}

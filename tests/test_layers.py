@@ -33,7 +33,7 @@ def test_a_layer_imports_only_from_those_before_it(folder):
 
 def test_no_module_imports_an_extra_until_it_is_used():
     code = """
-        import sys, pyarray.core, pyarray.onnx, pyarray.runtime, pyarray._surfaces.cli
+        import sys, pyarray.core, pyarray.onnx, pyarray.runtime, pyarray._commands.cli
         print({"IPython", "plotly", "onnx", "onnxruntime", "pytest"} & set(sys.modules))
         """
     assert run_code(code).stdout == "set()\n"

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyarray as pa
-from pyarray._lifetime.text import parse_bytes
-from pyarray._surfaces import inputs, page, trace
+from pyarray._base.text import parse_bytes
+from pyarray._commands import inputs
+from pyarray._reporters import chrome, page
 
 SAMPLES = sorted((ROOT / "tests" / "samples").iterdir())
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -34,7 +35,7 @@ def read_in_every_way(path):
     with suppress(pa.PyArrayError):
         pa.load_snapshot(path)._repr_html_()
     with suppress(pa.PyArrayError):
-        json.dumps(list(trace.events("run", 1, inputs.timeline_of(str(path)))), allow_nan=False)
+        json.dumps(list(chrome.events("run", 1, inputs.timeline_of(str(path)))), allow_nan=False)
     with suppress(pa.PyArrayError):
         content = inputs.read(str(path))
         repr(content).encode(), repr(inputs.change(content, content))

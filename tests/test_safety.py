@@ -13,7 +13,7 @@ import pytest
 from conftest import has_data, megabyte, on_thread, paused_thread, plain_megabyte, run_code
 
 import pyarray as pa
-from pyarray._lifetime import registry
+from pyarray._arrays import registry
 
 TRANSFORMS = {
     "grad": lambda f, x: mx.grad(lambda v: f(v).sum())(x),

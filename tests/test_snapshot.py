@@ -16,9 +16,9 @@ import structlog
 from conftest import MIB, ROOT, about, active, paused_thread, plain_megabyte, run_code
 
 import pyarray as pa
+from pyarray._arrays import graph
 from pyarray._inspection import storage
 from pyarray._inspection.buffers import buffer_size
-from pyarray._lifetime import graph
 
 SAMPLE = ROOT / "tests" / "samples" / "snapshot-1.json"
 LEFT_OUT = "left out where another thread may be evaluating"

@@ -3,7 +3,7 @@ import re
 import pytest
 from conftest import plain_megabyte, python
 
-from pyarray._lifetime.text import parse_bytes
+from pyarray._base.text import parse_bytes
 from pyarray.testing import assert_no_leaks
 
 USERS_TESTS = """

@@ -1,1 +1,1 @@
-"""Configuration, the memory guard, batches and telemetry."""
+"""The memory guard and batches."""

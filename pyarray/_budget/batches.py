@@ -8,18 +8,20 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
-from pyarray._inspection.tables import size
-from pyarray._lifetime import events, freed
-from pyarray._lifetime.array import Array
-from pyarray._lifetime.convert import stream_for
-from pyarray._lifetime.errors import BadTypeError, BadValueError, InUseError
-from pyarray._lifetime.holders import arrays_under
+from pyarray._arrays import freed
+from pyarray._arrays.array import Array
+from pyarray._arrays.convert import stream_for
+from pyarray._arrays.placeholder import in_transform
+from pyarray._arrays.wrappers import evaluate
+from pyarray._base import events
+from pyarray._base.errors import BadTypeError, BadValueError, InUseError
+from pyarray._config import device, limits, settings
+from pyarray._holders.walk import arrays_under
+from pyarray._inspection.wording import size
 from pyarray._lifetime.pins import pinned
-from pyarray._lifetime.placeholder import in_transform
 from pyarray._lifetime.scope import scope
-from pyarray._lifetime.wrappers import evaluate
 
-from . import device, guard, limits, settings
+from . import guard
 
 Progress = Callable[[int, int], object]
 

@@ -2,13 +2,12 @@
 
 import time
 
-from pyarray._inspection import process
+from pyarray._arrays import graph, registry
+from pyarray._base.logger import get_logger
+from pyarray._config import device
+from pyarray._cpython import process
 from pyarray._inspection.buffers import buffer_size
 from pyarray._inspection.census import everything
-from pyarray._lifetime import graph, registry
-from pyarray._lifetime.logger import get_logger
-
-from . import device
 
 _NEAR = 0.7
 _HOST_BYTES = 250  # The least that MLX's record of an array takes.

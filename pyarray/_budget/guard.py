@@ -11,23 +11,32 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from pyarray._inspection import tables
+from pyarray._arrays import registry
+from pyarray._base.errors import BadValueError, PyArrayError
+from pyarray._base.logger import fields, get_logger
+from pyarray._base.text import parse_bytes
+from pyarray._config import limits, settings
+from pyarray._cpython import nudges
+from pyarray._cpython.frames import other_threads, stack
+from pyarray._holders import threads
+from pyarray._inspection import wording
 from pyarray._inspection.snapshot import Snapshot, take
-from pyarray._inspection.tables import size
-from pyarray._lifetime import nudges, registry, threads
-from pyarray._lifetime.errors import BadValueError, PyArrayError
-from pyarray._lifetime.frames import other_threads, stack
-from pyarray._lifetime.logger import fields, get_logger
-from pyarray._lifetime.text import parse_bytes
+from pyarray._inspection.wording import size
 
-from . import limits, settings
 from .buffer_count import BufferWatch
 
 _POLL = 0.002
 _TURN = 0.1
 _HOLDERS = 5
 # An error raised inside these would be lost, and logging from inside a logger can deadlock.
-_DELICATE = ("pyarray._inspection", "pyarray._diagnosis.recorder", "structlog", "logging", __name__)
+_DELICATE = (
+    "pyarray._inspection",
+    "pyarray._cpython.hooks",
+    "pyarray._diagnosis.recorder",
+    "structlog",
+    "logging",
+    __name__,
+)
 
 _armed: list["Guard"] = []
 
@@ -61,7 +70,7 @@ def over_budget(problem: str, budget: int, advice: str) -> MemoryBudgetError:
         for holder in holders:
             logger.error("pyarray.holder", **fields(dict(holder)))
         logger.error("pyarray.budget", **fields({"budget_bytes": budget} | dict(totals)))
-    lines = [problem, *tables.holders(holders), tables.totals(totals), advice]
+    lines = [problem, *wording.holders(holders), wording.totals(totals), advice]
     error = MemoryBudgetError("\n".join(lines))
     error.snapshot, error.budget_bytes = snapshot, budget
     return error

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from pyarray._inspection.tables import counted, size
-from pyarray._lifetime.text import printable
+from pyarray._base.text import printable
+from pyarray._inspection.wording import counted, size
 
 from .report import LeakReport
 

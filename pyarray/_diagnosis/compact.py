@@ -4,15 +4,16 @@ from collections import Counter
 
 import mlx.core as mx
 
+from pyarray._arrays import registry
+from pyarray._arrays.convert import stream_for
+from pyarray._arrays.placeholder import in_transform
+from pyarray._arrays.wrappers import evaluate
+from pyarray._holders.walk import arrays_under
 from pyarray._inspection.buffers import buffers_of
 from pyarray._inspection.census import is_live
-from pyarray._lifetime import pins, registry
-from pyarray._lifetime.convert import stream_for
-from pyarray._lifetime.holders import arrays_under
+from pyarray._lifetime import pins
 from pyarray._lifetime.overwrite import TRANSFORM, overwrite
-from pyarray._lifetime.placeholder import in_transform
 from pyarray._lifetime.sweep import SweepResult, outcome, records, shared_with_threads
-from pyarray._lifetime.wrappers import evaluate
 
 _LEAST_WASTE = 1024
 

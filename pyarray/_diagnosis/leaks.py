@@ -6,10 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from pyarray._base.errors import BadTypeError, BadValueError
 from pyarray._inspection import roots
 from pyarray._inspection.survey import Surveyor
 from pyarray._inspection.tracer import Tracer
-from pyarray._lifetime.errors import BadTypeError, BadValueError
 
 from .report import LeakReport
 from .rules import diagnose

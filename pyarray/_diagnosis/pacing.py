@@ -9,7 +9,7 @@ import time
 
 import mlx.core as mx
 
-from pyarray._lifetime.array import Array
+from pyarray._arrays.array import Array
 
 from .history import LEAST_BYTES
 

@@ -12,17 +12,20 @@ from typing import Self
 
 import mlx.core as mx
 
+from pyarray._arrays import registry
+from pyarray._base import events, ranks
+from pyarray._cpython import nudges
+from pyarray._cpython.frames import stack
+from pyarray._holders import threads
 from pyarray._inspection import storage
-from pyarray._inspection.holding import Hurry
+from pyarray._inspection.finder import Hurry
 from pyarray._inspection.sample import Sample
 from pyarray._inspection.survey import Surveyor
 from pyarray._inspection.tracer import Tracer
-from pyarray._lifetime import events, nudges, ranks, registry, threads
-from pyarray._lifetime.frames import stack
 from pyarray._lifetime.sweep import SweepResult
 
+from .journal import Samples, Writer
 from .pacing import TICK, Allowance, Clock, Pacer
-from .recording import Samples, Writer
 from .report import LeakReport
 from .rules import diagnose
 from .timeline import Mark, Point, Span, Timeline

@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pyarray._inspection import tables
+from pyarray._base.text import printable
+from pyarray._base.views import Plotted, Shown
+from pyarray._inspection import wording
 from pyarray._inspection.census import Record
 from pyarray._inspection.sample import Group, Holder, Memory
-from pyarray._lifetime.text import printable
-from pyarray._lifetime.views import Plotted, Shown
 
 from .timeline import Timeline
 
@@ -46,7 +46,7 @@ class Finding(Record, Shown):
 
     @property
     def _growth(self) -> str:
-        amount = tables.size(self.bytes_per_step or self.bytes, signed=True)
+        amount = wording.size(self.bytes_per_step or self.bytes, signed=True)
         return amount if self.bytes_per_step is None else f"{amount} a step"
 
     @property
@@ -92,7 +92,7 @@ class LeakReport(Plotted):
     def __repr__(self) -> str:
         blocks = list(map(repr, self.findings)) or [f"No lasting growth in {self.period}."]
         if self.transient:
-            blocks.append("\n".join(["Transient, given back:", *tables.holders(self.transient)]))
-        largest = ["Largest holders:", *tables.holders(self.holders)] if self.holders else []
-        blocks.append("\n".join([*largest, tables.totals(self.totals), *self.notes]))
+            blocks.append("\n".join(["Transient, given back:", *wording.holders(self.transient)]))
+        largest = ["Largest holders:", *wording.holders(self.holders)] if self.holders else []
+        blocks.append("\n".join([*largest, wording.totals(self.totals), *self.notes]))
         return "\n\n".join(blocks)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from operator import sub
 
-from pyarray._inspection import tables
-from pyarray._inspection.holding import RANDOM_STATE
+from pyarray._inspection import wording
+from pyarray._inspection.finder import RANDOM_STATE
 from pyarray._inspection.sample import Holder, Sample, by_holder, container
-from pyarray._inspection.tables import counted, size
+from pyarray._inspection.wording import counted, size
 
 from . import trend
 from .history import LEAST_BYTES, History, Series, join
@@ -240,7 +240,7 @@ def diagnose(samples: list[Sample], timeline: Timeline, ignore: Iterable[str] = 
         by_holder(final.groups),
         final.totals,
         period,
-        tables.notes(final.groups),
+        wording.notes(final.groups),
         _groups=final.groups,
         _timeline=timeline,
     )

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pyarray._lifetime import threads
-from pyarray._lifetime.frames import other_threads
+from pyarray._cpython.frames import other_threads
+from pyarray._holders import threads
 
 _size = mx.get_array_buffer_size
 _MANY = 500

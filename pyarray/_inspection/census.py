@@ -9,12 +9,14 @@ from typing import Any, ClassVar, TypeVar
 
 import mlx.core as mx
 
-from pyarray._lifetime import freed, heap, pins, registry, track
-from pyarray._lifetime.array import Array
-from pyarray._lifetime.errors import BadValueError
-from pyarray._lifetime.holders import is_array
-from pyarray._lifetime.placeholder import Placeholder
-from pyarray._lifetime.text import dtype_name
+from pyarray._arrays import freed, registry, track
+from pyarray._arrays.array import Array
+from pyarray._arrays.placeholder import Placeholder
+from pyarray._base.errors import BadValueError
+from pyarray._base.text import dtype_name
+from pyarray._cpython import heap
+from pyarray._holders.walk import is_array
+from pyarray._lifetime import pins
 
 from .buffers import Buffers, buffers_of
 

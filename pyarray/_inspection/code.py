@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from pyarray._lifetime.notebook import cell_name
+from pyarray._base.notebook import cell_name
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")

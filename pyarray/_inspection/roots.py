@@ -11,10 +11,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from pyarray._base.notebook import LAST_ERROR, is_history, shell
+from pyarray._cpython.frames import other_threads, stack, variables
+from pyarray._holders.paths import Path, Step, type_name
 from pyarray._lifetime import pins
-from pyarray._lifetime.frames import other_threads, stack, variables
-from pyarray._lifetime.notebook import LAST_ERROR, is_history, shell
-from pyarray._lifetime.paths import Path, Step, type_name
 
 from .code import code_of, is_ours, is_users
 

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from pyarray._lifetime import heap, registry, track
-from pyarray._lifetime.files import replacing
-from pyarray._lifetime.paths import spelled
-from pyarray._lifetime.views import Plotted
+from pyarray._arrays import registry, track
+from pyarray._base.files import replacing
+from pyarray._base.views import Plotted
+from pyarray._cpython import heap
+from pyarray._holders.paths import spelled
 
-from . import storage, tables
+from . import storage, wording
 from .census import ArrayRecord, columns, largest
 from .sample import Group, Holder, Memory, Sample, by_holder
 from .survey import Surveyor
@@ -29,8 +30,8 @@ class Diff(Plotted):
     holders: list[Holder]
 
     def __repr__(self) -> str:
-        rows = tables.holders(self.holders, signed=True) or ["  No holder changed."]
-        return "\n".join([tables.totals(self.totals, signed=True), *rows])
+        rows = wording.holders(self.holders, signed=True) or ["  No holder changed."]
+        return "\n".join([wording.totals(self.totals, signed=True), *rows])
 
 
 def difference(later: "Snapshot | Sample", earlier: "Snapshot | Sample") -> Diff:
@@ -67,7 +68,11 @@ class Snapshot(Plotted):
 
     def __repr__(self) -> str:
         return "\n".join(
-            [tables.totals(self.totals), *tables.holders(self.holders), *tables.notes(self.groups)]
+            [
+                wording.totals(self.totals),
+                *wording.holders(self.holders),
+                *wording.notes(self.groups),
+            ]
         )
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from pyarray._lifetime.errors import BadFileError
+from pyarray._base.errors import BadFileError
 
 T = TypeVar("T")
 FilePath = str | os.PathLike[str]

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pyarray._lifetime import graph, heap, registry
-from pyarray._lifetime.holders import is_array
-from pyarray._lifetime.paths import Path
+from pyarray._arrays import graph, registry
+from pyarray._cpython import heap, process
+from pyarray._holders.paths import Path
+from pyarray._holders.walk import is_array
 
-from . import process
 from .buffers import Buffers, buffers_of
 from .census import add_up, is_live
 from .code import Transform, cite, compiled_body
-from .holding import Finder, Hurry
+from .finder import Finder, Hurry
 from .roots import Roots
 from .sample import MAX_GROUPS, Compiled, Group, Memory, Sample
 from .tracer import Tracer

@@ -20,14 +20,15 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from pyarray._lifetime import heap, threads
-from pyarray._lifetime.array import Array
-from pyarray._lifetime.frames import stack
-from pyarray._lifetime.placeholder import in_transform
-from pyarray._lifetime.table import Table
+from pyarray._arrays.array import Array
+from pyarray._arrays.placeholder import in_transform
+from pyarray._base.weak import Table
+from pyarray._cpython import heap
+from pyarray._cpython.frames import stack
+from pyarray._cpython.hooks import Hooks
+from pyarray._holders import threads
 
 from .code import cite, is_plumbing, is_users
-from .hooks import Hooks
 
 Line = tuple[str, int]
 

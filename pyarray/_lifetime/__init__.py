@@ -1,1 +1,1 @@
-"""`Array`, its constructors, the registry, pins, scopes, and the one place that frees."""
+"""Pins, scopes, sweeps, and the one place that frees."""

@@ -15,9 +15,10 @@ from types import FrameType
 
 import mlx.core as mx
 
-from .frames import other_threads, stack, uninterrupted, variables
-from .holders import is_globals, running_flag
-from .placeholder import WHOLE, check_support, in_transform
+from pyarray._arrays.placeholder import WHOLE, check_support, in_transform
+from pyarray._cpython.frames import other_threads, stack, uninterrupted, variables
+from pyarray._holders.walk import is_globals, running_flag
+
 from .references import Search, among
 
 TRANSFORM = "a transform such as grad, compile or vmap is running; do this outside it"

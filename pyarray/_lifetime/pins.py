@@ -9,14 +9,14 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from . import registry
-from .blocks import Block
-from .errors import BadTypeError, BadValueError, PinError
-from .frames import call_site, uninterrupted
-from .freed import describe
-from .holders import arrays_under, is_array, is_globals
-from .paths import type_name
-from .table import Table, is_weak
+from pyarray._arrays import registry
+from pyarray._arrays.freed import describe
+from pyarray._base.blocks import Block
+from pyarray._base.errors import BadTypeError, BadValueError, PinError
+from pyarray._base.weak import Table, is_weak
+from pyarray._cpython.frames import call_site, uninterrupted
+from pyarray._holders.paths import type_name
+from pyarray._holders.walk import arrays_under, is_array, is_globals
 
 
 class _Pin(NamedTuple):

@@ -12,9 +12,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from . import heap
-from .frames import is_function, package_of, stack, variables
-from .holders import Walk, held_by, is_globals, is_running
+from pyarray._cpython import heap
+from pyarray._cpython.frames import is_function, package_of, stack, variables
+from pyarray._holders.walk import Walk, held_by, is_globals, is_running
 
 _BUFFER = type(gc.get_referents(memoryview(b""))[0])
 # A bound method can be running in another thread with no reference but its own.

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, Self, TypeVar, cast, overload
 
-from . import births, events, freed, registry, threads
-from .blocks import Block
-from .errors import BadTypeError, BadValueError
-from .frames import call_site, package_of, stack
+from pyarray._arrays import births, freed, registry
+from pyarray._base import events
+from pyarray._base.blocks import Block
+from pyarray._base.errors import BadTypeError, BadValueError
+from pyarray._base.weak import weak_if_possible
+from pyarray._cpython.frames import call_site, package_of, stack
+from pyarray._holders import threads
+
 from .sweep import SweepResult, release
-from .table import weak_if_possible
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])

@@ -9,17 +9,22 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from . import births, events, freed, heap, pins, registry, threads, track
-from .array import Array
-from .errors import InUseError
-from .frames import call_site, variables
-from .holders import arrays_under, is_array, levels
+from pyarray._arrays import births, freed, registry, track
+from pyarray._arrays.array import Array
+from pyarray._arrays.placeholder import Placeholder, nothing
+from pyarray._arrays.wrappers import freed_class
+from pyarray._base import events
+from pyarray._base.errors import InUseError
+from pyarray._base.text import Bytes, dtype_name
+from pyarray._base.views import Shown
+from pyarray._cpython import heap
+from pyarray._cpython.frames import call_site, variables
+from pyarray._holders import threads
+from pyarray._holders.walk import arrays_under, is_array, levels
+
+from . import pins
 from .overwrite import overwrite
-from .placeholder import Placeholder, nothing
 from .references import are_private
-from .text import Bytes, dtype_name
-from .views import Shown
-from .wrappers import freed_class
 
 _FEW = 100
 

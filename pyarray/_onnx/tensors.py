@@ -6,12 +6,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from pyarray._lifetime import freed
-from pyarray._lifetime.convert import DtypeLike, to_dtype
-from pyarray._lifetime.errors import BadValueError
-from pyarray._lifetime.extras import need
-from pyarray._lifetime.text import dtype_name
-from pyarray._lifetime.wrappers import evaluate
+from pyarray._arrays import freed
+from pyarray._arrays.convert import DtypeLike, to_dtype
+from pyarray._arrays.wrappers import evaluate
+from pyarray._base.errors import BadValueError
+from pyarray._base.extras import need
+from pyarray._base.text import dtype_name
 
 Shape = Iterable[int | str | None]
 

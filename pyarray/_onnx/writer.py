@@ -12,10 +12,10 @@ from typing import Any, Literal, Self, overload
 import mlx.core as mx
 import numpy as np
 
+from pyarray._arrays.convert import DtypeLike, convert
+from pyarray._base.errors import BadTypeError, BadValueError
+from pyarray._base.text import format_bytes
 from pyarray._lifetime import pins, sweep
-from pyarray._lifetime.convert import DtypeLike, convert
-from pyarray._lifetime.errors import BadTypeError, BadValueError
-from pyarray._lifetime.text import format_bytes
 
 from . import tensors
 from .staging import swap_in

@@ -12,15 +12,15 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from pyarray._budget import device
-from pyarray._budget.config import Config, chosen_device
+from pyarray._arrays import freed
+from pyarray._arrays.convert import convert
+from pyarray._arrays.wrappers import evaluate
+from pyarray._base.errors import BadTypeError, BadValueError
+from pyarray._config import device
+from pyarray._config.config import Config, chosen_device
+from pyarray._holders.walk import used_by
 from pyarray._inspection.census import is_live
-from pyarray._lifetime import freed
-from pyarray._lifetime.convert import convert
-from pyarray._lifetime.errors import BadTypeError, BadValueError
-from pyarray._lifetime.holders import used_by
 from pyarray._lifetime.pins import pin
-from pyarray._lifetime.wrappers import evaluate
 
 _DEVICES = {"gpu": mx.gpu, "cpu": mx.cpu}
 

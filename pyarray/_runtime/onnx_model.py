@@ -7,11 +7,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from pyarray._budget.config import Config
-from pyarray._lifetime.convert import convert
-from pyarray._lifetime.errors import BadValueError
-from pyarray._lifetime.extras import need
-from pyarray._lifetime.wrappers import evaluate
+from pyarray._arrays.convert import convert
+from pyarray._arrays.wrappers import evaluate
+from pyarray._base.errors import BadValueError
+from pyarray._base.extras import need
+from pyarray._config.config import Config
 
 from .mlx_model import refuse_unknown, to_numpy
 

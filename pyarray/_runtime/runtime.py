@@ -8,8 +8,8 @@ from functools import partial
 from types import MethodType
 from typing import Any, Self
 
-from pyarray._budget import settings
-from pyarray._lifetime.errors import BadTypeError, BadValueError, InUseError, LoadError
+from pyarray._base.errors import BadTypeError, BadValueError, InUseError, LoadError
+from pyarray._config import settings
 
 from .mlx_model import MlxModel
 from .onnx_model import OnnxModel, session_options

@@ -5,8 +5,8 @@ import time
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from pyarray._lifetime import events
-from pyarray._lifetime.errors import BadTypeError, BadValueError, InUseError
+from pyarray._base import events
+from pyarray._base.errors import BadTypeError, BadValueError, InUseError
 from pyarray._lifetime.pins import pin
 from pyarray._lifetime.sweep import SweepResult
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from pyarray._lifetime.errors import InUseError
-from pyarray._lifetime.holders import arrays_under
-from pyarray._lifetime.logger import get_logger
+from pyarray._base.errors import InUseError
+from pyarray._base.logger import get_logger
+from pyarray._holders.walk import arrays_under
 
 from .records import PROGRESS, Status
 

@@ -8,6 +8,6 @@ if _typing.TYPE_CHECKING:
 else:
     import mlx.core as _mx
 
-    from pyarray._lifetime.mirror import mirror as _mirror
+    from pyarray._arrays.mirror import mirror as _mirror
 
     _mirror(_mx, _sys.modules[__name__])

@@ -1,0 +1,1 @@
+"""`Array`, its constructors and `track`."""

@@ -1,0 +1,172 @@
+"""`Array`. `wrappers` adds its versions of MLX's operators and methods."""
+
+import copyreg
+import os
+import sys
+from types import FrameType
+from typing import Any, Self
+
+import mlx.core as mx
+import numpy as np
+
+from pyarray._base.errors import BadValueError, InUseError
+from pyarray._base.files import replacing
+from pyarray._base.text import Bytes, dtype_name
+from pyarray._base.views import as_html
+from pyarray._cpython.frames import package_of
+from pyarray._lifetime import pins
+from pyarray._lifetime.overwrite import TRANSFORM, overwrite
+
+from . import births, freed, registry
+from .convert import DtypeLike, convert
+from .placeholder import WHOLE, in_transform
+from .registry import local
+from .signatures import Signatures
+
+_plain = mx.array
+
+
+class Array(Signatures):
+    """An MLX array that sweeps and scopes can free. Its operators and methods return `Array`s.
+
+    The data is checked as by `from_values`: no value changes silently.
+    """
+
+    __slots__ = ()
+    __module__ = "pyarray"
+
+    def __new__(cls, data: Any, dtype: DtypeLike | None = None, *, name: str | None = None) -> Self:
+        # Not in `__init__`: an error there would leave a half-made array in the traceback.
+        registry.check_name(name)
+        value = convert(data, dtype)
+        if cls is not Array:
+            value, source = _plain.__new__(cls), value
+            _plain.__init__(value, source, source.dtype)
+        return named(value, name)  # type: ignore[return-value]
+
+    def __init__(
+        self, data: Any, dtype: DtypeLike | None = None, *, name: str | None = None
+    ) -> None:
+        pass
+
+    @property
+    def name(self) -> str | None:
+        """What logs and errors call this array."""
+        return registry.names.get(self)
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        registry.set_name(self, name)
+
+    @property
+    def pins(self) -> int:
+        """How many times this array itself is pinned. Pins on its holders do not count."""
+        return pins.count(self)
+
+    @property
+    def valid(self) -> bool:
+        """False once freed, or while declared and not set."""
+        return not freed.is_freed(self)
+
+    def set(self, other: Any) -> None:
+        """Take the data of `other`, keeping this object, its name and its pins."""
+        value = convert(other, None if hasattr(other, "dtype") else self.dtype)
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise BadValueError(
+                f"Cannot set {freed.describe(self)} to {dtype_name(value.dtype)} of shape "
+                f"{value.shape}: it must stay {dtype_name(self.dtype)} of shape {self.shape}. To "
+                "change either, pin the holder of the array and assign the new one to that."
+            )
+        target: list[Any] = [self]
+        del self  # On 3.14 an argument's reference cannot always be counted.
+        if target[0].valid:
+            refusal = overwrite(target, [value], [type(target[0])]).get(0)
+        elif not (refusal := TRANSFORM if in_transform() else None):
+            _revive(target[0], value)
+        if refusal:
+            raise InUseError(f"Cannot set {freed.describe(target[0])}: {refusal}.")
+
+    def clone(self) -> "Array":
+        """A new handle on the same data, with the same name and no pins."""
+        freed.refuse_freed([self])
+        return named(_plain.__copy__(self), self.name)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.npy` file at exactly `path`. A failure leaves an earlier file as it was."""
+        # NumPy has no bfloat16; `mx.load` reads two-byte records as that.
+        bfloat16 = self.dtype == mx.bfloat16
+        data = (self.view(mx.uint16) if bfloat16 else self).__array__()
+        with replacing(path) as file:
+            np.save(file, data.view("V2") if bfloat16 else data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        freed.refuse_freed([self])
+        arguments = (type(self), (_plain.__copy__(self),), {"name": self.name})
+        return copyreg.__newobj_ex__, arguments  # type: ignore[attr-defined]
+
+    def __structlog__(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "pins": self.pins,
+            "dtype": dtype_name(self.dtype),
+            "shape": self.shape,
+            "nbytes": Bytes(self.nbytes),
+            "valid": self.valid,
+        }
+
+    def _repr_html_(self) -> str | None:
+        return as_html(self)
+
+    def __format__(self, spec: str) -> str:
+        return _text(self, spec, sys._getframe().f_back)
+
+    def __repr__(self) -> str:
+        return _text(self, None, sys._getframe().f_back)
+
+    __str__ = __repr__
+
+
+def _text(array: Array, spec: str | None, caller: FrameType | None) -> str:
+    # Only structlog's JSON renderer asks for `__structlog__`; the others would evaluate.
+    if caller and package_of(caller) == "structlog":
+        fields = ", ".join(f"{key}={value!r}" for key, value in array.__structlog__().items())
+        return f"Array({fields})"
+    if not array.valid and not spec:
+        return f"<Array: {freed.fate(array)}>"
+    try:
+        return _plain.__repr__(array) if spec is None else _plain.__format__(array, spec)
+    except (RuntimeError, ValueError) as error:
+        freed.explain(error, array)
+        raise
+
+
+def _revive(array: Array, value: mx.array) -> None:
+    with mx.stream(mx.cpu):
+        _plain.__setitem__(array, WHOLE, value)
+    before = freed.classes[type(array)]
+    array.__class__ = before
+    freed.causes.pop(id(array), None)
+    if before is _plain:
+        adopt(array, local.owner)
+
+
+def named(array: mx.array, name: str | None) -> Array:
+    """Track an array that was just made."""
+    registry.set_name(array, name)
+    adopt(array, registry.current())
+    return array  # type: ignore[return-value]
+
+
+def adopt(array: mx.array, owner: registry.Ledger) -> None:
+    owner.add(array)
+    if type(array) is _plain:
+        array.__class__ = Array
+
+
+def adopt_existing(arrays: list[mx.array]) -> None:
+    """Track plain arrays of any age: each joins the innermost scope that it was made in."""
+    scopes, epochs = local.owner.running_scopes()[::-1], births.epochs()
+    for array in arrays:
+        if type(array) is _plain:
+            born = epochs.get(array) or 0
+            adopt(array, next((scope for scope in scopes if scope.epoch <= born), local.owner))

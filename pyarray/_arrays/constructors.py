@@ -1,0 +1,47 @@
+"""Constructors that never change a value silently."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from pyarray._base.errors import BadTypeError
+from pyarray._cpython.frames import call_site
+
+from . import freed
+from .array import Array, named
+from .convert import DtypeLike, ShapeLike, convert, to_dtype, to_shape
+from .placeholder import no_data
+from .wrappers import freed_class
+
+
+def from_value(
+    value: complex | np.generic, dtype: DtypeLike | None = None, *, name: str | None = None
+) -> Array:
+    """A 0-d array: by default bool, int32 (int64 where needed), float32 or complex64."""
+    if not isinstance(value, numbers.Number | str) and getattr(value, "ndim", None) != 0:
+        raise BadTypeError(
+            f"from_value takes one number, not a {type(value).__name__}. For several, use "
+            "from_values."
+        )
+    return Array(value, dtype, name=name)
+
+
+def from_values(
+    values: Any,
+    shape: ShapeLike | None = None,
+    dtype: DtypeLike | None = None,
+    *,
+    name: str | None = None,
+) -> Array:
+    """An array from a sequence, an iterable or a typed buffer. One size in `shape` may be -1."""
+    return named(convert(values, dtype, shape), name)
+
+
+def declare(shape: ShapeLike, dtype: DtypeLike, *, name: str | None = None) -> Array:
+    """An array with a shape and a dtype but no data, until `set` gives it some."""
+    array = named(no_data(to_shape(shape), to_dtype(dtype)), name)
+    event = f"was declared at {call_site()} and has no data yet"
+    freed.causes[id(array)] = freed.Cause(event, "Give it data with set() first.")
+    array.__class__ = freed_class(Array)
+    return array

@@ -1,0 +1,1 @@
+"""Errors, sizes and text, atomic files, extras and the logger."""

@@ -1,0 +1,1 @@
+"""The `pyarray` command, with a file for each subcommand, and the pytest plugin."""

@@ -1,0 +1,25 @@
+"""What `pyarray config` prints."""
+
+import mlx.core as mx
+
+from pyarray._base.text import format_bytes
+from pyarray._config import device
+from pyarray._config.config import Config, chosen_device
+
+
+def describe(config: Config, sources: dict[str, str]) -> str:
+    chosen = chosen_device(config)
+    detected = {"device_memory": device.memory(chosen), "cpu_threads": device.cores()}
+    lines = []
+    for key, given in vars(config).items():
+        value = detected[key] if given is None else given
+        text = format_bytes(value) if key.endswith(("_bytes", "_memory")) else str(value).lower()
+        lines.append(
+            f"{key:<19}{text:<13}{'detected' if given is None else sources.get(key, 'default')}"
+        )
+    name = f"{chosen.type.name}, {mx.device_info(chosen).get('device_name', 'unnamed')}"
+    if config.execution_mode == "gpu_only" and chosen.type != mx.gpu:
+        name = "none: gpu_only is set, and MLX sees no GPU"
+    return "\n".join(
+        [*lines, "", f"{'budget':<19}{format_bytes(config.budget_bytes)}", f"{'device':<19}{name}"]
+    )

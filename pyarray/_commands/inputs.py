@@ -1,0 +1,85 @@
+"""Reading the files that a command is given."""
+
+import glob
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pyarray._base.errors import BadValueError
+from pyarray._diagnosis import journal
+from pyarray._diagnosis.cluster import Cluster
+from pyarray._diagnosis.report import LeakReport
+from pyarray._diagnosis.rules import diagnose
+from pyarray._diagnosis.timeline import Entry
+from pyarray._inspection import storage
+from pyarray._inspection.sample import Sample
+from pyarray._inspection.snapshot import Diff, Snapshot, difference
+
+
+@dataclass
+class _Header:
+    rank: int | None
+
+
+@contextmanager
+def _warning_briefly() -> Iterator[None]:
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    for warning in caught:
+        print(f"pyarray: warning: {warning.message}", file=sys.stderr)
+
+
+def read(path: str, ignore: Iterable[str] = ()) -> Snapshot | LeakReport:
+    with _warning_briefly(), storage.reading(path) as (kind, data, lines):
+        if kind == "snapshot":
+            return storage.build(Snapshot, data)
+        samples, timeline = journal.read(lines)
+        rank = storage.build(_Header, data).rank
+    return replace(diagnose(samples, timeline, ignore), rank=rank)
+
+
+def expand(paths: list[str]) -> list[str]:
+    """The paths, with every rank's file in place of the name that the run was given."""
+    found = []
+    for path in paths:
+        absent = Path(path).name and not os.path.exists(path)
+        ranks = sorted(glob.glob(str(journal.ranked(glob.escape(path), "*")))) if absent else []
+        found += ranks or [path]
+    return found
+
+
+def read_all(paths: list[str], ignore: list[str]) -> Snapshot | LeakReport | Cluster | Diff:
+    """One file, the files of all ranks, or an earlier and a later one."""
+    contents = [read(path, ignore) for path in paths]
+    ranks = {c.rank: c for c in contents if isinstance(c, LeakReport) and c.rank is not None}
+    if len(contents) == 1:
+        return contents[0]
+    if len(ranks) == len(contents):
+        return Cluster.of(list(ranks.values()))
+    if len(contents) == 2:
+        return change(*contents)
+    raise BadValueError(
+        "Name one file, one recording for each rank, or an earlier and a later file."
+    )
+
+
+def timeline_of(path: str) -> Iterator[Entry]:
+    """Every entry of a recording, with none thinned out."""
+    with _warning_briefly(), storage.reading(path) as (kind, _, lines):
+        if kind != "recording":
+            raise ValueError("a snapshot has no timeline. Record one with `pyarray run -o FILE`")
+        for line in lines:
+            yield from journal.entries(line)
+
+
+def change(earlier: Snapshot | LeakReport, later: Snapshot | LeakReport) -> Diff:
+    """A recording stands for its last use of MLX."""
+    before, after = (
+        content if isinstance(content, Snapshot) else Sample(content.totals, content._groups)
+        for content in (earlier, later)
+    )
+    return difference(after, before)

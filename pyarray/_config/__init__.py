@@ -1,0 +1,1 @@
+"""Settings, and applying them."""

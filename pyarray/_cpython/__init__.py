@@ -1,0 +1,1 @@
+"""The only Python code that leans on CPython's internals or on its version."""

@@ -1,0 +1,1 @@
+"""Walking holders, and naming paths."""

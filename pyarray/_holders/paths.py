@@ -1,0 +1,163 @@
+"""The way from a root to an object, as a person would write it. No user code runs here."""
+
+import gc
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from string import digits
+from types import FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, TracebackType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pyarray._cpython.frames import variables
+
+from .walk import Walk, frame_of
+
+_MAX_STEPS = 40
+_MAX_KEY = 60
+
+
+class Step(NamedTuple):
+    key: str
+    """The attribute, index or variable alone."""
+    text: str
+    """The same with its punctuation: `.weight`, `[3]` or ` -> handle() -> activations`."""
+    pattern: str = ""
+    """What stands for this step and its siblings, if it is one of many: `[*]`."""
+    via: str = ""
+    """What kind of holder the step leaves, if it is one that people overlook."""
+
+
+Path = tuple[Step, ...]
+
+
+def type_name(obj: object) -> str:
+    return str(vars(type)["__name__"].__get__(type(obj)))
+
+
+def _attribute(name: str, via: str = "") -> Step:
+    return Step(name, f".{name}", "", via)
+
+
+def _key_text(key: Any, depth: int = 0) -> str:
+    cls = type(key)
+    if cls is tuple and depth < 2:
+        return f"({', '.join(_key_text(part, depth + 1) for part in key[:8])})"
+    if cls is str or cls is bytes:
+        return repr(key[:_MAX_KEY]) + ("..." if len(key) > _MAX_KEY else "")
+    if key is None or cls is bool or cls is float or (cls is int and key.bit_length() < 200):
+        return repr(key)
+    return f"<{type_name(key)}>"
+
+
+def _item(key: object) -> Step:
+    text = _key_text(key)
+    is_field = (
+        type(key) is str and key.isidentifier() and len(key) < 32 and key.strip(digits) == key
+    )
+    return Step(key if type(key) is str else text, f"[{text}]", "" if is_field else "[*]")
+
+
+def _steps(obj: Any) -> Iterator[tuple[Step, object]]:
+    """The named ways out of `obj`, best first."""
+    cls = type(obj)
+    namespaces = [vars(type)["__dict__"].__get__(c) for c in vars(type)["__mro__"].__get__(cls)]
+    if frame := (obj if cls is FrameType else frame_of(obj)):
+        for name, value in variables(frame).items():
+            yield Step(name, f" -> {frame.f_code.co_name}() -> {name}", "", "frame"), value
+    elif cls is FunctionType:
+        for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
+            with suppress(ValueError):  # An empty cell.
+                yield Step(name, f" -> {obj.__name__}() -> {name}"), cell.cell_contents
+    elif issubclass(cls, np.ndarray):
+        yield _attribute("base", "view"), vars(np.ndarray)["base"].__get__(obj)
+    elif cls is memoryview:
+        with suppress(ValueError):  # Released.
+            yield _attribute("obj", "view"), obj.obj
+    elif issubclass(cls, set | frozenset):
+        yield from ((Step("member", "{...}", "{*}"), value) for value in gc.get_referents(obj))
+    elif issubclass(cls, dict):
+        # An `nn.Module` is a dict whose items read as attributes.
+        dotted = any("__getattr__" in namespace for namespace in namespaces)
+        for key, value in list(dict.items(obj)):
+            yield _attribute(key) if dotted and type(key) is str else _item(key), value
+        yield from ((Step("key", "{key}", "{*}"), key) for key in list(dict.keys(obj)))
+    for base in (list, tuple, deque):
+        if issubclass(cls, base):
+            fields = next((n["_fields"] for n in namespaces if type(n.get("_fields")) is tuple), ())
+            for i, value in enumerate(list(base.__iter__(obj))):
+                yield (
+                    _attribute(fields[i]) if i < len(fields) else Step(str(i), f"[{i}]", "[*]"),
+                    value,
+                )
+    if cls is not list and cls is not tuple and cls is not dict:
+        for namespace in namespaces:
+            yield from _attributes(obj, namespace)
+
+
+def _attributes(obj: object, namespace: dict[str, Any]) -> Iterator[tuple[Step, object]]:
+    for name, slot in list(namespace.items()):
+        is_member = type(slot) is MemberDescriptorType
+        if is_member or (name == "__dict__" and type(slot) is GetSetDescriptorType):
+            with suppress(AttributeError):  # An empty slot.
+                if name == "__dict__":
+                    for key, value in list(slot.__get__(obj).items()):
+                        yield _attribute(key) if type(key) is str else _item(key), value
+                elif name != "tb_frame":
+                    yield _attribute(name), slot.__get__(obj)
+
+
+class Paths:
+    """Names the objects of a walk. Links with no name of their own, such as cells, add no step."""
+
+    def __init__(self, walk: Walk) -> None:
+        self._parents = walk.parents
+        self._paths: dict[int, Path] = {}
+        self._exits: dict[int, dict[int, Step]] = {}
+
+    def name_root(self, root: object, name: str | Path | None) -> None:
+        path = (Step(name, name),) if name and isinstance(name, str) else name
+        self._paths.setdefault(id(root), path or ())
+
+    def to(self, target: object) -> Path:
+        unnamed, obj = [], target
+        while id(obj) not in self._paths:
+            unnamed.append(obj)
+            obj = self._parents[id(obj)]
+        for obj in reversed(unnamed):
+            path = self.through(self._parents[id(obj)], obj)
+            if len(path) > _MAX_STEPS:
+                path = (*path[: _MAX_STEPS // 2], Step("...", " ... "), *path[-_MAX_STEPS // 4 :])
+            self._paths[id(obj)] = path
+        return self._paths[id(target)]
+
+    def through(self, parent: object, obj: object) -> Path:
+        """The path to `obj` by way of `parent`, which `to` has already named."""
+        # The owner of a name can be three links up: function, closure tuple, cell.
+        owners = [parent]
+        while len(owners) < 3 and (owner := self._parents[id(owners[-1])]) is not None:
+            owners.append(owner)
+        for owner in reversed(owners):
+            if id(owner) not in self._exits:
+                self._exits[id(owner)] = {id(v): step for step, v in reversed(list(_steps(owner)))}
+            if step := self._exits[id(owner)].get(id(obj)):
+                return (*self._paths[id(owner)], self._crossing(step, owners))
+        return self._paths[id(parent)]
+
+    def _crossing(self, step: Step, owners: list[object]) -> Step:
+        for owner in owners:
+            if issubclass(type(owner), BaseException | TracebackType):
+                return step._replace(via="exception")
+            if issubclass(type(owner), threading.local) and step.pattern:
+                return step._replace(via="thread")
+        return step
+
+
+def dotted(path: Path) -> str:
+    return ".".join(step.key for step in path)
+
+
+def spelled(path: Path) -> str:
+    return "".join(step.text for step in path)

@@ -1,0 +1,250 @@
+"""Who holds each array: one walk forward from the roots, which stops once all are found."""
+
+import datetime
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from pyarray._arrays import registry
+from pyarray._base.errors import BadTypeError
+from pyarray._base.notebook import shell
+from pyarray._base.weak import Table
+from pyarray._cpython import garbage, heap
+from pyarray._holders.paths import Path, Paths, spelled, type_name
+from pyarray._holders.walk import Walk, frame_of, held_by, is_array, is_globals
+
+from . import roots
+from .buffers import buffer_size
+from .roots import Roots, root
+
+RANDOM_STATE = root("mx.random.state")
+UNKNOWN = root("<C code or an unfinished expression>", "unknown")
+_UNSEARCHED = root(UNKNOWN[0].text, "unknown")
+
+_LARGE = 4096
+_CAPSULE = type(datetime.datetime_CAPI)
+
+
+def _held_unless_large(large: list[object], obj: object) -> list[Any]:
+    """A vocabulary or a data set can be most of the heap, so large containers are put off."""
+    held = held_by(obj)
+    if len(held) <= _LARGE:
+        return held
+    large.append(obj)
+    return []
+
+
+def _matter(arrays: list[mx.array]) -> bool:
+    return len(arrays) >= 64 or sum(buffer_size(array) or 0 for array in arrays) >= 64 << 10
+
+
+class Hurry:
+    """What repeated searches remember, so that they seldom need to walk the whole heap."""
+
+    def __init__(self) -> None:
+        self.places: list[Callable[[], Roots]] = []
+        """The far places that have held arrays."""
+        self.paths = Table[Path]()
+        """What became of the arrays that no root reached."""
+        self.seconds = 0.0
+        """The time spent on whole walks."""
+        self._walks = 0
+        self._not_before = 0.0
+
+    def worth_a_walk(self, strays: list[mx.array]) -> bool:
+        """Most strays are values in the middle of an expression, and are gone by the next time."""
+        old = [array for array in strays if self.paths.get(array) is _UNSEARCHED]
+        return _matter(old) and (self._walks < 3 or time.perf_counter() > self._not_before)
+
+    def walked(self, seconds: float) -> None:
+        self.seconds += seconds
+        self._walks += 1
+        self._not_before = time.perf_counter() + 50 * seconds
+
+
+class Finder:
+    """Walks until every array is named.
+
+    Use it with the collector paused, and with `arrays` as the first object made since then and
+    the caller's only list of them.
+    """
+
+    def __init__(self, arrays: list[mx.array], *, exhaustive: bool = False) -> None:
+        self.arrays = arrays
+        self.found: list[mx.array] = []
+        """The arrays in the order of their naming, best names first."""
+        self.opaque: list[object] = []
+        """Objects that keep a buffer alive with no array object in between."""
+        self._capsules: list[object] = []
+        self._missing = set(map(id, arrays))
+        self._exhaustive = exhaustive
+        self._opens_large = True
+        self._namespaces: list[Any] = []
+        self._large: list[object] = []
+        self.walk = Walk(partial(_held_unless_large, self._large))
+        self.paths = Paths(self.walk)
+        if notebook := shell():
+            # It reaches the notebook's history, which has better names of its own.
+            self.walk.parents[id(notebook)] = None
+            self.paths.name_root(notebook, "get_ipython()")
+
+    def search(self, first: Roots) -> None:
+        """Look wherever it takes to name every array."""
+        self._search_near(first, [])
+        if self._unfinished():
+            self._name_garbage(young=True)
+        self._search_far([])
+
+    def search_quickly(self, first: Roots, hurry: Hurry) -> None:
+        """Look where arrays usually are, and further only for those that are worth the time."""
+        self._opens_large = False
+        self._search_near(first, hurry.places)
+        self._opens_large = _matter(self._left())
+        self._open_large()
+        if self._unfinished() and self._opens_large:
+            self._name_garbage(young=True)
+        if hurry.worth_a_walk(self._left()):
+            start, strays = time.perf_counter(), self._left()
+            self._search_far(hurry.places)
+            for array in strays:
+                hurry.paths.set(array, self.paths.to(array))
+            hurry.walked(time.perf_counter() - start)
+        else:
+            for array in self._left():
+                hurry.paths.set(array, path := hurry.paths.get(array) or _UNSEARCHED)
+                self._visit([(path, array)])
+
+    def _search_near(self, first: Roots, places: list[Callable[[], Roots]]) -> None:
+        for group in chain([first], roots.near()):
+            self._visit(group)
+        while classes := list(filter(roots.is_users_class, self._namespaces)):
+            self._namespaces = [n for n in self._namespaces if not roots.is_users_class(n)]
+            self._visit([entry for cls in classes for entry in roots.of_namespace(cls)])
+        if not self._exhaustive:
+            keys = [a for a in self._left() if (a.dtype, a.shape) == (mx.uint32, (2,))]
+            if len(keys) <= threading.active_count():
+                self._visit([(RANDOM_STATE, key) for key in keys])
+        for place in places:
+            self._visit(place())
+        self._pair_dlpack()
+
+    def _search_far(self, fruitful: list[Callable[[], Roots]]) -> None:
+        for place in self._far_places() if self._unfinished() else ():
+            before = len(self.found)
+            self._visit(place())
+            if len(self.found) > before:
+                fruitful.append(place)
+            if not self._unfinished():
+                return
+        self._pair_dlpack()
+        if self._unfinished():
+            self._name_garbage(young=False)
+        self._visit([(UNKNOWN, array) for array in self._left()])
+
+    def _unfinished(self) -> bool:
+        return self._exhaustive or bool(self._missing)
+
+    def _left(self) -> list[mx.array]:
+        return [array for array in self.arrays if id(array) in self._missing]
+
+    def _far_places(self) -> Iterator[Callable[[], Roots]]:
+        yield from (partial(roots.of_namespace, module) for module in roots.mlx_modules())
+        yield roots.library_frames
+        yield lambda: [(root("sys.modules"), sys.modules)]
+        yield lambda: [(root("get_ipython()"), part) for part in held_by(shell())]
+        while self._namespaces:
+            yield partial(roots.of_namespace, self._namespaces.pop())
+
+    def _visit(self, group: Roots) -> None:
+        self.on_roots(group)
+        for path, obj in group:
+            if id(obj) not in self.walk.parents:
+                self.paths.name_root(obj, path)
+        self._follow(self.walk.visit(obj for _, obj in group))
+        self._open_large()
+
+    def _open_large(self) -> None:
+        while self._large and self._opens_large:
+            container = self._large.pop()
+            self._follow(self.walk.visit(held_by(container), container))
+
+    def _follow(self, objects: Iterable[Any]) -> None:
+        for obj in objects:
+            cls = type(obj)
+            if id(obj) in self._missing:
+                self._missing.remove(id(obj))
+                self.found.append(obj)
+            elif issubclass(cls, type | ModuleType) or is_globals(obj):
+                self._namespaces.append(obj)
+            elif cls is mx.ArrayAt or cls is mx.ArrayIterator:
+                self.opaque.append(obj)
+            elif cls is _CAPSULE and "dltensor" in repr(obj):
+                self._capsules.append(obj)
+
+    def _pair_dlpack(self) -> None:
+        """A DLPack capsule holds an array object of its own, out of the collector's sight."""
+        by_shape = defaultdict(list)
+        for array in self._left() if self._capsules else ():
+            by_shape[array.shape].append(array)
+        while self._capsules:
+            capsule = self._capsules.pop()
+            view = self.walk.parents[id(capsule)]
+            shapes = [view.shape] if type(view) is np.ndarray else list(by_shape)
+            if arrays := next(filter(None, map(by_shape.get, shapes)), None):
+                self._visit([(self.paths.to(capsule), arrays.pop())])
+
+    def on_roots(self, group: Roots) -> None:
+        """Called with each group of roots before it is walked."""
+
+    def _name_garbage(self, *, young: bool) -> None:
+        held, dead = garbage.split(range(2 if young else 3), self.walk.parents, self.arrays)
+        if not young:
+            holders = (obj for obj in held if not is_array(obj))
+            self._visit([(root(f"<{type_name(obj)} held by C code>"), obj) for obj in holders])
+        heads = [min(cycle, key=_rank) for cycle in garbage.cycles_above(self.arrays, dead)]
+        self._visit([(root(f"<cycle>{_title(head)}", "cycle"), head) for head in heads])
+        dead_ids = set(map(id, dead))
+        self._visit([(root("<cycle>", "cycle"), a) for a in self._left() if id(a) in dead_ids])
+
+
+def _rank(obj: object) -> tuple[int, str]:
+    """Which member names a cycle best: an instance, then a function or frame, then a container."""
+    return 0 if roots.is_users_class(type(obj)) else 2 if _title(obj) else 1, _title(obj)
+
+
+def _title(obj: object) -> str:
+    """The next step of a path names a function or a frame."""
+    is_code = type(obj) is FunctionType or type(obj) is FrameType or frame_of(obj)
+    return "" if is_code else f" -> {type_name(obj)}"
+
+
+class _AllPaths(Finder):
+    def __init__(self, arrays: list[mx.array]) -> None:
+        super().__init__(arrays, exhaustive=True)
+        self.direct: list[Path] = []
+
+    def on_roots(self, group: Roots) -> None:
+        self.direct += [path for path, obj in group if obj is self.arrays[0]]
+
+
+def why(array: mx.array) -> list[str]:
+    """The paths that keep this array object alive: one for each variable or direct holder."""
+    if not is_array(array):
+        raise BadTypeError(f"why takes an MLX array, not a {type_name(array)}.")
+    with registry.lock, heap.paused():
+        finder = _AllPaths([array])
+        finder.search([])
+        for holder in finder.walk.visited():
+            if id(array) in map(id, held_by(holder)):
+                finder.paths.to(holder)
+                finder.direct.append(finder.paths.through(holder, array))
+    return list(dict.fromkeys(map(spelled, finder.direct)))

@@ -1,0 +1,49 @@
+"""Totals and holders as lines of text."""
+
+from collections.abc import Iterable, Sequence
+
+from pyarray._base.text import format_bytes, printable
+
+from .sample import Group, Holder, Memory
+
+_ROWS = 10
+
+
+def size(value: float, signed: bool = False) -> str:
+    return "+" * (signed and value > 0) + format_bytes(value)
+
+
+def counted(number: int, noun: str, signed: bool = False) -> str:
+    return f"{number:{'+' * signed},} {noun}{'s' * (abs(number) != 1)}"
+
+
+def totals(memory: Memory, signed: bool = False) -> str:
+    active, reachable, garbage, unowned, cache, process = (
+        size(memory[f"{name}_bytes"], signed)
+        for name in ("active", "reachable", "garbage", "unowned", "cache", "process")
+    )
+    return (
+        f"Active {active} in {counted(memory.arrays, 'array', signed)}: {reachable} reachable, "
+        f"{garbage} garbage, {unowned} owned by no array. Cache {cache}. Process {process}."
+    )
+
+
+def holders(rows: Sequence[Holder], signed: bool = False) -> list[str]:
+    lines = [
+        f"  {size(row.bytes, signed):>11}  {counted(row.arrays, 'array', signed):>14}  "
+        + printable(row.holder)
+        for row in rows[:_ROWS]
+    ]
+    if rest := rows[_ROWS:]:
+        total = size(sum(row.bytes for row in rest), signed)
+        lines.append(f"  {total:>11}  in {counted(len(rest), 'other holder')}")
+    return lines
+
+
+def notes(groups: Iterable[Group]) -> list[str]:
+    if any(group.pending_nodes is None for group in groups):
+        return [
+            "Sizes of pending graphs are left out where another thread may be evaluating, and "
+            "after one is seen to be huge."
+        ]
+    return []

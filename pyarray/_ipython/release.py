@@ -1,0 +1,88 @@
+"""Letting go of the arrays that only IPython's history or its last traceback holds.
+
+Only references are dropped, never a buffer, so whatever else holds an array finds it whole.
+"""
+
+import gc
+import sys
+import weakref
+from typing import Any
+
+import mlx.core as mx
+
+from pyarray._base import notebook
+from pyarray._holders.paths import spelled
+from pyarray._holders.walk import Walk, arrays_under
+from pyarray._inspection.survey import Surveyor
+from pyarray._lifetime import pins
+from pyarray._lifetime.sweep import SweepResult, Swept, records
+
+_PINNED = "it is pinned, or stored together with an array that is"
+_HELD = "something else refers to it too; %arrays names that"
+
+Slot = tuple[dict[Any, Any], Any, Any]
+"""A namespace, a key, and what to leave in it: `_GONE` for nothing."""
+_GONE = object()
+
+
+def release(shell: Any) -> SweepResult:
+    mx.synchronize()
+    before = mx.get_active_memory()
+    strays = _strays()
+    pinned = set(map(id, arrays_under(pins.roots())))
+    spared = _drop(shell, set(strays), pinned)
+    gc.collect()  # A traceback and its frames form a cycle.
+    mx.synchronize()
+    return SweepResult(
+        tuple(record for ref, record in strays.values() if ref() is None),
+        tuple(
+            record._replace(reason=_PINNED if key in spared else _HELD)
+            for key, (ref, record) in strays.items()
+            if ref() is not None
+        ),
+        max(0, before - mx.get_active_memory()),
+    )
+
+
+def _strays() -> dict[int, tuple[weakref.ref[mx.array], Swept]]:
+    """The arrays that no variable reaches."""
+    _, arrays, paths, _ = Surveyor().survey()
+    return {
+        id(array): (weakref.ref(array), record._replace(name=spelled(path)))
+        for array, record, path in zip(arrays, records(arrays), paths, strict=True)
+        if path[0].via in ("history", "exception") or path[0].text == "get_ipython()"
+    }
+
+
+def _slots(shell: Any) -> list[Slot]:
+    outputs = shell.history_manager.output_hist
+    slots: list[Slot] = [(outputs, key, _GONE) for key in outputs]
+    for space in (shell.user_ns, shell.user_ns_hidden, vars(shell.displayhook)):
+        names = [name for name in space if notebook.is_history(name) and space[name] is not outputs]
+        slots += [(space, name, _GONE if name.strip("_") else "") for name in names]
+    slots += [(vars(sys), name, _GONE) for name in notebook.LAST_ERROR if hasattr(sys, name)]
+    slots.append((vars(shell.InteractiveTB), "tb", None))
+    if last := shell.last_execution_result:
+        slots += [(vars(last), name, None) for name in ("result", "error_in_exec")]
+    return slots
+
+
+def _drop(shell: Any, strays: set[int], pinned: set[int]) -> set[int]:
+    """Empty each slot that holds a stray, and return the strays that a pin kept."""
+    spared, slots = set[int](), _slots(shell)
+    reach: dict[int, set[int]] = {}
+    values = [space.get(key) for space, key, _ in slots]
+    for (space, key, blank), value in zip(slots, values, strict=True):
+        if id(value) not in reach:
+            walk = Walk()
+            walk.parents.update({id(shell): None, id(shell.history_manager.output_hist): None})
+            reach[id(value)] = strays.intersection(map(id, walk.visit([value])))
+        if (held := reach[id(value)]) & pinned:
+            spared |= held
+        elif held and blank is _GONE:
+            del space[key]
+        elif held:
+            space[key] = blank
+    if not hasattr(sys, "last_value"):
+        vars(sys).pop("last_type", None)
+    return spared

@@ -1,0 +1,1 @@
+"""The log, HTML displays, charts and traces, from the same plain records."""

@@ -1,0 +1,202 @@
+"""Rich displays for notebooks. They take their colours from the page, so any theme suits."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from pyarray._arrays import freed
+from pyarray._arrays.array import Array
+from pyarray._base.text import dtype_name, format_shape
+from pyarray._base.views import as_html
+from pyarray._diagnosis.cluster import Cluster
+from pyarray._diagnosis.report import Finding, LeakReport
+from pyarray._inspection import wording
+from pyarray._inspection.buffers import buffer_size
+from pyarray._inspection.sample import Holder, Memory
+from pyarray._inspection.snapshot import Diff, HeldArray, Snapshot
+from pyarray._inspection.wording import counted, size
+from pyarray._lifetime.sweep import SweepResult, Swept
+
+from .markup import Html, asset, tag
+from .variables import ROWS, Listing, Variable, kind, left_out, traits, variables
+
+Parts = list[Html]
+
+
+def _display(cls: type) -> Callable[[Callable[[Any], Parts]], Callable[[Any], Parts]]:
+    def register(parts: Callable[[Any], Parts]) -> Callable[[Any], Parts]:
+        as_html.register(cls, lambda obj: str(framed(parts(obj))))
+        return parts
+
+    return register
+
+
+def framed(parts: Parts) -> Html:
+    # The classes keep MathJax from reading a name with dollar signs as a formula.
+    return tag("div.pyarray.tex2jax_ignore.mathjax_ignore", _style(), *parts)
+
+
+@functools.cache
+def _style() -> Html:
+    return tag("style", asset("display.css"))
+
+
+def _row(element: str, amount: str, share: float, name: str, *notes: str) -> Html:
+    bar = tag(f"span.pa-bar{'.pa-fell' * (share < 0)}", style=f"width:{min(1, abs(share)):.1%}")
+    note = ", ".join(filter(None, notes))
+    cells = tag("span.pa-size", amount), tag("span.pa-track", bar), tag("span.pa-name", name)
+    return tag(f"{element}.pa-row", *cells, tag("span.pa-note", note))
+
+
+def _notes(texts: Sequence[str]) -> Parts:
+    return [tag("div.pa-note", text) for text in texts]
+
+
+def figures(memory: Memory, signed: bool = False) -> Html:
+    shown = {
+        "active": size(memory.active_bytes, signed),
+        f"held by {counted(memory.arrays, 'array', signed)}": size(memory.reachable_bytes, signed),
+        "garbage": memory.garbage_bytes and size(memory.garbage_bytes, signed),
+        "owned by no array": size(memory.unowned_bytes, signed),
+        "cache": size(memory.cache_bytes, signed),
+        "peak": size(memory.peak_bytes, signed),
+    }
+    items = [tag("span", tag("b", value), " ", label) for label, value in shown.items() if value]
+    return tag("div.pa-figures", *items)
+
+
+def holders(rows: Sequence[Holder], signed: bool = False) -> Parts:
+    most = max((abs(row.bytes) for row in rows), default=0) or 1
+    return [
+        _row(
+            "div",
+            size(r.bytes, signed),
+            r.bytes / most,
+            r.holder,
+            counted(r.arrays, "array", signed),
+        )
+        for r in rows[:ROWS]
+    ] + _notes(left_out(len(rows), "holder"))
+
+
+def _array_row(array: HeldArray, most: int) -> Html:
+    amount = array.buffer_bytes
+    return _row("div", size(amount), amount / most, array.holder, kind(array), traits(array))
+
+
+def _variable(variable: Variable, most: int, opened: bool) -> Html:
+    arrays = variable.arrays
+    if len(arrays) == 1:
+        return _array_row(arrays[0], most)
+    count = counted(len(arrays), "array")
+    summary = _row("summary", size(variable.bytes), variable.bytes / most, variable.name, count)
+    rows = [_array_row(array, most) for array in arrays[:ROWS]]
+    more = _notes(left_out(len(arrays), "array"))
+    return tag("details", summary, *rows, *more, **({"open": ""} if opened else {}))
+
+
+@_display(Listing)
+def _listing(listing: Listing) -> Parts:
+    found = listing.variables
+    most = max((variable.bytes for variable in found), default=0) or 1
+    rows = [_variable(variable, most, listing.opened) for variable in found[:ROWS]]
+    return [*rows, *_notes(left_out(len(found), "variable")), figures(listing.totals)]
+
+
+@_display(Snapshot)
+def _snapshot(snapshot: Snapshot) -> Parts:
+    listing = Listing(snapshot.totals, variables(snapshot))
+    return _listing(listing) + _notes(wording.notes(snapshot.groups))
+
+
+@_display(Diff)
+def _diff(diff: Diff) -> Parts:
+    rows = holders(diff.holders, signed=True) or _notes(["No holder changed."])
+    return [*rows, figures(diff.totals, signed=True)]
+
+
+@_display(Finding)
+def _finding(finding: Finding) -> Parts:
+    head = tag(
+        "div", tag("b.pa-kind", finding.kind), tag("b", finding._growth), f", {finding.period}"
+    )
+    rows = [
+        tag("div.pa-fact", tag("span.pa-note", label), tag("span.pa-name", text))
+        for label, text in finding._facts
+    ]
+    return [tag("div.pa-finding", head, *rows)]
+
+
+def verdict(report: LeakReport) -> Parts:
+    found = [part for finding in report.findings for part in _finding(finding)]
+    parts = found or [tag("div.pa-finding.pa-clean", f"No lasting growth in {report.period}.")]
+    if report.transient:
+        parts += [tag("div.pa-title", "Transient, given back"), *holders(report.transient)]
+    return parts + _notes(report.notes)
+
+
+@_display(LeakReport)
+def _report(report: LeakReport) -> Parts:
+    largest = tag("details", tag("summary.pa-title", "Largest holders"), *holders(report.holders))
+    return [*verdict(report), largest, figures(report.totals)]
+
+
+def cluster(found: Cluster) -> Parts:
+    most = max(report.totals.active_bytes for report in found.ranks) or 1
+    rows = [
+        _row(
+            "div",
+            size(active := r.totals.active_bytes),
+            active / most,
+            f"rank {r.rank}",
+            found.summary(r),
+        )
+        for r in found.ranks
+    ]
+    return [
+        tag(f"div.pa-finding{'.pa-clean' * (not found.growing)}", tag("b", found.headline)),
+        *rows,
+    ]
+
+
+def _swept(title: str, arrays: Sequence[Swept]) -> Html:
+    most = max(array.nbytes for array in arrays) or 1
+    rows = [
+        _row(
+            "div",
+            size(a.nbytes),
+            a.nbytes / most,
+            a.name or "unnamed",
+            f"{a.dtype} {format_shape(a.shape)}",
+        )
+        for a in sorted(arrays, key=lambda array: -array.nbytes)[:ROWS]
+    ]
+    return tag("details", tag("summary", title), *rows, *_notes(left_out(len(arrays), "array")))
+
+
+@_display(SweepResult)
+def _sweep(result: SweepResult) -> Parts:
+    parts = [tag("div", tag("b", result._headline))]
+    if result.freed:
+        parts.append(_swept("The arrays", result.freed))
+    for reason, count in Counter(array.reason for array in result.skipped).items():
+        same = [array for array in result.skipped if array.reason == reason]
+        parts.append(_swept(f"{count:,} skipped: {reason}", same))
+    return parts
+
+
+@_display(Array)
+def _array(array: Array) -> Parts:
+    if not array.valid:
+        return [tag("div.pa-finding", freed.fate(array))]
+    pending = buffer_size(array) is None
+    facts = [f"{dtype_name(array.dtype)} {format_shape(array.shape)}", size(array.nbytes)]
+    facts += [counted(array.pins, "pin")] * bool(array.pins) + ["pending"] * pending
+    head = tag(
+        "div", tag("b.pa-name", array.name or "Array"), " ", tag("span.pa-note", ", ".join(facts))
+    )
+    lines = [] if pending else mx.array.__repr__(mx.array.__copy__(array)).splitlines()
+    return [head, tag("pre", *(part for line in lines for part in (line, Html("\n"))))]
