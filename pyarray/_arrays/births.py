@@ -11,8 +11,7 @@ import mlx.core as mx
 
 from pyarray._base.weak import Table
 from pyarray._cpython.heap import collected, of_type
-
-from .registry import lock
+from pyarray._cpython.locking import lock
 
 
 class Mark(int):

@@ -16,9 +16,8 @@ import mlx.core as mx
 
 from pyarray._cpython import heap
 from pyarray._cpython.frames import other_threads, uninterrupted
+from pyarray._cpython.locking import lock
 from pyarray._holders import threads
-
-from .registry import lock
 
 # MLX's export recurses once a node: 100,000 nodes overflow an ordinary stack.
 _STACK_BYTES = 1 << 30

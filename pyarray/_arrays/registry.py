@@ -10,16 +10,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from pyarray._base.blocks import Lock
 from pyarray._base.errors import BadTypeError
 from pyarray._base.weak import Table
+from pyarray._cpython.locking import lock
 
 BATCH = 256
 
 names: Table[str] = Table()
 tracked_holders: Table[str] = Table()
-lock = Lock()
-"""Held while pins change and from checking them to freeing. Finalizers may re-enter it."""
 
 
 def set_name(array: mx.array, name: str | None) -> None:

@@ -5,8 +5,6 @@ No `try` can cover the first instruction of `__exit__`. But a `with` statement h
 sure sign.
 """
 
-import _thread
-import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -43,18 +41,3 @@ class Block:
     def _end(self, *_: object) -> None:
         self._close()
         self._is_open, self._watch_for_end = False, None
-
-
-class Lock(_thread.RLock):  # type: ignore[misc]
-    """A reentrant lock that an interrupt cannot leave held."""
-
-    if sys.version_info >= (3, 14):
-        # There, a signal can be handled between a C `__enter__` and the start of its block.
-        def __enter__(self) -> None:
-            before = self._recursion_count()
-            try:
-                self.acquire()
-            except BaseException:
-                if self._recursion_count() > before:
-                    self.release()
-                raise

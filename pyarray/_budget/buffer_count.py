@@ -2,10 +2,11 @@
 
 import time
 
-from pyarray._arrays import graph, registry
+from pyarray._arrays import graph
 from pyarray._base.logger import get_logger
 from pyarray._config import device
 from pyarray._cpython import process
+from pyarray._cpython.locking import lock
 from pyarray._inspection.buffers import buffer_size
 from pyarray._inspection.census import everything
 
@@ -30,7 +31,7 @@ class BufferWatch:
 
     def count(self) -> None:
         host = process.host_bytes()  # Before the graph's text, which is large, adds to it.
-        with registry.lock:
+        with lock:
             arrays = everything()
             pending = [array for array in arrays if buffer_size(array) is None]
             text = (graph.Reader().export(pending, {}) if pending else None) or ""

@@ -11,13 +11,13 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from pyarray._arrays import registry
 from pyarray._base.errors import BadValueError, PyArrayError
 from pyarray._base.logger import fields, get_logger
 from pyarray._base.text import parse_bytes
 from pyarray._config import limits, settings
 from pyarray._cpython import nudges
 from pyarray._cpython.frames import other_threads, stack
+from pyarray._cpython.locking import lock
 from pyarray._holders import threads
 from pyarray._inspection import wording
 from pyarray._inspection.snapshot import Snapshot, take
@@ -174,7 +174,7 @@ class Guard:
 
     def _nudged(self, frame: FrameType | None) -> None:
         due = self._is_over() or self._buffers.due
-        held = registry.lock._is_owned()  # type: ignore[attr-defined]
+        held = lock._is_owned()  # type: ignore[attr-defined]
         if due and not held and not _is_delicate(frame):
             self._enforce()
 

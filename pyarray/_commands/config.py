@@ -1,13 +1,20 @@
-"""What `pyarray config` prints."""
+"""`pyarray config`: each setting, its source and the device."""
+
+import argparse
 
 import mlx.core as mx
 
 from pyarray._base.text import format_bytes
 from pyarray._config import device
-from pyarray._config.config import Config, chosen_device
+from pyarray._config.config import Config, chosen_device, load
 
 
-def describe(config: Config, sources: dict[str, str]) -> str:
+def main(options: argparse.Namespace) -> int:
+    print(_describe(*load(options.file)))
+    return 0
+
+
+def _describe(config: Config, sources: dict[str, str]) -> str:
     chosen = chosen_device(config)
     detected = {"device_memory": device.memory(chosen), "cpu_threads": device.cores()}
     lines = []

@@ -11,8 +11,8 @@ from contextlib import contextmanager, nullcontext
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
+from pyarray._base.sources import is_ours
 from pyarray._budget.guard import Guard
-from pyarray._inspection.code import is_ours
 
 _launcher = sys.modules.get("__main__")  # Its globals would be cleared if it were dropped.
 

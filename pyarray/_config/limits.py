@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from pyarray._arrays.registry import lock
+from pyarray._cpython.locking import lock
 
 _caps: dict[object, int] = {}
 _lasting: list[int] = []

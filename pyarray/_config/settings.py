@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pyarray._arrays.registry import lock
 from pyarray._base.errors import BadTypeError, ConfigError
 from pyarray._base.weak import Table, weak_if_possible
+from pyarray._cpython.locking import lock
 from pyarray._holders.walk import used_by
 
 from . import device, limits

@@ -13,8 +13,9 @@ from operator import call
 from types import FrameType
 from typing import Any
 
-from pyarray._base.blocks import Lock
 from pyarray._base.notebook import cell_name
+
+from .locking import Lock
 
 _lock = Lock()
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from pyarray._inspection.code import is_worth_tracing
+from pyarray._base.sources import is_worth_tracing
 
 from .frames import stack
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from pyarray._arrays.registry import lock
+from .locking import lock
 
 _SIGNAL = signal.SIGURG  # Ignored by default, so a late one does no harm.
 

@@ -4,10 +4,10 @@ from collections import Counter
 
 import mlx.core as mx
 
-from pyarray._arrays import registry
 from pyarray._arrays.convert import stream_for
 from pyarray._arrays.placeholder import in_transform
 from pyarray._arrays.wrappers import evaluate
+from pyarray._cpython.locking import lock
 from pyarray._holders.walk import arrays_under
 from pyarray._inspection.buffers import buffers_of
 from pyarray._inspection.census import is_live
@@ -32,7 +32,7 @@ def compact(*objs: object) -> SweepResult:
     arrays[:] = _oversized(arrays)
     copies = list(map(_tight_copy, arrays))
     mx.eval(copies)
-    with registry.lock:
+    with lock:
         refusals = shared_with_threads(arrays)
         refusals = dict.fromkeys(range(len(arrays)), *refusals.values()) if refusals else {}
         if arrays and not refusals:

@@ -16,6 +16,7 @@ from pyarray._arrays import registry
 from pyarray._base import events, ranks
 from pyarray._cpython import nudges
 from pyarray._cpython.frames import stack
+from pyarray._cpython.locking import lock
 from pyarray._holders import threads
 from pyarray._inspection import storage
 from pyarray._inspection.finder import Hurry
@@ -70,7 +71,7 @@ class Recorder:
         if self in _active:
             start = time.perf_counter()
             with self._busy:
-                with registry.lock:
+                with lock:
                     _active.remove(self)
                     events.observers.remove(self._observe)
                 nudges.stop(self._nudged)
@@ -107,7 +108,7 @@ class Recorder:
         return end
 
     def _note(self, entry: Mark | Span) -> None:
-        with registry.lock:
+        with lock:
             self._timeline.add(entry)
             if self._writer:
                 self._writer.write(entry, optional=True)

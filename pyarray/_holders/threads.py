@@ -15,8 +15,8 @@ from itertools import islice
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from pyarray._arrays.registry import lock
 from pyarray._cpython.frames import other_threads, package_of, stack, variables
+from pyarray._cpython.locking import lock
 
 from .walk import Walk, held_by, is_array, named_by
 

@@ -15,6 +15,7 @@ from pyarray._arrays.placeholder import Placeholder
 from pyarray._base.errors import BadValueError
 from pyarray._base.text import dtype_name
 from pyarray._cpython import heap
+from pyarray._cpython.locking import lock
 from pyarray._holders.walk import is_array
 from pyarray._lifetime import pins
 
@@ -101,7 +102,7 @@ def add_up(buffers: Buffers) -> Totals:
 def census() -> tuple[list[ArrayRecord], Totals]:
     track.refresh()
     mx.synchronize()
-    with registry.lock, heap.paused():
+    with lock, heap.paused():
         arrays = everything()
         buffers = buffers_of(arrays)
         return list(map(ArrayRecord, *columns(arrays, buffers))), add_up(buffers)

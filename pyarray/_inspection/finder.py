@@ -14,11 +14,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from pyarray._arrays import registry
 from pyarray._base.errors import BadTypeError
 from pyarray._base.notebook import shell
 from pyarray._base.weak import Table
 from pyarray._cpython import garbage, heap
+from pyarray._cpython.locking import lock
 from pyarray._holders.paths import Path, Paths, spelled, type_name
 from pyarray._holders.walk import Walk, frame_of, held_by, is_array, is_globals
 
@@ -240,7 +240,7 @@ def why(array: mx.array) -> list[str]:
     """The paths that keep this array object alive: one for each variable or direct holder."""
     if not is_array(array):
         raise BadTypeError(f"why takes an MLX array, not a {type_name(array)}.")
-    with registry.lock, heap.paused():
+    with lock, heap.paused():
         finder = _AllPaths([array])
         finder.search([])
         for holder in finder.walk.visited():

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pyarray._arrays import graph, registry
+from pyarray._arrays import graph
+from pyarray._base.sources import cite
 from pyarray._cpython import heap, process
+from pyarray._cpython.locking import lock
 from pyarray._holders.paths import Path
 from pyarray._holders.walk import is_array
 
 from .buffers import Buffers, buffers_of
 from .census import add_up, is_live
-from .code import Transform, cite, compiled_body
+from .code import Transform, compiled_body
 from .finder import Finder, Hurry
 from .roots import Roots
 from .sample import MAX_GROUPS, Compiled, Group, Memory, Sample
@@ -45,7 +47,7 @@ class Surveyor:
 
     def survey(self, first: Roots | None = None) -> Survey:
         # Our references would make another thread's scope skip these arrays, so it waits.
-        with registry.lock, heap.paused():
+        with lock, heap.paused():
             host = process.host_bytes()
             arrays: list[Any] = []
             arrays += heap.instances(mx.array, Transform)

@@ -22,13 +22,12 @@ import mlx.core as mx
 
 from pyarray._arrays.array import Array
 from pyarray._arrays.placeholder import in_transform
+from pyarray._base.sources import cite, is_plumbing, is_users
 from pyarray._base.weak import Table
 from pyarray._cpython import heap
 from pyarray._cpython.frames import stack
 from pyarray._cpython.hooks import Hooks
 from pyarray._holders import threads
-
-from .code import cite, is_plumbing, is_users
 
 Line = tuple[str, int]
 

@@ -15,6 +15,7 @@ from pyarray._base.blocks import Block
 from pyarray._base.errors import BadTypeError, BadValueError, PinError
 from pyarray._base.weak import Table, is_weak
 from pyarray._cpython.frames import call_site, uninterrupted
+from pyarray._cpython.locking import lock
 from pyarray._holders.paths import type_name
 from pyarray._holders.walk import arrays_under, is_array, is_globals
 
@@ -55,7 +56,7 @@ def _change(objs: list[object], step: int, *also: Iterable[object]) -> None:
     """Change every count or none, together with the lazy steps in `also`."""
     site, wanted = call_site(), Counter(map(id, objs))
     changed: list[tuple[object, _Pin | None]] = []
-    with registry.lock:
+    with lock:
         for obj in objs:
             before = _pins.get(obj) or _Pin(0, site)
             if (times := before.times + step * wanted[id(obj)]) < 0:

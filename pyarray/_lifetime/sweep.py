@@ -19,6 +19,7 @@ from pyarray._base.text import Bytes, dtype_name
 from pyarray._base.views import Shown
 from pyarray._cpython import heap
 from pyarray._cpython.frames import call_site, variables
+from pyarray._cpython.locking import lock
 from pyarray._holders import threads
 from pyarray._holders.walk import arrays_under, is_array, levels
 
@@ -73,7 +74,7 @@ def release(
 
     This takes over the list, since every other one would have to be found and counted.
     """
-    with registry.lock, heap.paused():
+    with lock, heap.paused():
         _drop_protected(arrays, [*pins.roots(), *keep])
         doubted = tuple(_doubted(arrays, doubts)) if doubts else ()
         if not arrays:
@@ -197,7 +198,7 @@ def free(*objs: object) -> None:
         "To use it afterwards, free it later, or give it new data with set().",
     )
     mx.synchronize()
-    with registry.lock:
+    with lock:
         pins.refuse_pinned(arrays)
         refusals = shared_with_threads(arrays) or (len(arrays) > 1 and overwrite(arrays, (), None))
         for index, reason in (refusals or _drop_buffers(arrays, records(arrays), cause)).items():

@@ -1,0 +1,17 @@
+"""What the commands print and write."""
+
+import os
+from typing import Any
+
+from pyarray._base.errors import BadValueError
+from pyarray._inspection import storage
+
+
+def render(result: Any, as_json: bool) -> str:
+    public = {key: value for key, value in vars(result).items() if not key.startswith("_")}
+    return storage.dumps(storage.header("report") | public) if as_json else repr(result)
+
+
+def refuse_to_overwrite(inputs: list[str], output: str | None, new: str, old: str) -> None:
+    if output and os.path.exists(output) and any(os.path.samefile(output, i) for i in inputs):
+        raise BadValueError(f"The {new} would overwrite the {old}. Choose another -o FILE.")
