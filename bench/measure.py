@@ -53,7 +53,7 @@ def compare(
     ours(), theirs()
     pairs = [(ours(), theirs()) if i % 2 else (theirs(), ours())[::-1] for i in range(rounds)]
     times = [duration(statistics.median(side)) for side in zip(*pairs, strict=True)]
-    more = f": {statistics.median(a - b for a, b in pairs) * 1e6:,.0f} us more" * added
+    more = f": {statistics.median(a - b for a, b in pairs) * 1e6:,.0f} us more" if added else ""
     return Row(
         work, statistics.median(a / b for a, b in pairs), target, " against ".join(times) + more
     )

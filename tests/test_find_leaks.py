@@ -130,7 +130,8 @@ def test_a_tracer_gets_its_events_and_is_put_back_even_after_an_error():
 
     def tracer(frame, event, arg):
         if frame.f_code is step.__code__:
-            lines.extend([frame.f_lineno] * (event == "line"))
+            if event == "line":
+                lines.append(frame.f_lineno)
             return tracer
 
     def step():
@@ -217,7 +218,8 @@ def test_a_language_model_with_and_without_a_kept_prompt_cache():
 
     def request(keep):
         cache = make_prompt_cache(model)
-        caches.extend([cache] * keep)
+        if keep:
+            caches.append(cache)
         generate(model, tokenizer, next(prompts), max_tokens=1, prompt_cache=cache)
 
     assert summary(pa.find_leaks(lambda: request(False), steps=6, warmup=1)) == []

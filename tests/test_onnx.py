@@ -38,7 +38,7 @@ def test_a_graph_computes_what_mlx_does(folder, inline):
         with GraphWriter("model.onnx", inline=each) as graph:
             linear(graph, w)
     assert run(x=np.array(x))[0] == pytest.approx(np.array(x @ w), abs=1e-5)
-    assert set(folder()) == {"model.onnx", *["model.onnx.data"] * (not inline)}
+    assert set(folder()) == ({"model.onnx"} if inline else {"model.onnx", "model.onnx.data"})
     assert onnx.load("model.onnx").opset_import[0].version == 17
 
 

@@ -49,7 +49,9 @@ def to_shape(shape: Any, *, wildcard: bool = False) -> tuple[int, ...]:
         sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     except TypeError:
         raise BadTypeError(f"A shape is an int or a sequence of ints, not {shape!r}.") from None
-    if sizes.count(-1) > wildcard or not all(-1 <= size <= _MAX_AXIS for size in sizes):
+    if sizes.count(-1) > (1 if wildcard else 0) or not all(
+        -1 <= size <= _MAX_AXIS for size in sizes
+    ):
         extra = ", and at most one -1" if wildcard else ""
         raise BadValueError(f"Bad shape {sizes}: use sizes from 0 to {_MAX_AXIS}{extra}.")
     return sizes

@@ -181,7 +181,8 @@ class _Job:
         mx.reset_peak_memory()
         try:
             # Below its limit MLX allocates ahead of its work, which hides what one row needs.
-            limits.cap(self, before + (budget - before) // 2 * (sum(sizes) > 1))
+            ahead = (budget - before) // 2 if sum(sizes) > 1 else 0
+            limits.cap(self, before + ahead)
             for rows, stream in zip(sizes, streams, strict=True):
                 endings = events.begin("batch", self._name)
                 with mx.stream(stream), scope() as opened:

@@ -63,19 +63,23 @@ def _noted(endings: list[BaseException]) -> Iterator[None]:
             sys.excepthook(type(error), error.with_traceback(trace), trace)
 
 
+def _search_first(folder: str) -> None:
+    if not sys.flags.safe_path:
+        sys.path[:1] = [folder]
+
+
 def _execute(main: ModuleType, target: str, is_module: bool) -> None:
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
-    first = slice(0, 0 if sys.flags.safe_path else 1)
     path = os.path.abspath(target)
     if is_module:
-        sys.path[first] = [os.getcwd()][first]
+        _search_first(os.getcwd())
         run_module(target)
     elif target != "-" and pkgutil.get_importer(path):  # A folder or a zip file.
-        sys.path[first] = [path]
+        sys.path[: 0 if sys.flags.safe_path else 1] = [path]
         run_module("__main__", alter_argv=False)
     else:
         path = "<stdin>" if target == "-" else path
-        sys.path[first] = ["" if target == "-" else os.path.dirname(os.path.realpath(path))][first]
+        _search_first("" if target == "-" else os.path.dirname(os.path.realpath(path)))
         loader = SourceFileLoader("__main__", path)
         vars(main).update(__file__=path, __cached__=None, __loader__=loader)
         source = sys.stdin.buffer.read() if target == "-" else loader.get_data(path)

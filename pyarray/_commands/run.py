@@ -20,7 +20,7 @@ from .output import refuse_to_overwrite, render
 
 
 def main(options: argparse.Namespace) -> int:
-    program = options.program[options.program[:1] == ["--"] :]
+    program = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not program:
         raise BadValueError("Name a program: pyarray run script.py, or pyarray run -m module.")
     target, *arguments = program

@@ -80,7 +80,9 @@ class Configured:
             mx.set_default_device(now.device)
             budget = config.budget_bytes
             # Only a GPU's allocator empties the cache as the two together near the memory limit.
-            cache = (budget if device.has_gpu() else budget // 10) * (config.optimization != "size")
+            cache = budget if device.has_gpu() else budget // 10
+            if config.optimization == "size":
+                cache = 0
             compiles = now.compiles and config.optimization != "debug"
             _install(_State(config, now), _Mlx(budget, cache, chosen_device(config), compiles))
 

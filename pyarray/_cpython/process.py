@@ -45,5 +45,6 @@ def host_bytes() -> int:
 
     Unlike the resident size, this moves even while the allocator has freed space to reuse.
     """
-    on_cpu = not (mx.metal.is_available() or mx.cuda.is_available())
-    return max(0, _malloc_bytes()() - on_cpu * (mx.get_active_memory() + mx.get_cache_memory()))
+    on_gpu = mx.metal.is_available() or mx.cuda.is_available()
+    buffers = 0 if on_gpu else mx.get_active_memory() + mx.get_cache_memory()
+    return max(0, _malloc_bytes()() - buffers)

@@ -91,7 +91,9 @@ class History:
         # What was let go after the last use of MLX, as when `main()` returns, still counts.
         last = max((i for i, sample in enumerate(samples) if sample.worked), default=0)
         fell = samples[last].totals.active_bytes < samples[last - 1].totals.active_bytes
-        self._working = max(1, last + (stepped or (fell and not samples[last].released)))
+        self._working = max(
+            1, last + 1 if stepped or (fell and not samples[last].released) else last
+        )
         self.times = [s.step if stepped else s.seconds for s in samples[: last + 1]]
         self.steps = samples[-1].step - samples[0].step
         self.leaves = _leaves(samples)
@@ -185,7 +187,8 @@ class History:
             if leaf.last[0].via[0] == "cycle":
                 continue
             if not self._is_growing(leaf):
-                rest += [leaf] * bool(self.rise(leaf, "arrays") or self.rise(leaf, "nbytes"))
+                if self.rise(leaf, "arrays") or self.rise(leaf, "nbytes"):
+                    rest.append(leaf)
             elif (fork := self._fork(leaf)) is not None:
                 siblings[fork, path[: fork + 1]].append(leaf)
             elif self.multiplies(leaf, "arrays"):

@@ -51,12 +51,13 @@ class Finding(Record, Shown):
 
     @property
     def _facts(self) -> list[tuple[str, str]]:
-        seen = (
-            ("held by", f"{self.holder} ({self.detail})")
-            if self.holder
-            else ("seen as", self.detail)
-        )
-        return [seen, *[("made at", str(self.site))] * bool(self.site), ("fix", self.fix)]
+        if self.holder:
+            facts = [("held by", f"{self.holder} ({self.detail})")]
+        else:
+            facts = [("seen as", self.detail)]
+        if self.site:
+            facts.append(("made at", self.site))
+        return [*facts, ("fix", self.fix)]
 
     def __repr__(self) -> str:
         lines = [f"  {label:<7}  {printable(text)}" for label, text in self._facts]

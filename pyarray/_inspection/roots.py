@@ -38,7 +38,9 @@ def of_callable(function: Any) -> Roots:
     """What a step function can name, under the names that it uses."""
     if isinstance(function, functools.partial):
         code = code_of(function.func)
-        names = code.co_varnames[isinstance(function.func, MethodType) :] if code else ()
+        names = code.co_varnames if code else ()
+        if isinstance(function.func, MethodType):
+            names = names[1:]
         given = dict(zip(names, function.args, strict=False)) | function.keywords
         return _namespace(given) + of_callable(function.func)
     if isinstance(function, MethodType):
@@ -69,9 +71,8 @@ def _frames(wanted: Callable[[str], bool]) -> Iterator[Roots]:
         for frame in reversed(stacks[ident]):
             code = frame.f_code
             if wanted(code.co_filename) and code.co_name != "<module>":
-                yield _namespace(
-                    variables(frame), f"{' -> ' * len(before)}{code.co_name}() -> ", before
-                )
+                prefix = f" -> {code.co_name}() -> " if before else f"{code.co_name}() -> "
+                yield _namespace(variables(frame), prefix, before)
 
 
 def near() -> Iterator[Roots]:

@@ -10,11 +10,12 @@ _ROWS = 10
 
 
 def size(value: float, signed: bool = False) -> str:
-    return "+" * (signed and value > 0) + format_bytes(value)
+    return f"+{format_bytes(value)}" if signed and value > 0 else format_bytes(value)
 
 
 def counted(number: int, noun: str, signed: bool = False) -> str:
-    return f"{number:{'+' * signed},} {noun}{'s' * (abs(number) != 1)}"
+    amount = f"{number:+,}" if signed else f"{number:,}"
+    return f"{amount} {noun}" if abs(number) == 1 else f"{amount} {noun}s"
 
 
 def totals(memory: Memory, signed: bool = False) -> str:

@@ -152,11 +152,10 @@ class PyArrayMagics(Magics):
     def _after_cell(self, result: object) -> None:
         before, self._seen = self._seen, _counters()
         if before and before != self._seen:
-            changes = (
-                f"{name} {size(now)}"
-                + f" ({size(now - before[name], True)})" * (now != before[name])
-                for name, now in self._seen.items()
-            )
+            changes = []
+            for name, now in self._seen.items():
+                change = f" ({size(now - before[name], True)})" if now != before[name] else ""
+                changes.append(f"{name} {size(now)}{change}")
             print("MLX:", ", ".join(changes))
 
     @magic_arguments()

@@ -134,15 +134,14 @@ class GraphWriter:
             raise BadTypeError(
                 f"Weight {name!r} is a {type(array).__name__}. Make it with pa.Array()."
             )
-        held = [array]
-        del array  # On 3.14 an argument's reference cannot always be counted.
         if free:
-            pins.refuse_pinned(held)
-        (self._add_inline if self._inline or not held[0].size else self._add_external)(
-            name, held[0]
-        )
+            pins.refuse_pinned([array])
+        if self._inline or not array.size:
+            self._add_inline(name, array)
+        else:
+            self._add_external(name, array)
         if free:
-            sweep.free(held)
+            sweep.free(array)
             mx.clear_cache()  # Weights of many sizes would pile up there instead.
         return name
 

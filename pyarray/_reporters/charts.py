@@ -170,12 +170,11 @@ def _tiles(groups: Sequence[Group], memory: Memory) -> dict[str, Any]:
     colours = {root: _TILES[i % len(_TILES)] for i, root in enumerate(roots)}
     colours[unowned.path[0]] = _ORANGE
     above = [next(p[:n] for n in reversed(range(len(p))) if p[:n] in ids) for p in kept[1:]]
-    labels = [
+    labels = []
+    for path, parent in zip(kept[1:], above, strict=True):
+        label = _text("".join(path[len(parent) :]).lstrip(" ."))
         # A tile with others inside shows only its label.
-        _text("".join(path[len(parent) :]).lstrip(" ."))
-        + f": {size(sizes[path])}" * (len(branches[path]) > 1)
-        for path, parent in zip(kept[1:], above, strict=True)
-    ]
+        labels.append(f"{label}: {size(sizes[path])}" if len(branches[path]) > 1 else label)
     return {
         "type": "treemap",
         "ids": list(ids.values()),

@@ -12,7 +12,7 @@ from pyarray._inspection import storage
 def write(file: BinaryIO, events: Iterable[dict[str, Any]]) -> None:
     file.write(f'{{"otherData":{json.dumps(storage.header("trace"))},"traceEvents":['.encode())
     for i, event in enumerate(events):
-        file.write(b"," * bool(i) + b"\n" + json.dumps(event).encode())
+        file.write((b",\n" if i else b"\n") + json.dumps(event).encode())
     file.write(b"\n]}\n")
 
 

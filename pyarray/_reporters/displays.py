@@ -45,7 +45,8 @@ def _style() -> Html:
 
 
 def _row(element: str, amount: str, share: float, name: str, *notes: str) -> Html:
-    bar = tag(f"span.pa-bar{'.pa-fell' * (share < 0)}", style=f"width:{min(1, abs(share)):.1%}")
+    shape = "span.pa-bar.pa-fell" if share < 0 else "span.pa-bar"
+    bar = tag(shape, style=f"width:{min(1, abs(share)):.1%}")
     note = ", ".join(filter(None, notes))
     cells = tag("span.pa-size", amount), tag("span.pa-track", bar), tag("span.pa-name", name)
     return tag(f"{element}.pa-row", *cells, tag("span.pa-note", note))
@@ -157,7 +158,10 @@ def cluster(found: Cluster) -> Parts:
         for r in found.ranks
     ]
     return [
-        tag(f"div.pa-finding{'.pa-clean' * (not found.growing)}", tag("b", found.headline)),
+        tag(
+            "div.pa-finding" if found.growing else "div.pa-finding.pa-clean",
+            tag("b", found.headline),
+        ),
         *rows,
     ]
 
@@ -194,7 +198,10 @@ def _array(array: Array) -> Parts:
         return [tag("div.pa-finding", freed.fate(array))]
     pending = buffer_size(array) is None
     facts = [f"{dtype_name(array.dtype)} {format_shape(array.shape)}", size(array.nbytes)]
-    facts += [counted(array.pins, "pin")] * bool(array.pins) + ["pending"] * pending
+    if array.pins:
+        facts.append(counted(array.pins, "pin"))
+    if pending:
+        facts.append("pending")
     head = tag(
         "div", tag("b.pa-name", array.name or "Array"), " ", tag("span.pa-note", ", ".join(facts))
     )

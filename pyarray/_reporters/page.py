@@ -133,10 +133,13 @@ def _table(title: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) ->
 
     numeric = [bool(rows) and isinstance(rows[0][i], tuple) for i in range(len(columns))]
     headers = [
-        tag(f"th{'.number' * n}", tag("button", c)) for c, n in zip(columns, numeric, strict=True)
+        tag("th.number" if is_number else "th", tag("button", column))
+        for column, is_number in zip(columns, numeric, strict=True)
     ]
     body = tag("tbody", *(tag("tr", *cells(row)) for row in rows[:_ROWS]))
-    shown = f"the largest {_ROWS:,} of " * (len(rows) > _ROWS) + wording.counted(len(rows), "row")
+    shown = wording.counted(len(rows), "row")
+    if len(rows) > _ROWS:
+        shown = f"the largest {_ROWS:,} of {shown}"
     return [
         tag("h2", title),
         Html('<input type="search" placeholder="Filter" aria-label="Filter the table">'),

@@ -79,4 +79,6 @@ def _line(array: HeldArray) -> str:
 
 
 def left_out(count: int, noun: str) -> list[str]:
-    return [f"and {wording.counted(count - ROWS, f'more {noun}')}"] * (count > ROWS)
+    if count <= ROWS:
+        return []
+    return [f"and {wording.counted(count - ROWS, f'more {noun}')}"]

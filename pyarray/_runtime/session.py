@@ -33,7 +33,8 @@ class Session:
         self._lock, self._open = threading.RLock(), True
 
     def __repr__(self) -> str:
-        return f"<Session {self.name!r} on {self.provider}{', disposed' * (not self._open)}>"
+        state = "" if self._open else ", disposed"
+        return f"<Session {self.name!r} on {self.provider}{state}>"
 
     def retain(self, key: Hashable, inputs: Mapping[str, Any]) -> None:
         """Keep inputs for runs that name `key`. Runs already queued keep the ones before."""
