@@ -72,4 +72,6 @@ def rows() -> Iterator[Row]:
     yield from decoding()
     for tracked, way in ((True, "tracked, in a scope"), (False, "in an `include_untracked` scope")):
         ours, theirs = graph_time(tracked, not tracked), graph_time(False, None)
-        yield compare(f"Building a token's graph {way}", ours, theirs, None, added=True)
+        yield compare(
+            f"Building a token's graph {way}", ours, theirs, 1.15 if tracked else 1.1, added=True
+        )

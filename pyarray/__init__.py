@@ -19,6 +19,7 @@ from ._inspection.finder import why
 from ._inspection.snapshot import Snapshot, load_snapshot, snapshot
 from ._ipython.extension import load_ipython_extension as load_ipython_extension
 from ._ipython.extension import unload_ipython_extension as unload_ipython_extension
+from ._lifetime import assignment as _assignment  # noqa: F401
 from ._lifetime.pins import pin, pinned, unpin
 from ._lifetime.scope import scope, scoped
 from ._lifetime.sweep import SweepResult, free, sweep

@@ -11,9 +11,9 @@ import pytest
 import structlog
 
 import pyarray as pa
-from pyarray._arrays import births, registry
+from pyarray._arrays import registry
 from pyarray._config import settings
-from pyarray._lifetime import pins
+from pyarray._native import probe
 
 MIB = 1 << 20
 ROOT = Path(__file__).parent.parent
@@ -24,12 +24,11 @@ mx.eval(mx.random.state[0])  # Made on first use, which would fall into some tes
 def clean_state():
     gc.collect()
     yield
-    pins._pins.clear()
+    registry.pins.clear()
     registry.tracked_holders.clear()
     structlog.reset_defaults()
     assert settings.current() == pa.Config()
-    assert not registry.local.owner.scopes
-    assert births._on_collection not in gc.callbacks
+    assert not probe.open_scopes() and not probe.is_armed()
 
 
 def active():
@@ -45,6 +44,11 @@ def plain_megabyte(value=1.0):
 
 def megabyte(value=1.0, name=None):
     return pa.track(plain_megabyte(value), name)
+
+
+def fresh(parameter):
+    """An MLX array in a test's parameters is made late, or another test's sweep would free it."""
+    return parameter() if callable(parameter) else parameter
 
 
 def about(size):

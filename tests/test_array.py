@@ -10,7 +10,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 import pytest
-from conftest import MIB, ROOT, about, active, megabyte, python, run_code
+from conftest import MIB, ROOT, about, active, fresh, megabyte, python, run_code
 
 import pyarray as pa
 
@@ -142,11 +142,13 @@ def test_declare_takes_no_memory():
     assert (active() - before, a.nbytes) == (about(0), 4 * MIB)
 
 
-@pytest.mark.parametrize("other", [mx.zeros(3), mx.zeros(2, mx.int32), np.zeros(2), 1.0])
+@pytest.mark.parametrize(
+    "other", [lambda: mx.zeros(3), lambda: mx.zeros(2, mx.int32), np.zeros(2), 1.0]
+)
 def test_set_refuses_another_shape_or_dtype(other):
     a = pa.Array([1.0, 2.0])
     with pytest.raises(ValueError, match=r"must stay float32 of shape \(2,\).*pin the holder"):
-        a.set(other)
+        a.set(fresh(other))
     assert a.tolist() == [1, 2]
 
 

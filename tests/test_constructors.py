@@ -6,6 +6,7 @@ import re
 import mlx.core as mx
 import numpy as np
 import pytest
+from conftest import fresh
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -56,15 +57,15 @@ def test_from_value_picks_a_dtype_that_holds_the_value(value, dtype):
         (np.array([1, 2], object), mx.int32, [1, 2]),
         ([np.zeros(2, np.uint8)] * 2, mx.uint8, [[0, 0], [0, 0]]),
         ([np.float16(1), 2], mx.float32, [1, 2]),
-        ([mx.array([1], mx.bfloat16)] * 2, mx.bfloat16, [[1], [1]]),
-        ([mx.array([1, 2]), [3, 4.5]], mx.float32, [[1, 2], [3, 4.5]]),
+        (lambda: [mx.array([1], mx.bfloat16)] * 2, mx.bfloat16, [[1], [1]]),
+        (lambda: [mx.array([1, 2]), [3, 4.5]], mx.float32, [[1, 2], [3, 4.5]]),
         ([], mx.float32, []),
         ([[], []], mx.float32, [[], []]),
         (b"", mx.uint8, []),
     ],
 )
 def test_from_values_reads_every_kind_of_source(values, dtype, expected):
-    a = pa.from_values(values)
+    a = pa.from_values(fresh(values))
     assert (type(a), a.dtype, a.tolist()) == (pa.Array, dtype, expected)
 
 
@@ -105,7 +106,7 @@ def cyclic():
         ([2], {"dtype": "bool"}, "element [0] is 2"),
         ([2**63], {}, "element [0] is 9223372036854775808"),
         ([2.0**63], {"dtype": "int64"}, "outside"),
-        (mx.array([300]), {"dtype": "int8"}, "element [0] is 300"),
+        (lambda: mx.array([300]), {"dtype": "int8"}, "element [0] is 300"),
         (np.array([2**63], np.uint64), {"dtype": "int64"}, "outside"),
         ([1, 1.7], {"dtype": "int32"}, "element [1] is 1.7, which is not a whole number"),
         ([float("nan")], {"dtype": "int32"}, "not a whole number"),
@@ -137,7 +138,7 @@ def cyclic():
 )
 def test_no_value_changes_silently(values, options, message):
     with pytest.raises(pa.PyArrayError, match=re.escape(message)) as caught:
-        pa.from_values(values, **options)
+        pa.from_values(fresh(values), **options)
     assert isinstance(caught.value, ValueError | TypeError)
 
 
@@ -171,3 +172,21 @@ def test_float64_warns_only_on_a_gpu():
     with pytest.warns(UserWarning, match="dtype=mx.float32") as caught:
         warn_of_float64(mx.Device(mx.gpu))
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda a: a[::-1],
+        lambda a: a[:, ::-2].T,
+        lambda a: np.broadcast_to(a[0], (3, 4)),
+        lambda a: a.astype(a.dtype.newbyteorder()),
+        lambda a: np.rec.fromarrays([a, np.zeros(a.shape, "u1")])["f0"],
+        lambda a: np.frombuffer(b"x" + a.tobytes(), a.dtype, offset=1),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "int64", "complex64"])
+def test_numpy_data_reads_the_same_in_any_layout(layout, dtype):
+    data = layout(np.arange(12).reshape(3, 4).astype(dtype))
+    assert pa.from_values(data).tolist() == data.tolist()
+    assert pa.map_batches(lambda batch: batch, data).tolist() == data.tolist()

@@ -10,10 +10,11 @@ import pytest
 from conftest import has_data, run_code
 
 import pyarray as pa
-from pyarray._arrays import registry
 from pyarray._cpython.frames import stack
+from pyarray._cpython.locking import lock
+from pyarray._native import probe
 
-FINALIZERS = ("forget", "_on_collection")  # Python itself drops an error raised in these.
+FINALIZERS = ("forget",)  # Python itself drops an error raised in these.
 
 
 def interrupted_everywhere(work, check):
@@ -37,9 +38,8 @@ def interrupted_everywhere(work, check):
             _kept = caught  # Its traceback keeps every frame, as at an interactive prompt.
         finally:
             sys.setprofile(None)
-        assert gc.isenabled() and threading.getprofile() is None
-        assert not registry.local.owner.scopes and registry.local.refs is registry.local.owner.refs
-        assert not registry.lock._is_owned() and not threading._active_limbo_lock._is_owned()
+        assert gc.isenabled() and not probe.open_scopes() and not probe.is_armed()
+        assert not lock._is_owned() and not threading._active_limbo_lock._is_owned()
         check()
     return len(tried)
 

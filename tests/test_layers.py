@@ -5,30 +5,54 @@ import pytest
 from conftest import ROOT, run_code
 
 PACKAGE = ROOT / "pyarray"
-BELOW = {
-    "_lifetime": set(),
-    "_inspection": {"_lifetime"},
-    "_diagnosis": {"_lifetime", "_inspection"},
-    "_budget": {"_lifetime", "_inspection"},
-    "_runtime": {"_lifetime", "_inspection", "_budget"},
-    "_onnx": {"_lifetime"},
-    "_surfaces": {"_lifetime", "_inspection", "_diagnosis", "_budget"},
-}
+# Each may import from the rows before it.
+LAYERS = [
+    ["_base"],
+    ["_native"],
+    ["_cpython"],
+    ["_holders"],
+    ["_arrays"],
+    ["_lifetime"],
+    ["_inspection"],
+    ["_diagnosis"],
+    ["_config"],
+    ["_budget"],
+    ["_runtime", "_onnx"],
+    ["_reporters"],
+    ["_commands", "_ipython"],
+]
+INTERNALS = {"gc", "ctypes", "getrefcount", "f_locals", "version_info", "hexversion"}
+
+
+def nodes(folder):
+    return (node for file in folder.glob("*.py") for node in ast.walk(ast.parse(file.read_text())))
+
+
+def imported(folder):
+    package = ".".join(folder.relative_to(ROOT).parts)
+    for node in nodes(folder):
+        if isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
 
 
 @pytest.mark.parametrize("folder", sorted(PACKAGE.glob("_[a-z]*/")), ids=lambda path: path.name)
 def test_a_layer_imports_only_from_those_before_it(folder):
-    names = set()
-    for node in (n for file in folder.glob("*.py") for n in ast.walk(ast.parse(file.read_text()))):
-        if isinstance(node, ast.ImportFrom):
-            module = importlib.util.resolve_name(
-                "." * node.level + (node.module or ""), f"pyarray.{folder.name}"
-            )
-            names.update(f"{module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Import):
-            names.update(f"{alias.name}." for alias in node.names)
-    used = {name.split(".")[1] for name in names if name.startswith("pyarray.")}
-    assert used - {folder.name} <= BELOW[folder.name]
+    (row,) = (i for i, names in enumerate(LAYERS) if folder.name in names)
+    used = {name[1] for name in imported(folder) if name[0] == "pyarray"}
+    assert used <= {folder.name, *(name for names in LAYERS[:row] for name in names)}
+
+
+def test_only_two_layers_lean_on_the_interpreter():
+    leaning = set()
+    for folder in (PACKAGE, *PACKAGE.glob("*/")):
+        names = {part for name in imported(folder) for part in name}
+        names |= {node.attr for node in nodes(folder) if isinstance(node, ast.Attribute)}
+        if names & INTERNALS:
+            leaning.add(folder.name)
+    assert leaning - {"_native"} == {"_cpython"}
 
 
 def test_no_module_imports_an_extra_until_it_is_used():

@@ -208,3 +208,15 @@ def test_an_arrays_display_has_its_values_only_once_they_exist():
     assert "pending" in array._repr_html_()
     mx.eval(array)
     assert "[21, 42]" in array._repr_html_()
+
+
+def test_the_error_for_a_freed_array_names_no_part_of_ipython(run):
+    run("ip = get_ipython(); table = {'k': [tracked()]}")
+    run("table['k'][0]")
+    run("pa.free(table)")
+    with pytest.raises(pa.FreedArrayError, match=r"held by table\['k'\]\[0\]\."):
+        run("_ + 1")
+    run("del table")
+    with pytest.raises(pa.FreedArrayError) as caught:
+        run("_ + 1")
+    assert "held by" not in str(caught.value)

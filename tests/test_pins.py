@@ -1,4 +1,5 @@
 import weakref
+from collections import deque
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -140,3 +141,23 @@ def test_free_refuses_a_pinned_array_and_frees_nothing():
     with pytest.raises(pa.PinError, match="pinned through model"):
         pa.free(model.weight)
     assert loose.valid
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda a: lambda: a, suspended, lambda a: deque([a]), lambda a: {a}]
+)
+def test_a_pin_on_a_holder_made_for_the_call_protects_what_it_holds(hold):
+    a = megabyte()
+    pa.pin(hold(a))
+    pa.sweep()
+    assert a.valid
+
+
+def test_a_bound_method_stands_for_its_instance():
+    model = pa.track(nn.Linear(1, 1))
+    pa.pin(model.parameters)
+    pa.sweep()
+    assert model.weight.valid
+    pa.unpin(model.parameters)
+    pa.sweep()
+    assert not model.weight.valid

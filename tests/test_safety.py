@@ -1,11 +1,13 @@
+import functools
 import gc
 import itertools
+import pickle
 import queue
 import sys
 import threading
-import time
 import types
 import weakref
+from contextlib import ExitStack
 
 import mlx.core as mx
 import numpy as np
@@ -13,7 +15,6 @@ import pytest
 from conftest import has_data, megabyte, on_thread, paused_thread, plain_megabyte, run_code
 
 import pyarray as pa
-from pyarray._arrays import registry
 
 TRANSFORMS = {
     "grad": lambda f, x: mx.grad(lambda v: f(v).sum())(x),
@@ -41,12 +42,23 @@ def test_nothing_is_freed_inside_a_transform(kind, transform):
     assert transform(careless, x).tolist() == transform(lambda v: v * 3 * v, x).tolist()
 
 
+class Exported:
+    """Reads through C code that has the array's buffer, and that the collector sees as a holder."""
+
+    def __init__(self, exporter):
+        self.exporter = exporter
+
+    def __getitem__(self, index):
+        return np.frombuffer(self.exporter, np.float32)[index]
+
+
 VIEWS = {
     "asarray": np.asarray,
     "slice": lambda a: np.asarray(a)[:4],
     "memoryview": memoryview,
     "frombuffer": lambda a: np.frombuffer(a, np.float32),
     "ndarray": lambda a: np.ndarray(a.shape, np.float32, buffer=a),
+    "exporter": lambda a: Exported(pickle.PickleBuffer(a)),
 }
 
 
@@ -96,12 +108,12 @@ def test_the_random_state_is_never_freed():
     mx.random.seed(1)
     expected = [mx.random.normal().item() for _ in range(2)]
     mx.random.seed(1)
-    with pa.scope(include_untracked=True) as scope:
+    with pa.scope(include_untracked=True):
         first = mx.random.normal().item()
-    pa.sweep(include_untracked=True)
+    swept = pa.sweep(include_untracked=True)
     with pytest.raises(pa.PyArrayError, match="random state"):
         pa.free(mx.random.state[0])
-    assert "random state" in scope.result.skipped[0].reason
+    assert any("random state" in array.reason for array in swept.skipped)
     assert [first, mx.random.normal().item()] == expected
 
 
@@ -186,10 +198,15 @@ def test_sweeping_arrays_that_a_thread_is_reading_never_crashes():
     )
 
 
-def test_finished_threads_leave_nothing_in_the_registry():
-    for _ in range(20):
-        on_thread(lambda: pa.Array([1]))
-    assert len(registry._threads) <= 2
+def test_finished_threads_leave_nothing_behind():
+    def blocks_after(threads):
+        for _ in range(threads):
+            on_thread(lambda: pa.track(mx.array(1)))
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = blocks_after(20)
+    assert blocks_after(600) - before < 300
 
 
 @pytest.mark.parametrize("traced", [False, True])
@@ -275,16 +292,15 @@ def test_a_thread_that_runs_just_as_a_scope_opens_keeps_its_array():
             made.put([plain_megabyte()])
 
     def switch(frame, event, arg):
-        """Lets the other thread make an array at one moment of `__enter__`, and then fall still."""
-        entering = event == "return" and frame.f_back.f_code.co_name == "__enter__"
-        if entering and not registry.lock._is_owned() and next(calls) == moment:
+        """Lets the other thread make an array at one moment of `__enter__`."""
+        entering = frame.f_code.co_name == "__enter__"
+        if entering and next(calls) == moment:
             orders.put(True)
             theirs.extend(made.get())
-            time.sleep(0.02)
 
     (thread := threading.Thread(target=work, daemon=True)).start()
     survived = []
-    for moment in range(6):  # noqa: B007
+    for moment in range(12):  # noqa: B007
         calls, theirs, scope = itertools.count(), [], pa.scope(include_untracked=True)
         sys.setprofile(switch)
         with scope:
@@ -292,7 +308,7 @@ def test_a_thread_that_runs_just_as_a_scope_opens_keeps_its_array():
         survived += map(has_data, theirs)
     orders.put(False)
     thread.join()
-    assert len(survived) >= 4 and all(survived)
+    assert len(survived) >= 6 and all(survived)
 
 
 def test_a_holder_that_dies_during_a_sweep_hides_no_view():
@@ -300,7 +316,7 @@ def test_a_holder_that_dies_during_a_sweep_hides_no_view():
     view, holders = np.ndarray(1, np.float32, buffer=a), [(a,)]
 
     def drop_the_holder(frame, event, arg):
-        if event == "call" and frame.f_code.co_name == "_settled":
+        if event == "c_call" and arg.__name__ == "overwrite":
             holders.clear()
 
     with paused_thread(lambda pause: pause()):
@@ -308,3 +324,34 @@ def test_a_holder_that_dies_during_a_sweep_hides_no_view():
         pa.sweep()
         sys.setprofile(None)
     assert (holders, a.valid, view[0]) == ([], True, 1)
+
+
+@pytest.mark.parametrize("cls", [pa.Array, mx.array])
+def test_an_array_that_another_threads_call_only_borrows_is_not_freed(cls):
+    """No variable of that thread leads to the array: only the call itself can vouch for it."""
+    pauses, calls = [], []
+
+    class SlowDevice:
+        def __index__(self):
+            pauses[0]()
+            return mx.ones(1).__dlpack_device__()[0]
+
+    def work(pause):
+        pauses.append(pause)
+        calls[0]()
+
+    def start_the_call(thread):
+        calls.append(functools.partial(cls.__dlpack__, a, dl_device=(SlowDevice(), 0)))
+        thread.enter_context(paused_thread(work))
+
+    with ExitStack() as thread:
+        if cls is pa.Array:  # With the probe not armed.
+            a = megabyte()
+            start_the_call(thread)
+            result = pa.sweep()
+        else:
+            with pa.scope(include_untracked=True) as scope:
+                a = plain_megabyte()
+                start_the_call(thread)
+            result = scope.result
+    assert has_data(a) and "another thread" in result.skipped[0].reason

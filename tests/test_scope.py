@@ -1,12 +1,26 @@
 import asyncio
+import collections
 import contextlib
+import contextvars
+import dataclasses
 import gc
 import threading
-import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
+import mlx.core as mx
+import mlx.nn as nn
 import pytest
-from conftest import MIB, about, active, has_data, megabyte, on_thread, plain_megabyte
+from conftest import (
+    MIB,
+    about,
+    active,
+    has_data,
+    megabyte,
+    on_thread,
+    paused_thread,
+    plain_megabyte,
+)
 
 import pyarray as pa
 
@@ -127,10 +141,9 @@ def test_a_child_tasks_arrays_are_its_own(kind):
     async def main():
         with pa.scope(**options) as scope:
             theirs = await asyncio.create_task(child())
-            ours = pa.Array([1]) + 1
-        assert (has_data(theirs), ours.valid) == (True, False)
-        assert all("another task" in r.reason for r in scope.result.skipped)
-        assert bool(scope.result.skipped) == bool(options)
+            ours = make()
+        assert (has_data(theirs), has_data(ours)) == (True, False)
+        assert scope.result.skipped == ()
 
     asyncio.run(main())
 
@@ -173,10 +186,10 @@ def test_a_callers_arrays_between_yields_are_not_the_generators(kind):
             try:
                 yield
             finally:
-                made.append(pa.Array([1]) + 1)
+                made.append(make())
 
     callers = [make() for _ in stream()]
-    assert (has_data(callers[0]), made[0].valid) == (True, False)
+    assert (has_data(callers[0]), has_data(made[0])) == (True, False)
 
 
 def test_a_scope_between_a_generators_yields_works_as_usual(kind):
@@ -212,37 +225,205 @@ def test_a_short_lived_threads_arrays_are_its_own(kind):
     theirs = []
     with pa.scope(**options) as scope:
         on_thread(lambda: theirs.append(make()))
-    assert has_data(theirs[0])
-    assert [r.reason[:19] for r in scope.result.skipped] == ["thread 'worker' ran"] * len(options)
+        ours = make()
+    assert (has_data(theirs[0]), has_data(ours), scope.result.skipped) == (True, False, ())
 
 
-def test_a_pool_blocks_a_scope_only_if_it_ran():
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        with pa.scope(include_untracked=True):
-            theirs = pool.submit(plain_megabyte).result()
-        time.sleep(0.2)  # Until the worker is back in its queue.
-        with pa.scope(include_untracked=True):
-            ours = plain_megabyte()
-    assert (has_data(theirs), has_data(ours)) == (True, False)
+def test_scopes_on_several_threads_each_free_their_own(kind):
+    make, options = kind
+    everyone, made = threading.Barrier(3, timeout=30), {}
+
+    def request(name):
+        with pa.scope(**options) as scope:
+            everyone.wait()
+            made[name] = [make() for _ in range(name)]
+            everyone.wait()
+        return len(scope.result.freed), scope.result.skipped
+
+    with ThreadPoolExecutor(2) as pool:
+        results = pool.map(request, [1, 2])
+        everyone.wait()
+        unscoped = make()
+        everyone.wait()
+        assert list(results) == [(1, ()), (2, ())]
+    assert has_data(unscoped) and not any(map(has_data, made[1] + made[2]))
 
 
-def test_a_thread_that_has_nothing_to_do_with_mlx_does_not_block_a_scope():
-    stop, ticks = threading.Event(), []
+def test_overlapping_requests_each_free_their_own_across_awaits(kind):
+    make, options = kind
+    history = []
 
-    def heartbeat():
-        while not stop.wait(0.001):
-            ticks.append(time.time())
+    async def step():
+        history.append(make())
+        await asyncio.sleep(0)
 
-    thread = threading.Thread(target=heartbeat)
-    thread.start()
-    with pa.scope(include_untracked=True):
-        a = plain_megabyte()
-        on_thread(lambda: time.sleep(0.05))
-        ticks.clear()
-        while not ticks and thread.is_alive():
-            time.sleep(0.001)
-    stop.set()
-    thread.join()
-    assert ticks and not has_data(a)
-    assert threading.getprofile() is None
+    @contextlib.asynccontextmanager
+    async def middleware():
+        with pa.scope(**options) as scope:
+            yield scope
+
+    async def request(steps):
+        async with middleware() as scope:
+            first = make()
+            for _ in range(steps):
+                await step()
+            assert has_data(first)
+        return len(scope.result.freed)
+
+    async def main():
+        return await asyncio.gather(*map(request, [3, 1, 2]))
+
+    assert asyncio.run(main()) == [4, 2, 3]
+    assert not any(map(has_data, history))
+
+
+def test_what_a_cancelled_task_makes_as_it_unwinds_is_its_scopes(kind):
+    make, options = kind
+    made = []
+
+    async def wait():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            made.append(make())
+
+    async def request():
+        with pa.scope(**options):
+            await wait()
+
+    async def main():
+        task = asyncio.create_task(request())
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(main())
+    assert [has_data(a) for a in made] == [False]
+
+
+def test_a_scope_around_an_event_loop_owns_what_its_tasks_make(kind):
+    make, options = kind
+
+    async def main():
+        with pa.scope(**options) as inner:
+            return inner.keep(make()), await asyncio.create_task(child())
+
+    async def child():
+        return make()
+
+    with pa.scope(**options):
+        made = asyncio.run(main())
+        assert all(map(has_data, made))
+    assert not any(map(has_data, made))
+
+
+def test_a_task_that_starts_at_once_is_not_its_parents(kind):
+    """As asyncio's eager tasks do, and those of a loop that is itself a generator."""
+    make, options = kind
+    made = {}
+
+    async def child():
+        made["child"] = make()
+
+    def start(coroutine):
+        with contextlib.suppress(StopIteration):
+            coroutine.send(None)
+        yield
+
+    async def parent():
+        with pa.scope(**options):
+            next(start(child()))
+            made["parent"] = contextvars.copy_context().run(make)
+
+    next(start(parent()))
+    assert (has_data(made["child"]), has_data(made["parent"])) == (True, False)
+
+
+def test_a_generators_scope_follows_it_to_another_thread(kind):
+    make, options = kind
+    made = []
+
+    def stream():
+        with pa.scope(**options):
+            pause = yield
+            made.append(make())
+            pause()
+            yield
+
+    next(steps := stream())
+    with paused_thread(steps.send):
+        ours = make()
+    steps.close()
+    assert (has_data(ours), has_data(made[0])) == (True, False)
+
+
+def test_what_an_abandoned_generator_kept_does_not_go_to_an_unrelated_scope(kind):
+    make, options = kind
+
+    def stream():
+        with pa.scope(**options) as scope:
+            yield scope.keep(make())
+
+    kept = next(steps := stream())
+    with pa.scope(**options):
+        del steps
+    assert has_data(kept)
+
+
+def test_a_scope_says_what_plain_arrays_it_left():
+    layer, cache = nn.Linear(2, 3), []
+    with pa.pinned(cache), pa.scope() as scope:
+        output, kept = layer(pa.Array([1.0, 2.0])), scope.keep(mx.ones(4))
+        cache.append(mx.ones(5))
+    (left,) = scope.result.skipped
+    assert left.shape == (3,) and "include_untracked=True" in repr(scope.result)
+    assert has_data(output) and has_data(kept)
+
+
+@dataclasses.dataclass
+class Output:
+    logits: object
+
+
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda keep, a: keep(Output(a)).logits,
+        lambda keep, a: keep(collections.deque([a])),
+        lambda keep, a: keep(lambda: a),
+        lambda keep, a: list(keep(output.logits for output in [Output(a)])),
+        lambda keep, a: next(keep(iter([a]))),
+    ],
+)
+def test_keeping_a_holder_made_for_the_call_keeps_its_arrays(kind, through):
+    make, options = kind
+    with pa.scope(**options) as scope:
+        through(scope.keep, a := make())
+    assert has_data(a)
+
+
+@pytest.mark.parametrize("size", [10, 30_000])
+def test_a_pin_protects_what_lies_behind_a_data_set(size):
+    """A large walk is cut short for arrays that prove private, which these must not."""
+    data = [[i] for i in range(size)]
+    trainer = types.SimpleNamespace(data=data)
+    with pa.pinned(trainer), pa.scope(include_untracked=True):
+        direct, nested, private = mx.ones(1), {"x": [mx.ones(1)]}, {"x": (mx.ones(1),)}
+        data[size // 2].append(direct)
+        data[size // 3].append(nested)
+        pa.pin(pinned := [mx.ones(1)])
+    survived = map(has_data, (direct, nested["x"][0], pinned[0], private["x"][0]))
+    assert list(survived) == [True, True, True, False]
+
+
+def test_locals_stays_as_it_was_taken():
+    def train(rate=0.1):
+        settings = locals()
+        with pa.scope():
+            x = pa.from_values([rate])
+        pa.snapshot()
+        with pytest.raises(pa.FreedArrayError):
+            x + 1
+        return list(settings)
+
+    assert train() == ["rate"]

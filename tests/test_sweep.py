@@ -1,5 +1,9 @@
+import gc
 import pickle
+import re
 import weakref
+from collections import OrderedDict
+from contextlib import nullcontext
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -192,3 +196,46 @@ def test_freeing_works_with_compilation_off(monkeypatch):
         """
     )
     assert result.stdout == "refused\n"
+
+
+def test_the_error_names_the_callers_holder_and_not_a_callees_parameter():
+    def total(items, first):
+        return first + items[0]
+
+    def forward(layer):
+        return core.eval(layer(mx.ones(2)))
+
+    history = {"losses": [pa.Array(1.0)]}
+    model = nn.Sequential(nn.Linear(2, 2, bias=False))
+    alone = pa.Array(2.0)
+    pa.free(history, model, alone)
+    for use, holder in (
+        (lambda: total(history["losses"], 1), "history['losses'][0]"),
+        (lambda: total([alone], alone), "alone"),
+        (lambda: forward(model.layers[0]), "model.layers[0].weight"),
+    ):
+        with pytest.raises(pa.FreedArrayError, match=re.escape(f"held by {holder}.")):
+            use()
+
+
+@pytest.mark.parametrize("order", [list, reversed, lambda keys: sorted(keys, key=str)])
+@pytest.mark.parametrize("container", [dict, OrderedDict, lambda items: list(dict(items).values())])
+def test_a_large_containers_items_are_freed_one_by_one_in_any_order(container, order):
+    layers = container((i, {"weight": mx.ones(1)}) for i in range(300))
+    view = np.ndarray(1, np.float32, buffer=layers[150]["weight"])
+    for i in order(range(300)):
+        with pytest.raises(pa.PyArrayError) if i == 150 else nullcontext():
+            pa.free(layers[i]["weight"])
+    assert [i for i in range(300) if has_data(layers[i]["weight"])] == [150] and view[0] == 1
+
+
+def test_an_array_that_only_a_library_or_garbage_holds_is_freed(kind, monkeypatch):
+    make, options = kind
+    with pa.scope(**options) as scope:
+        monkeypatch.setattr(re.Scanner, "cache", [], False)
+        re.Scanner.cache.append(make())
+        gc.collect()
+        cycle = [make()]
+        cycle.append(cycle)
+        del cycle
+    assert not has_data(re.Scanner.cache[0]) and scope.result.skipped == ()

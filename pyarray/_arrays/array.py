@@ -1,4 +1,4 @@
-"""`Array`. `wrappers` adds its versions of MLX's operators and methods."""
+"""`Array`. `wrappers` adds MLX's operators and methods to it, and `assignment` adds `set`."""
 
 import copyreg
 import os
@@ -9,18 +9,14 @@ from typing import Any, Self
 import mlx.core as mx
 import numpy as np
 
-from pyarray._base.errors import BadValueError, InUseError
 from pyarray._base.files import replacing
 from pyarray._base.text import Bytes, dtype_name
 from pyarray._base.views import as_html
 from pyarray._cpython.frames import package_of
-from pyarray._lifetime import pins
-from pyarray._lifetime.overwrite import TRANSFORM, overwrite
+from pyarray._native import probe
 
-from . import births, freed, registry
+from . import freed, registry
 from .convert import DtypeLike, convert
-from .placeholder import WHOLE, in_transform
-from .registry import local
 from .signatures import Signatures
 
 _plain = mx.array
@@ -61,30 +57,12 @@ class Array(Signatures):
     @property
     def pins(self) -> int:
         """How many times this array itself is pinned. Pins on its holders do not count."""
-        return pins.count(self)
+        return registry.pin_count(self)
 
     @property
     def valid(self) -> bool:
         """False once freed, or while declared and not set."""
         return not freed.is_freed(self)
-
-    def set(self, other: Any) -> None:
-        """Take the data of `other`, keeping this object, its name and its pins."""
-        value = convert(other, None if hasattr(other, "dtype") else self.dtype)
-        if (value.shape, value.dtype) != (self.shape, self.dtype):
-            raise BadValueError(
-                f"Cannot set {freed.describe(self)} to {dtype_name(value.dtype)} of shape "
-                f"{value.shape}: it must stay {dtype_name(self.dtype)} of shape {self.shape}. To "
-                "change either, pin the holder of the array and assign the new one to that."
-            )
-        target: list[Any] = [self]
-        del self  # On 3.14 an argument's reference cannot always be counted.
-        if target[0].valid:
-            refusal = overwrite(target, [value], [type(target[0])]).get(0)
-        elif not (refusal := TRANSFORM if in_transform() else None):
-            _revive(target[0], value)
-        if refusal:
-            raise InUseError(f"Cannot set {freed.describe(target[0])}: {refusal}.")
 
     def clone(self) -> "Array":
         """A new handle on the same data, with the same name and no pins."""
@@ -140,33 +118,8 @@ def _text(array: Array, spec: str | None, caller: FrameType | None) -> str:
         raise
 
 
-def _revive(array: Array, value: mx.array) -> None:
-    with mx.stream(mx.cpu):
-        _plain.__setitem__(array, WHOLE, value)
-    before = freed.classes[type(array)]
-    array.__class__ = before
-    freed.causes.pop(id(array), None)
-    if before is _plain:
-        adopt(array, local.owner)
-
-
 def named(array: mx.array, name: str | None) -> Array:
     """Track an array that was just made."""
     registry.set_name(array, name)
-    adopt(array, registry.current())
+    probe.adopt(array, True)
     return array  # type: ignore[return-value]
-
-
-def adopt(array: mx.array, owner: registry.Ledger) -> None:
-    owner.add(array)
-    if type(array) is _plain:
-        array.__class__ = Array
-
-
-def adopt_existing(arrays: list[mx.array]) -> None:
-    """Track plain arrays of any age: each joins the innermost scope that it was made in."""
-    scopes, epochs = local.owner.running_scopes()[::-1], births.epochs()
-    for array in arrays:
-        if type(array) is _plain:
-            born = epochs.get(array) or 0
-            adopt(array, next((scope for scope in scopes if scope.epoch <= born), local.owner))

@@ -7,6 +7,7 @@ import numpy as np
 
 from pyarray._base.errors import BadTypeError
 from pyarray._cpython.frames import call_site
+from pyarray._native import probe
 
 from . import freed
 from .array import Array, named
@@ -43,5 +44,5 @@ def declare(shape: ShapeLike, dtype: DtypeLike, *, name: str | None = None) -> A
     array = named(no_data(to_shape(shape), to_dtype(dtype)), name)
     event = f"was declared at {call_site()} and has no data yet"
     freed.causes[id(array)] = freed.Cause(event, "Give it data with set() first.")
-    array.__class__ = freed_class(Array)
+    probe.set_class(array, freed_class(Array))
     return array

@@ -217,4 +217,8 @@ def _number(leaf: Any, index: int, shape: Sequence[int]) -> complex:
 def _to_mlx(source: NDArray[Any], target: mx.Dtype) -> mx.array:
     if source.ndim and max(source.shape) > _MAX_AXIS:
         raise BadValueError(f"Shape {source.shape} is too large: an axis has at most {_MAX_AXIS}.")
-    return mx.array(cast(source, target), dtype=target)
+    values = cast(source, target)
+    # MLX reads no stride that is negative or that is not a whole number of elements.
+    if not values.flags.aligned or any(s < 0 or s % values.itemsize for s in values.strides):
+        values = values.copy()
+    return mx.array(values, dtype=target)

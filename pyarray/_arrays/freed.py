@@ -1,20 +1,16 @@
 """Why an array has no data, and the error that says so."""
 
 import re
-import sys
 from collections.abc import Iterable
-from itertools import islice
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from pyarray._base.errors import FreedArrayError
-from pyarray._base.notebook import is_history
 from pyarray._base.text import dtype_name, format_shape
-from pyarray._cpython import heap
-from pyarray._cpython.frames import package_of, stack, variables
-from pyarray._holders.paths import Paths, spelled, type_name
-from pyarray._holders.walk import Walk, arrays_under
+from pyarray._holders.blame import holder_of
+from pyarray._holders.paths import type_name
+from pyarray._native import probe
 
 from . import graph, placeholder, registry
 
@@ -30,7 +26,6 @@ classes: dict[type, type] = {}
 """Each class of freed arrays, and the class that its arrays had before."""
 
 _UNKNOWN = Cause("was freed", "Give it new data with set().")
-_MAX_SEARCH = 100_000
 
 
 def is_freed(array: mx.array) -> bool:
@@ -48,42 +43,15 @@ def fate(array: mx.array) -> str:
 
 
 def error(array: mx.array, lead: str = "") -> FreedArrayError:
-    holder = _holder(array)
+    tracked = [(name or type_name(obj), obj) for obj, name in registry.tracked_holders.items()]
+    holder = holder_of(array, tracked)
     held = f" It is held by {holder}." if holder else ""
     return FreedArrayError(f"{lead}{fate(array)}.{held}\n{causes.get(id(array), _UNKNOWN).remedy}")
 
 
-def _holder(array: mx.array) -> str | None:
-    """The shortest way to the array through some holder, or else a variable that names it."""
-    roots = [(name or type_name(obj), obj) for obj, name in registry.tracked_holders.items()]
-    for frame in stack(sys._getframe(1)):
-        if package_of(frame) not in ("pyarray", "IPython", "ipykernel"):
-            names = [name for name in frame.f_code.co_names if name in frame.f_globals]
-            found = {name: frame.f_globals[name] for name in names}
-            found.update((k, v) for k, v in variables(frame).items() if not is_history(k))
-            roots += [(type_name(v) if k == "self" else k, v) for k, v in found.items()]
-    roots = [(name, obj) for name, obj in roots if str(name).isidentifier() or "." in str(name)]
-    walk = Walk()
-    paths = Paths(walk)
-    for name, root in roots:
-        if root is not array:
-            paths.name_root(root, name)
-    reached = walk.visit(root for _, root in roots if root is not array)
-    if any(obj is array for obj in islice(reached, _MAX_SEARCH)):
-        return spelled(paths.to(array))
-    return next((name for name, root in roots if root is array), None)
-
-
 def refuse_freed(values: Iterable[Any]) -> None:
     """Raise if any array in these trees is freed."""
-    for value in values:
-        cls = type(value)
-        if cls in classes:
-            raise error(value)
-        if cls is list or cls is tuple:
-            refuse_freed(value)
-        elif cls is dict:
-            refuse_freed(value.values())
+    probe.refuse_freed(list(values))
 
 
 def explain(failure: Exception, arguments: object, *, opaque: bool = False) -> None:
@@ -94,8 +62,8 @@ def explain(failure: Exception, arguments: object, *, opaque: bool = False) -> N
     message = str(failure)
     if isinstance(failure, FreedArrayError) or not classes or not re.search("eval|Stream", message):
         return
-    arrays = arrays_under([arguments])
-    suspects = [array for cls in list(classes) for array in heap.instances(cls)]
+    arrays = probe.arrays_under([arguments])
+    suspects = probe.instances(*classes)
     lead = "This result cannot be computed: "
     inputs = _inputs_among(suspects, arrays)
     if inputs:

@@ -5,19 +5,16 @@ MLX takes a graph apart as it evaluates it, so reading one crashes if another th
 
 import _thread
 import io
-import sys
 import threading
 from functools import partial
-from itertools import compress
-from operator import call
 from types import FrameType
 
 import mlx.core as mx
 
-from pyarray._cpython import heap
-from pyarray._cpython.frames import other_threads, uninterrupted
+from pyarray._cpython import collector
 from pyarray._cpython.locking import lock
 from pyarray._holders import threads
+from pyarray._native import probe
 
 # MLX's export recurses once a node: 100,000 nodes overflow an ordinary stack.
 _STACK_BYTES = 1 << 30
@@ -30,7 +27,7 @@ def _is_waiting(top: FrameType) -> bool:
 
 class Reader:
     def __init__(self) -> None:
-        tops = other_threads()
+        tops = probe.other_threads()
         self._waiting = {ident: top for ident, top in tops.items() if _is_waiting(top)}
         self._blocked = bool(threads.using_mlx(tops.keys() - self._waiting.keys()))
 
@@ -41,19 +38,14 @@ class Reader:
         file, done = io.StringIO(), _thread.allocate_lock()
 
         def work() -> None:
-            # No waiting thread can wake between the check that none has and the export.
-            still = map(
-                self._waiting.items().__le__, map(dict.items, map(call, [sys._current_frames]))
-            )
             try:
-                uninterrupted(
-                    map(call, compress([partial(mx.export_to_dot, file, arrays, **named)], still))
-                )
+                export = partial(mx.export_to_dot, file, arrays, **named)
+                probe.call_unless_moved(self._waiting, export)
             finally:
                 done.release()
 
         done.acquire()
-        with lock, heap.paused():
+        with lock, collector.paused():
             usual = threading.stack_size(_STACK_BYTES)
             try:
                 threads.start_observer(work)

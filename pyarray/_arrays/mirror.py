@@ -2,16 +2,17 @@
 
 import abc
 import sys
-from functools import partial
 from types import ModuleType
 from typing import Any
 
 import mlx.core as mx
 
-from .array import Array
-from .wrappers import Function, tracking
+from pyarray._native import probe
 
-_make = tracking(partial(mx.array))  # Wrapping the class itself would add attributes to it.
+from .array import Array
+from .wrappers import tracking
+
+_make = tracking(mx.array)
 
 
 class _ArrayType(abc.ABCMeta):
@@ -48,7 +49,8 @@ array.register(mx.array)
 class custom_function(mx.custom_function):
     __doc__ = mx.custom_function.__doc__
     __module__ = "pyarray.core"
-    __call__ = tracking(mx.custom_function.__call__, opaque=True)
+    __call__ = probe.Method(mx.custom_function.__call__)
+    __call__.opaque = True
 
 
 def mirror(source: ModuleType, target: ModuleType) -> None:
@@ -64,6 +66,6 @@ def mirror(source: ModuleType, target: ModuleType) -> None:
         elif type(value) is type(mx.exp) and name != "__getattr__":
             # The first line of the docstring is the signature.
             opaque = "Callable" in (value.__doc__ or "").partition("\n")[0]
-            value = Function(tracking(value, opaque=opaque))
+            value = tracking(value, opaque=opaque)
             value.__module__, value.__name__ = target.__name__, name
         setattr(target, name, replaced.get(id(value), value))

@@ -11,7 +11,8 @@ from contextlib import suppress
 
 import mlx.core as mx
 
-from pyarray._base.errors import PyArrayError
+from pyarray._base.errors import unsupported
+from pyarray._native import probe
 
 WHOLE = ...
 
@@ -31,7 +32,7 @@ made: dict[mx.Dtype, Placeholder] = {}
 
 def _placeholder(dtype: mx.Dtype) -> mx.array:
     def capture(traced: mx.array) -> mx.array:
-        traced.__class__ = Placeholder
+        probe.set_class(traced, Placeholder)
         made.setdefault(dtype, traced)  # type: ignore[arg-type]
         raise _Traced
 
@@ -42,15 +43,17 @@ def _placeholder(dtype: mx.Dtype) -> mx.array:
     return made[dtype]
 
 
-def nothing(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-    """What to assign to an array of this shape so that it has no data, in a node of its own."""
-    # Assigning broadcasts, which makes a new node unless the shape is the same.
-    return _placeholder(dtype) if shape else mx.stop_gradient(_placeholder(dtype), stream=mx.cpu)
-
-
 def no_data(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
     """A new array that cannot be evaluated. It is on the CPU, since a GPU has no float64."""
-    return mx.broadcast_to(nothing(shape, dtype), shape, stream=mx.cpu)
+    if not shape:  # Broadcasting would give the placeholder itself.
+        return mx.stop_gradient(_placeholder(dtype), stream=mx.cpu)
+    return mx.broadcast_to(_placeholder(dtype), shape, stream=mx.cpu)
+
+
+def nothing(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+    """What to assign to an array of this shape so that it has no data, in a node of its own."""
+    # Assigning broadcasts on the default device, which makes that node unless the shape is equal.
+    return _placeholder(dtype) if shape and dtype != mx.float64 else no_data(shape, dtype)
 
 
 def in_transform() -> bool:
@@ -59,25 +62,17 @@ def in_transform() -> bool:
         mx.async_eval(_placeholder(mx.float32))
     except (ValueError, RuntimeError) as error:
         return isinstance(error, ValueError)
-    raise _unsupported("a placeholder can be evaluated")
+    raise unsupported("a placeholder can be evaluated")
 
 
 @functools.cache
 def check_support() -> None:
     """Call outside any transform."""
-    probe = mx.array([1.0, 2.0])
-    earlier = mx.negative(probe, stream=mx.cpu)
-    with mx.stream(mx.cpu):
-        probe[WHOLE] = nothing((2,), mx.float32)
+    sample = mx.array([1.0, 2.0])
+    earlier = mx.negative(sample, stream=mx.cpu)
+    sample[WHOLE] = nothing((2,), mx.float32)
     if earlier.tolist() != [-1.0, -2.0]:
-        raise _unsupported("freeing changes a graph built earlier")
+        raise unsupported("freeing changes a graph built earlier")
     with suppress(RuntimeError):
-        mx.eval(probe)
-        raise _unsupported("a freed array can be evaluated")
-
-
-def _unsupported(symptom: str) -> PyArrayError:
-    return PyArrayError(
-        f"pyarray cannot free arrays safely with this MLX: {symptom}. Nothing was freed. "
-        "Upgrade pyarray, or install mlx 0.32.5."
-    )
+        mx.eval(sample)
+        raise unsupported("a freed array can be evaluated")

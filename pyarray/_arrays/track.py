@@ -6,12 +6,12 @@ from typing import TypeVar
 import mlx.core as mx
 
 from pyarray._base.weak import is_weak
+from pyarray._holders.arguments import holders_only
 from pyarray._holders.paths import Paths, dotted
 from pyarray._holders.walk import Walk, is_array
-from pyarray._lifetime.pins import holders_only
+from pyarray._native import probe
 
-from . import births, registry
-from .array import adopt, adopt_existing
+from . import registry
 
 T = TypeVar("T")
 
@@ -20,9 +20,8 @@ def track(obj: T, name: str | None = None) -> T:
     """Turn the arrays under `obj` into `Array`s, named by their path from `name`. Returns `obj`."""
     registry.check_name(name)
     for root in holders_only([obj], "track"):
-        found = list(_named_arrays(root, name))
-        adopt_existing([array for array, _ in found])
-        for array, path in found:
+        for array, path in _named_arrays(root, name):
+            probe.adopt(array, False)
             if name or not registry.names.get(array):
                 registry.set_name(array, path or None)
         if not is_array(root) and is_weak(root):
@@ -32,12 +31,10 @@ def track(obj: T, name: str | None = None) -> T:
 
 def refresh() -> None:
     """Name and track what the tracked holders hold now."""
-    births.epochs()  # An open scope must still find these among the plain arrays made in it.
     for holder, name in registry.tracked_holders.items():
         for array, path in _named_arrays(holder, name, only_new=True):
             registry.set_name(array, path or None)
-            if type(array) is mx.array:
-                adopt(array, registry.unowned)
+            probe.adopt_unowned(array)
 
 
 def _named_arrays(

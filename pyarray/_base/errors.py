@@ -39,3 +39,10 @@ class ConfigError(PyArrayError, ValueError):
 
 class LoadError(PyArrayError, RuntimeError):
     """No provider could load a model."""
+
+
+def unsupported(symptom: str) -> PyArrayError:
+    return PyArrayError(
+        f"pyarray cannot work safely with this MLX: {symptom}. Nothing was freed. "
+        "Upgrade pyarray, or install mlx 0.32.5."
+    )

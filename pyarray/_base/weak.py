@@ -1,9 +1,8 @@
 """Facts about objects, kept beside them."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from itertools import chain, compress, count, repeat
 from typing import Any, Generic, TypeVar
 
 V = TypeVar("V")
@@ -35,28 +34,21 @@ class Table(Generic[V]):
 
     def set(self, obj: object, value: V | None) -> None:
         """Store `value`, or with None forget the object."""
-        if value is None:
-            self._entries.pop(id(obj), None)
-        else:
-            self._entries[id(obj)] = self._entry(obj, value)
+        self.change(obj, value)()
 
-    def changes(self, pairs: list[tuple[object, V | None]]) -> Iterator[object]:
-        """Lazy steps that `set` each of these, for `uninterrupted`."""
-        stored = {id(obj): self._entry(obj, value) for obj, value in pairs if value is not None}
-        gone = [id(obj) for obj, value in pairs if value is None]
-        return chain(
-            map(self._entries.update, [stored]), map(self._entries.pop, gone, repeat(None))
-        )
+    def change(self, obj: object, value: V | None) -> Callable[[], object]:
+        """A C function that does what `set` would, so that nothing can interrupt it."""
+        if value is None:
+            return partial(self._entries.pop, id(obj), None)
+        return partial(self._entries.__setitem__, id(obj), self._entry(obj, value))
 
     def _entry(self, obj: object, value: V) -> tuple[Callable[[], Any], V]:
         # The dead reference is `pop`'s default. No Python code runs, so no Ctrl-C is lost in it.
         return weak_if_possible(obj, partial(self._entries.pop, id(obj))), value
 
     def get_all(self, objs: list[Any]) -> list[V | None]:
-        found: list[V | None] = [None] * len(objs)
-        for i in compress(count(), map(self._entries.__contains__, map(id, objs))):
-            found[i] = self.get(objs[i])
-        return found
+        known = self._entries
+        return [self.get(obj) if id(obj) in known else None for obj in objs]
 
     def items(self) -> list[tuple[Any, V]]:
         entries = self._entries.copy().values()

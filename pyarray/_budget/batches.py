@@ -16,10 +16,10 @@ from pyarray._arrays.wrappers import evaluate
 from pyarray._base import events
 from pyarray._base.errors import BadTypeError, BadValueError, InUseError
 from pyarray._config import device, limits, settings
-from pyarray._holders.walk import arrays_under
 from pyarray._inspection.wording import size
 from pyarray._lifetime.pins import pinned
 from pyarray._lifetime.scope import scope
+from pyarray._native.probe import arrays_under
 
 from . import guard
 

@@ -1,7 +1,5 @@
 """A budget that holds: a thread polls MLX's counters, and the guarded code is stopped."""
 
-import ctypes
-import gc
 import sys
 import threading
 import time
@@ -15,13 +13,14 @@ from pyarray._base.errors import BadValueError, PyArrayError
 from pyarray._base.logger import fields, get_logger
 from pyarray._base.text import parse_bytes
 from pyarray._config import limits, settings
-from pyarray._cpython import nudges
-from pyarray._cpython.frames import other_threads, stack
+from pyarray._cpython import collector, nudges
+from pyarray._cpython.frames import stack
 from pyarray._cpython.locking import lock
 from pyarray._holders import threads
 from pyarray._inspection import wording
 from pyarray._inspection.snapshot import Snapshot, take
 from pyarray._inspection.wording import size
+from pyarray._native.probe import other_threads
 
 from .buffer_count import BufferWatch
 
@@ -87,7 +86,7 @@ def make_room(limit: int) -> int:
         mx.synchronize()
         mx.clear_cache()
         if mx.get_active_memory() > limit:
-            gc.collect()
+            collector.collect()
             mx.clear_cache()
     return mx.get_active_memory()
 
@@ -201,9 +200,9 @@ class Guard:
 
         # Another thread can only be sent a class.
         members = {"__init__": arrive, "__module__": "pyarray"}
-        ready = ctypes.py_object(type("MemoryBudgetError", (MemoryBudgetError,), members))
+        ready = type("MemoryBudgetError", (MemoryBudgetError,), members)
         for thread in [*also, *(thread for thread in started if thread.name in names)]:
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ready)
+            nudges.raise_in(thread, ready)
 
 
 def budget(size: int | str | None = None) -> Guard:

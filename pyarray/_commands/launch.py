@@ -1,6 +1,5 @@
 """Running a script or a module as `python` would."""
 
-import builtins
 import os
 import pkgutil
 import runpy
@@ -13,6 +12,7 @@ from types import ModuleType
 
 from pyarray._base.sources import is_ours
 from pyarray._budget.guard import Guard
+from pyarray._cpython import compat
 
 _launcher = sys.modules.get("__main__")  # Its globals would be cleared if it were dropped.
 
@@ -21,10 +21,7 @@ def launch(
     target: str, arguments: list[str], guard: Guard | None, *, is_module: bool
 ) -> BaseException | None:
     """Run the program and its threads to their end, and return what it raised, already shown."""
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins)
-    if sys.version_info < (3, 14):
-        main.__annotations__ = {}
+    main = sys.modules["__main__"] = compat.new_main_module()
     sys.argv = ["-m" if is_module else target, *arguments]
     endings: list[BaseException] = []
     with _noted(endings), guard or nullcontext():

@@ -1,7 +1,6 @@
 """`pyarray run`: run a program, then report its growth."""
 
 import argparse
-import gc
 import os
 import signal
 import sys
@@ -12,6 +11,7 @@ from pyarray._base.errors import BadValueError
 from pyarray._base.logger import get_logger
 from pyarray._budget.guard import budget
 from pyarray._config import config
+from pyarray._cpython import collector
 from pyarray._diagnosis.recorder import record
 from pyarray._reporters.log import log_arrays
 
@@ -38,7 +38,8 @@ def main(options: argparse.Namespace) -> int:
 
     get_logger()  # Its imports must come before the program changes `sys.path`.
     signal.signal(signal.SIGUSR1, log_soon)
-    gc.collect()  # Our own start-up should not decide when the program's first collection comes.
+    # Our own start-up should not decide when the program's first collection comes.
+    collector.collect()
     with recorder:
         ending = launch(target, arguments, guard, is_module=options.is_module)
     if os.getpid() == parent:

@@ -4,37 +4,50 @@ import gc
 import sys
 from collections import Counter
 from collections.abc import Container, Iterable
+from itertools import chain
 from typing import Any
 
-from pyarray._holders.walk import Walk, referents
+from pyarray._native import probe
 
-from . import heap
+
+def young_objects() -> list[Any]:
+    """Call this first, with the collector paused: what is made afterwards is the caller's own."""
+    return probe.all_but_tuples(0)
 
 
 def split(
-    generations: Iterable[int], reached: Container[int], ours: list[Any]
+    young: list[Any], reached: Container[int], ours: list[Any], *, old_too: bool
 ) -> tuple[list[Any], list[Any]]:
     """Among the objects not reached: those held from outside them, and those that are garbage.
 
-    `ours` is the caller's one list of arrays. Whatever is younger is the caller's own business.
+    `ours` has the caller's lists that refer to any of them, which do not count as holders.
     """
-    # Tuples come back only through their holders: one with none may be under construction.
-    pool = list(
-        Walk(lambda obj: _tuples(obj, reached)).visit(heap.born_before(ours, generations, reached))
-    )
-    inside = Counter(map(id, ours))
-    inside.update(map(id, gc.get_referents(*pool)))
+    ours = [young, *ours]
+    pool = _unreached(young, (1, 2) if old_too else (1,), reached)
+    inside = Counter(map(id, gc.get_referents(*pool, *ours)))
     # `pool` and the call each add a reference.
-    counts = zip(range(len(pool)), map(sys.getrefcount, pool), strict=True)
-    held = [pool[i] for i, count in list(counts) if count - 2 > inside[id(pool[i])]]
-    members = set(map(id, pool))
-    walk = Walk(lambda obj: [child for child in referents(obj) if id(child) in members])
-    alive = set(map(id, walk.visit(held)))
-    return held, [obj for obj in pool if id(obj) not in alive]
+    counts = list(map(sys.getrefcount, pool))
+    held = [obj for obj, count in zip(pool, counts, strict=True) if count - 2 > inside[id(obj)]]
+    dead = {id(obj): obj for obj in pool}
+    alive = [dead.pop(id(obj)) for obj in held]
+    for obj in alive:
+        for child in gc.get_referents(obj):
+            if id(child) in dead:
+                alive.append(dead.pop(id(child)))
+    return held, list(dead.values())
 
 
-def _tuples(obj: object, reached: Container[int]) -> list[Any]:
-    return [c for c in gc.get_referents(obj) if type(c) is tuple and id(c) not in reached]
+def _unreached(young: list[Any], generations: Iterable[int], reached: Container[int]) -> list[Any]:
+    listed = chain(young, *map(probe.all_but_tuples, generations))
+    found = {id(obj): obj for obj in listed if id(obj) not in reached}
+    pool = list(found.values())
+    # Tuples come only through their holders: one with none may be under construction.
+    for obj in pool:
+        for child in gc.get_referents(obj):
+            if type(child) is tuple and id(child) not in reached and id(child) not in found:
+                found[id(child)] = child
+                pool.append(child)
+    return pool
 
 
 def cycles_above(targets: Iterable[object], garbage: list[Any]) -> list[list[Any]]:

@@ -1,6 +1,7 @@
 """The lock around pins and freeing."""
 
 import _thread
+import os
 import sys
 
 
@@ -21,3 +22,12 @@ class Lock(_thread.RLock):  # type: ignore[misc]
 
 lock = Lock()
 """Held while pins change and from checking them to freeing. Finalizers may re-enter it."""
+
+
+def _free_in_child() -> None:
+    """A thread that held it when another forked does not exist in the child."""
+    if not lock._is_owned():  # type: ignore[attr-defined]
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+os.register_at_fork(after_in_child=_free_in_child)

@@ -1,6 +1,7 @@
 """Asking the main thread, from another, to run a check between two of its own instructions."""
 
 import _thread
+import ctypes
 import signal
 import threading
 from collections.abc import Callable
@@ -50,3 +51,8 @@ def nudge(*, wake: bool = False) -> None:
 def _nudged(signum: int, frame: FrameType | None) -> None:
     for listener in _listeners.copy():
         listener(frame)
+
+
+def raise_in(thread: threading.Thread, error: type) -> None:
+    ident = ctypes.c_ulong(thread.ident or 0)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(error))

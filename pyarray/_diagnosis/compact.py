@@ -8,12 +8,12 @@ from pyarray._arrays.convert import stream_for
 from pyarray._arrays.placeholder import in_transform
 from pyarray._arrays.wrappers import evaluate
 from pyarray._cpython.locking import lock
-from pyarray._holders.walk import arrays_under
+from pyarray._holders.arguments import holders_only
 from pyarray._inspection.buffers import buffers_of
 from pyarray._inspection.census import is_live
-from pyarray._lifetime import pins
 from pyarray._lifetime.overwrite import TRANSFORM, overwrite
 from pyarray._lifetime.sweep import SweepResult, outcome, records, shared_with_threads
+from pyarray._native.probe import arrays_under
 
 _LEAST_WASTE = 1024
 
@@ -23,7 +23,7 @@ def compact(*objs: object) -> SweepResult:
 
     Values, identities and pins stay as they are. `freed` lists the views that let go of a buffer.
     """
-    arrays = list(filter(is_live, arrays_under(pins.holders_only(objs, "compact"))))
+    arrays = list(filter(is_live, arrays_under(holders_only(objs, "compact"))))
     if in_transform():
         return outcome(records(arrays), dict.fromkeys(range(len(arrays)), TRANSFORM), 0)
     mx.synchronize()
@@ -35,7 +35,7 @@ def compact(*objs: object) -> SweepResult:
     with lock:
         refusals = shared_with_threads(arrays)
         refusals = dict.fromkeys(range(len(arrays)), *refusals.values()) if refusals else {}
-        if arrays and not refusals:
+        if not refusals:
             refusals = overwrite(arrays, copies, list(map(type, arrays)))
     del copies
     mx.synchronize()

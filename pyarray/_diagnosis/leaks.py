@@ -58,7 +58,7 @@ def find_leaks(
             samples.append(surveyor.survey(exempt + roots.of_callable(step)).sample)
             samples[-1].step = done
     finally:
-        tracer.hooks.close()
+        tracer.close()
     patterns = [pattern for pattern in ignored if isinstance(pattern, str)]
     timeline = Timeline("steps", [Point(sample.step, sample.totals) for sample in samples])
     return diagnose(samples, timeline, [*patterns, _IGNORED])

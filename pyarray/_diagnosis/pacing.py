@@ -4,12 +4,12 @@ Sampling and line tracing each spend from an allowance that refills with time, s
 is watched closely and a long one now and then.
 """
 
-import sys
 import time
 
 import mlx.core as mx
 
 from pyarray._arrays.array import Array
+from pyarray._cpython import compat
 
 from .history import LEAST_BYTES
 
@@ -77,7 +77,7 @@ class Clock:
 
 def _count() -> int:
     """About how many arrays there are, plus a constant: each refers to its class."""
-    return sys.getrefcount(mx.array) + sys.getrefcount(Array)
+    return compat.references_to(mx.array) + compat.references_to(Array)
 
 
 class Pacer:

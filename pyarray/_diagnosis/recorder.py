@@ -3,16 +3,16 @@
 import _thread
 import functools
 import os
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Self
+from typing import Any, Self
 
 import mlx.core as mx
 
-from pyarray._arrays import registry
 from pyarray._base import events, ranks
 from pyarray._cpython import nudges
 from pyarray._cpython.frames import stack
@@ -76,12 +76,12 @@ class Recorder:
                     events.observers.remove(self._observe)
                 nudges.stop(self._nudged)
                 self._tracer.hooks.close()
-                self._tracer.newborn()
                 self._clock.skip(time.perf_counter() - start)  # It would read as a plateau.
                 mx.synchronize()
                 self._pacer.notice(self._tracer.births, self._tracer.traces.total())
                 self._surveyor.hurry = None
                 self._sample()
+                self._tracer.close()
             if self._writer:
                 self._writer.close()
         self.report = diagnose(self._samples, self._timeline, self._ignore)
@@ -95,7 +95,7 @@ class Recorder:
         self._pulse(marked=True)
 
     def _observe(self, kind: str, name: str | None) -> events.Ending:
-        start, task = self._clock.read(), registry.current_task()
+        start, task = self._clock.read(), _current_task()
         thread = threading.current_thread().name + (f" {task.get_name()}" if task else "")
 
         def end(result: SweepResult, facts: object) -> None:
@@ -138,8 +138,6 @@ class Recorder:
         if imports := [f for f in frames if f.f_code.co_filename.startswith("<frozen importlib")]:
             self._wait_for(imports[-1])
             return
-        if not tracer.hooks.on:
-            tracer.newborn()
         if not tracer.hooks.on or threading.active_count() > 1:  # Otherwise its events do this.
             self._pulse()
         left, rested = self._tracing.left(), time.perf_counter() - self._paused > 5 * TICK
@@ -199,7 +197,6 @@ class Recorder:
             self._timeline.add(Point(seconds, sample.totals))
             if self._writer:
                 self._writer.write({"sample": sample})
-        self._tracer.newborn()
         spent, self._unanswered = time.perf_counter() - start, 0
         self._clock.skip(spent)
         # Walks of the whole heap have a limit of their own, and waiting for a core is no cost.
@@ -208,13 +205,18 @@ class Recorder:
         self._hurry.seconds = 0.0
 
 
+def _current_task() -> Any:
+    asyncio = sys.modules.get("asyncio")
+    return asyncio.current_task() if asyncio and asyncio._get_running_loop() else None
+
+
 @functools.cache
 def _forget_after_fork() -> None:
     """A forked child must not write to its parent's recording."""
 
     def forget() -> None:
         while _active:
-            _active.pop()._tracer.hooks.close()
+            _active.pop()._tracer.close()
 
     os.register_at_fork(after_in_child=forget)
 

@@ -1,6 +1,5 @@
 """The way from a root to an object, as a person would write it. No user code runs here."""
 
-import gc
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -11,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyarray._cpython.frames import variables
+from pyarray._cpython.collector import referents
+from pyarray._native.probe import variables
 
-from .walk import Walk, frame_of
+from .walk import Walk, frame_of, namespaces_of
 
 _MAX_STEPS = 40
 _MAX_KEY = 60
@@ -63,7 +63,7 @@ def _item(key: object) -> Step:
 def _steps(obj: Any) -> Iterator[tuple[Step, object]]:
     """The named ways out of `obj`, best first."""
     cls = type(obj)
-    namespaces = [vars(type)["__dict__"].__get__(c) for c in vars(type)["__mro__"].__get__(cls)]
+    namespaces = namespaces_of(cls)
     if frame := (obj if cls is FrameType else frame_of(obj)):
         for name, value in variables(frame).items():
             yield Step(name, f" -> {frame.f_code.co_name}() -> {name}", "", "frame"), value
@@ -77,7 +77,7 @@ def _steps(obj: Any) -> Iterator[tuple[Step, object]]:
         with suppress(ValueError):  # Released.
             yield _attribute("obj", "view"), obj.obj
     elif issubclass(cls, set | frozenset):
-        yield from ((Step("member", "{...}", "{*}"), value) for value in gc.get_referents(obj))
+        yield from ((Step("member", "{...}", "{*}"), value) for value in referents(obj))
     elif issubclass(cls, dict):
         # An `nn.Module` is a dict whose items read as attributes.
         dotted = any("__getattr__" in namespace for namespace in namespaces)

@@ -1,24 +1,22 @@
-"""Whether another thread may have made or be using a plain array.
+"""Whether another thread may be using MLX.
 
-MLX does not say which thread made an array, so a thread is judged by what its code can reach.
-In doubt, it counts as using MLX.
+The probe sees only what happens while it is armed, so for older arrays and graphs a thread is
+judged by what its code can reach. In doubt, it counts as using MLX.
 """
 
 import _thread
-import ctypes
-import gc
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterable
 from itertools import islice
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from pyarray._cpython.frames import other_threads, package_of, stack, variables
-from pyarray._cpython.locking import lock
+from pyarray._cpython.collector import referents
+from pyarray._cpython.frames import package_of, stack
+from pyarray._native.probe import held_by, other_threads, variables
 
-from .walk import Walk, held_by, is_array, named_by
+from .walk import Walk, is_array, named_by
 
 _HOUSEKEEPING = {"IPython", "ipykernel", "debugpy", "pydevd", "tqdm", "logging", "execnet"}
 _MLX = {"mlx", "pyarray", "nanobind"}
@@ -52,7 +50,7 @@ def _can_call(obj: Any) -> list[Any]:
         return held_by(obj) + named_by(obj.__code__, obj.__globals__)
     return [
         value
-        for part in gc.get_referents(obj)
+        for part in referents(obj)
         for value in (list(part.values()) if type(part) is dict else [part])
     ]
 
@@ -79,7 +77,7 @@ _observers: set[int] = set()
 
 
 def start_observer(function: Callable[[], None]) -> None:
-    """Start a thread of our own that evaluates nothing, unseen by `threading` and by scopes."""
+    """Start a thread of our own that evaluates nothing, unseen by `threading`."""
     started = _thread.allocate_lock()
 
     def observe() -> None:
@@ -110,69 +108,3 @@ def using_mlx(idents: Iterable[int] | None = None) -> dict[str, list[FrameType]]
         if thread is threading.main_thread() or _may_use_mlx(frames):
             found[thread.name if thread else str(ident)] = frames
     return found
-
-
-def cpu_time(thread: threading.Thread | None) -> int | None:
-    """A number that changes whenever the thread runs, or None if the system gives none."""
-    if thread is None or thread.native_id is None:
-        return None
-    if sys.platform == "darwin":
-        # PROC_PIDTHREADID64INFO fills a proc_threadinfo, which starts with user and system time.
-        info, libc = (ctypes.c_uint64 * 14)(), ctypes.PyDLL(None)
-        size = libc.proc_pidinfo(libc.getpid(), 15, ctypes.c_uint64(thread.native_id), info, 112)
-        return info[0] + info[1] if size == 112 else None
-    try:
-        # Linux's clock for a thread id. `pthread_getcpuclockid` can crash on a finished thread.
-        return time.clock_gettime_ns(~thread.native_id << 3 | 6)
-    except (OSError, AttributeError):
-        return None
-
-
-class Watch:
-    """Notices another thread that may use MLX running between `open()` and `close()`."""
-
-    def __init__(self) -> None:
-        self.started: str | None = None
-
-    def open(self) -> None:
-        with lock:
-            if not isinstance(threading.getprofile(), _StartHook):
-                threading.setprofile(_StartHook())
-            _watches.add(self)
-        self._before = {i: (thread, cpu_time(thread)) for i, thread in _others().items()}
-
-    def intruder(self) -> str | None:
-        """The name of one such thread."""
-        ran, now = [], _others()
-        for ident, (thread, before) in self._before.items():
-            if ident not in now or now[ident] is not thread:
-                return thread.name if thread else str(ident)
-            if before is None or cpu_time(thread) != before:
-                ran.append(ident)
-        ran += now.keys() - self._before.keys()
-        return self.started or next(iter(using_mlx(ran) if ran else ()), None)
-
-    def close(self) -> None:
-        with lock:
-            _watches.discard(self)
-            if not _watches and isinstance(hook := threading.getprofile(), _StartHook):
-                threading.setprofile(hook.previous)
-
-
-_watches: set[Watch] = set()
-
-
-class _StartHook:
-    """Judges a new thread at its first call, since it may be gone when a watch ends."""
-
-    def __init__(self) -> None:
-        self.previous: Any = threading.getprofile()
-
-    def __call__(self, frame: FrameType, event: Any, arg: Any) -> None:
-        if self.previous:
-            self.previous(frame, event, arg)
-        if event == "call" and package_of(frame) != "threading":
-            sys.setprofile(self.previous)
-            if _may_use_mlx([frame]):
-                for watch in _watches.copy():
-                    watch.started = threading.current_thread().name

@@ -1,18 +1,16 @@
 """Which arrays have a buffer, how large it is, and who shares it. Nothing is evaluated."""
 
-import ctypes
 from collections import defaultdict
-from itertools import compress
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pyarray._cpython.frames import other_threads
 from pyarray._holders import threads
+from pyarray._native import probe
+from pyarray._native.probe import other_threads
 
 _size = mx.get_array_buffer_size
 _MANY = 500
-_ANY_LAYOUT = 0x11C  # PyBUF_FULL_RO
 
 
 class Buffers(NamedTuple):
@@ -45,7 +43,9 @@ def buffers_of(arrays: list[mx.array]) -> Buffers:
         except ValueError:
             sizes.append(None)
     owners = list(range(len(arrays)))
-    if _size(list(compress(arrays, sizes))) == sum(filter(None, sizes)):
+    if _size([array for array, size in zip(arrays, sizes, strict=True) if size]) == sum(
+        filter(None, sizes)
+    ):
         return Buffers(sizes, owners, [size or 0 for size in sizes])
     by_size = defaultdict(list)
     for i, size in enumerate(sizes):
@@ -78,7 +78,7 @@ class _Sharing(NamedTuple):
         if self.count(group) == len(group):
             return
         runs: list[list[int]] = []
-        for i in sorted(group, key=lambda i: _address(self.arrays[i])):
+        for i in sorted(group, key=lambda i: probe.address(self.arrays[i])):
             if not runs or self.count([runs[-1][0], i]) > 1:
                 runs.append([])
             runs[-1].append(i)
@@ -115,15 +115,6 @@ class _Sharing(NamedTuple):
         found = len(both) - self.count(both)
         self.match(*first, found)
         self.match(*second, pairs - found)
-
-
-def _address(array: mx.array) -> int:
-    """Where the first element is. NumPy could tell, but not for bfloat16."""
-    view = (ctypes.c_size_t * 16)()  # Room for a Py_buffer, which starts with the address.
-    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(array), view, _ANY_LAYOUT)
-    address: int = view[0]
-    ctypes.pythonapi.PyBuffer_Release(view)
-    return address
 
 
 def _halves(group: list[int]) -> tuple[list[int], list[int]]:

@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import compress, repeat
-from operator import attrgetter, gt, is_, not_
+from operator import attrgetter
 from typing import Any, ClassVar, TypeVar
 
 import mlx.core as mx
@@ -14,10 +13,11 @@ from pyarray._arrays.array import Array
 from pyarray._arrays.placeholder import Placeholder
 from pyarray._base.errors import BadValueError
 from pyarray._base.text import dtype_name
-from pyarray._cpython import heap
+from pyarray._cpython import collector
 from pyarray._cpython.locking import lock
 from pyarray._holders.walk import is_array
 from pyarray._lifetime import pins
+from pyarray._native import probe
 
 from .buffers import Buffers, buffers_of
 
@@ -70,25 +70,24 @@ def is_live(obj: object) -> bool:
 
 def everything() -> list[mx.array]:
     gone = {Placeholder, *freed.classes}
-    found = heap.instances(mx.array)
-    return list(compress(found, map(not_, map(gone.__contains__, map(type, found)))))
+    return [array for array in probe.instances(mx.array) if type(array) not in gone]
 
 
 def columns(arrays: list[mx.array], buffers: Buffers) -> list[Iterable[Any]]:
     """The values of each field of `ArrayRecord`."""
     holders = {key: tuple(labels) for key, labels in pins.holders_by_array().items()}
-    users = Counter(buffers.owners)
+    users, counts, ids = Counter(buffers.owners), pins.counts(), list(map(id, arrays))
     return [
         registry.names.get_all(arrays),
-        map(dtype_name, map(attrgetter("dtype"), arrays)),
-        map(attrgetter("shape"), arrays),
-        map(attrgetter("nbytes"), arrays),
+        [dtype_name(array.dtype) for array in arrays],
+        [array.shape for array in arrays],
+        [array.nbytes for array in arrays],
         [size or 0 for size in buffers.sizes],
-        map(pins.counts().get, map(id, arrays), repeat(0)),
-        map(holders.get, map(id, arrays), repeat(())),
-        map(is_, buffers.sizes, repeat(None)),
-        map(gt, map(users.__getitem__, buffers.owners), repeat(1)),
-        map(isinstance, arrays, repeat(Array)),
+        [counts.get(key, 0) for key in ids],
+        [holders.get(key, ()) for key in ids],
+        [size is None for size in buffers.sizes],
+        [users[owner] > 1 for owner in buffers.owners],
+        [isinstance(array, Array) for array in arrays],
     ]
 
 
@@ -102,7 +101,7 @@ def add_up(buffers: Buffers) -> Totals:
 def census() -> tuple[list[ArrayRecord], Totals]:
     track.refresh()
     mx.synchronize()
-    with lock, heap.paused():
+    with lock, collector.paused():
         arrays = everything()
         buffers = buffers_of(arrays)
         return list(map(ArrayRecord, *columns(arrays, buffers))), add_up(buffers)

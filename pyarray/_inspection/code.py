@@ -1,15 +1,12 @@
 """The Python code behind a callable."""
 
 import functools
-import gc
 import inspect
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-import mlx.core as mx
-
-Transform: type = type(mx.grad(mx.exp))
-"""The class of what `compile`, `grad` and `vmap` return."""
+from pyarray._cpython.collector import referents
+from pyarray._native import probe
 
 
 def code_of(function: Any) -> CodeType | None:
@@ -22,8 +19,10 @@ def code_of(function: Any) -> CodeType | None:
             function = function.__func__
         elif issubclass(cls, functools.partial):
             function = function.func
-        elif cls is Transform:
-            function = gc.get_referents(function)[-1]
+        elif cls is probe.Function:
+            function = function.__wrapped__
+        elif cls is probe.Transform:
+            function = referents(function)[-1]
         else:
             function = inspect.getattr_static(cls, "__call__", None)
     return None
@@ -32,6 +31,6 @@ def code_of(function: Any) -> CodeType | None:
 def compiled_body(transform: object) -> CodeType | None:
     """The code that this traces, if `compile` made it."""
     # Beside the function, `compile` keeps its inputs and outputs, and `vmap` its axes.
-    parts = gc.get_referents(transform)[1:]
+    parts = referents(transform)[1:]
     compiled = len(parts) == 3 and int not in (type(parts[0]), type(parts[1]))
     return code_of(parts[2]) if compiled else None

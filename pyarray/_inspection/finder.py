@@ -17,10 +17,11 @@ import numpy as np
 from pyarray._base.errors import BadTypeError
 from pyarray._base.notebook import shell
 from pyarray._base.weak import Table
-from pyarray._cpython import garbage, heap
+from pyarray._cpython import collector, garbage
 from pyarray._cpython.locking import lock
 from pyarray._holders.paths import Path, Paths, spelled, type_name
-from pyarray._holders.walk import Walk, frame_of, held_by, is_array, is_globals
+from pyarray._holders.walk import Walk, frame_of, is_array
+from pyarray._native.probe import held_by, is_globals
 
 from . import roots
 from .buffers import buffer_size
@@ -74,11 +75,14 @@ class Hurry:
 class Finder:
     """Walks until every array is named.
 
-    Use it with the collector paused, and with `arrays` as the first object made since then and
-    the caller's only list of them.
+    Use it with the collector paused. `young` is from `garbage.young_objects`, and `arrays` and
+    `others` are the caller's only lists of objects since then.
     """
 
-    def __init__(self, arrays: list[mx.array], *, exhaustive: bool = False) -> None:
+    def __init__(
+        self, young: list[Any], arrays: list[mx.array], *others: list[Any], exhaustive: bool = False
+    ) -> None:
+        self._young, self._ours = young, [arrays, *others]
         self.arrays = arrays
         self.found: list[mx.array] = []
         """The arrays in the order of their naming, best names first."""
@@ -206,7 +210,7 @@ class Finder:
         """Called with each group of roots before it is walked."""
 
     def _name_garbage(self, *, young: bool) -> None:
-        held, dead = garbage.split(range(2 if young else 3), self.walk.parents, self.arrays)
+        held, dead = garbage.split(self._young, self.walk.parents, self._ours, old_too=not young)
         if not young:
             holders = (obj for obj in held if not is_array(obj))
             self._visit([(root(f"<{type_name(obj)} held by C code>"), obj) for obj in holders])
@@ -228,8 +232,8 @@ def _title(obj: object) -> str:
 
 
 class _AllPaths(Finder):
-    def __init__(self, arrays: list[mx.array]) -> None:
-        super().__init__(arrays, exhaustive=True)
+    def __init__(self, young: list[Any], arrays: list[mx.array]) -> None:
+        super().__init__(young, arrays, exhaustive=True)
         self.direct: list[Path] = []
 
     def on_roots(self, group: Roots) -> None:
@@ -240,8 +244,8 @@ def why(array: mx.array) -> list[str]:
     """The paths that keep this array object alive: one for each variable or direct holder."""
     if not is_array(array):
         raise BadTypeError(f"why takes an MLX array, not a {type_name(array)}.")
-    with lock, heap.paused():
-        finder = _AllPaths([array])
+    with lock, collector.paused():
+        finder = _AllPaths(garbage.young_objects(), [array])
         finder.search([])
         for holder in finder.walk.visited():
             if id(array) in map(id, held_by(holder)):

@@ -13,9 +13,10 @@ import mlx.core as mx
 
 from pyarray._base.notebook import LAST_ERROR, is_history, shell
 from pyarray._base.sources import is_ours, is_users
-from pyarray._cpython.frames import other_threads, stack, variables
+from pyarray._cpython.frames import stack
 from pyarray._holders.paths import Path, Step, type_name
 from pyarray._lifetime import pins
+from pyarray._native.probe import other_threads, variables
 
 from .code import code_of
 

@@ -7,7 +7,7 @@ import mlx.core as mx
 from pyarray._arrays import track
 from pyarray._base.files import replacing
 from pyarray._base.views import Plotted
-from pyarray._cpython import heap
+from pyarray._cpython import collector
 from pyarray._cpython.locking import lock
 from pyarray._holders.paths import spelled
 
@@ -86,7 +86,7 @@ def snapshot() -> Snapshot:
 
 def take() -> Snapshot:
     """A snapshot that does not wait for work in flight."""
-    with lock, heap.paused():
+    with lock, collector.paused():
         sample, arrays, paths, buffers = Surveyor().survey()
         garbage = [path[0].via == "cycle" for path in paths]
         held = list(map(HeldArray, *columns(arrays, buffers), map(spelled, paths), garbage))

@@ -3,20 +3,21 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from pyarray._arrays import graph
 from pyarray._base.sources import cite
-from pyarray._cpython import heap, process
+from pyarray._cpython import collector, garbage, process
 from pyarray._cpython.locking import lock
 from pyarray._holders.paths import Path
 from pyarray._holders.walk import is_array
+from pyarray._native import probe
 
 from .buffers import Buffers, buffers_of
 from .census import add_up, is_live
-from .code import Transform, compiled_body
+from .code import compiled_body
 from .finder import Finder, Hurry
 from .roots import Roots
 from .sample import MAX_GROUPS, Compiled, Group, Memory, Sample
@@ -47,13 +48,13 @@ class Surveyor:
 
     def survey(self, first: Roots | None = None) -> Survey:
         # Our references would make another thread's scope skip these arrays, so it waits.
-        with lock, heap.paused():
-            host = process.host_bytes()
-            arrays: list[Any] = []
-            arrays += heap.instances(mx.array, Transform)
+        with lock, collector.paused():
+            host, before = process.host_bytes(), probe.births()
+            young = garbage.young_objects()
+            arrays = probe.instances(mx.array, probe.Transform)
             transforms = [obj for obj in arrays if not is_array(obj)]
             arrays[:] = filter(is_live, arrays)
-            finder = Finder(arrays)
+            finder = Finder(young, arrays, transforms)
             if self.hurry:
                 finder.search_quickly(first or [], self.hurry)
             else:
@@ -63,7 +64,9 @@ class Surveyor:
             totals = _totals(paths, buffers, host)
             groups = self._group(finder, paths, buffers)
             sample = Sample(totals, groups, self._compiled(finder, transforms))
-        self._births = self._tracer.births if self._tracer else 0
+        self._births = probe.births()
+        if self._tracer:
+            self._tracer.unseen += self._births - before
         return Survey(sample, finder.found, paths, buffers)
 
     def _group(self, finder: Finder, paths: list[Path], buffers: Buffers) -> list[Group]:
@@ -136,11 +139,13 @@ def _by_pattern(paths: list[Path]) -> dict[Key, list[int]]:
 
 def _totals(paths: list[Path], buffers: Buffers, host: int) -> Memory:
     totals = add_up(buffers)
-    garbage = sum(n for n, path in zip(buffers.owned, paths, strict=True) if path[0].via == "cycle")
+    in_cycles = sum(
+        n for n, path in zip(buffers.owned, paths, strict=True) if path[0].via == "cycle"
+    )
     return Memory(
         totals.arrays,
-        totals.held_bytes - garbage,
-        garbage,
+        totals.held_bytes - in_cycles,
+        in_cycles,
         totals.unowned_bytes,
         totals.active_bytes,
         totals.cache_bytes,

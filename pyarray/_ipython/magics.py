@@ -13,19 +13,19 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 from IPython.display import display
 
-from pyarray._arrays import births
-from pyarray._arrays.array import adopt_existing
 from pyarray._base import notebook
 from pyarray._base.text import printable
 from pyarray._diagnosis.leaks import find_leaks
 from pyarray._diagnosis.report import LeakReport
 from pyarray._holders.paths import type_name
-from pyarray._holders.walk import arrays_under, is_array
+from pyarray._holders.walk import is_array
 from pyarray._inspection.finder import why
 from pyarray._inspection.snapshot import snapshot
 from pyarray._inspection.wording import size
-from pyarray._lifetime.scope import scope
+from pyarray._lifetime.scope import Scope, scope
 from pyarray._lifetime.sweep import SweepResult, sweep
+from pyarray._native import probe
+from pyarray._native.probe import arrays_under
 from pyarray._reporters.variables import Listing, variables
 
 from .release import release
@@ -97,7 +97,6 @@ class PyArrayMagics(Magics):
         run, space = self._compile(cell), self.shell.user_ns
         before = {name: id(value) for name, value in space.items()}
         with scope("cell", include_untracked=options.include_untracked) as opened:
-            mark = births.open_mark(run)
             try:
                 value = opened.keep(run())
                 if missing := set(options.names) - set(space):
@@ -105,14 +104,13 @@ class PyArrayMagics(Magics):
                     raise UsageError(
                         f"The cell made no {min(missing)!r} to keep. Nothing was freed."
                     )
-                self._adopt_own(mark, before, [value, *self._values(options.names)])
+                self._adopt_own(opened, before, [value, *self._values(options.names)])
             finally:
-                births.close_mark(run)
                 opened.keep([space.get(name) for name in options.names])
         display(opened.result)
         return value
 
-    def _adopt_own(self, mark: int, before: dict[str, int], kept: list[object]) -> None:
+    def _adopt_own(self, opened: Scope, before: dict[str, int], kept: list[object]) -> None:
         """Track the new plain arrays that only the variables assigned by the cell reach."""
         assigned: list[object] = []
         for name, value in list(self.shell.user_ns.items()):
@@ -121,8 +119,10 @@ class PyArrayMagics(Magics):
                 (assigned if before.get(name) != id(value) or is_array(value) else kept).append(
                     value
                 )
-        new = {*map(id, births.since(mark))} - {*map(id, arrays_under(kept))}
-        adopt_existing([array for array in arrays_under(assigned) if id(array) in new])
+        new = {*map(id, opened._untracked())} - {*map(id, arrays_under(kept))}
+        for array in arrays_under(assigned):
+            if id(array) in new:
+                probe.adopt(array, False)
 
     @magic_arguments()
     @argument("--steps", type=int, default=16, help="how often to repeat it while watching")

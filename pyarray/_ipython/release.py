@@ -3,7 +3,6 @@
 Only references are dropped, never a buffer, so whatever else holds an array finds it whole.
 """
 
-import gc
 import sys
 import weakref
 from typing import Any
@@ -11,11 +10,13 @@ from typing import Any
 import mlx.core as mx
 
 from pyarray._base import notebook
+from pyarray._cpython import collector
 from pyarray._holders.paths import spelled
-from pyarray._holders.walk import Walk, arrays_under
+from pyarray._holders.walk import Walk
 from pyarray._inspection.survey import Surveyor
 from pyarray._lifetime import pins
 from pyarray._lifetime.sweep import SweepResult, Swept, records
+from pyarray._native.probe import arrays_under
 
 _PINNED = "it is pinned, or stored together with an array that is"
 _HELD = "something else refers to it too; %arrays names that"
@@ -31,7 +32,7 @@ def release(shell: Any) -> SweepResult:
     strays = _strays()
     pinned = set(map(id, arrays_under(pins.roots())))
     spared = _drop(shell, set(strays), pinned)
-    gc.collect()  # A traceback and its frames form a cycle.
+    collector.collect()  # A traceback and its frames form a cycle.
     mx.synchronize()
     return SweepResult(
         tuple(record for ref, record in strays.values() if ref() is None),

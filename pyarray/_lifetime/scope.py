@@ -1,25 +1,33 @@
 """Scopes: free what was made inside, unless it was kept."""
 
-import dis
 import functools
 import inspect
+import os
 import sys
+import threading
+import weakref
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, Self, TypeVar, cast, overload
 
-from pyarray._arrays import births, freed, registry
+import mlx.core as mx
+
+from pyarray._arrays import freed, registry
 from pyarray._base import events
 from pyarray._base.blocks import Block
 from pyarray._base.errors import BadTypeError, BadValueError
-from pyarray._base.weak import weak_if_possible
-from pyarray._cpython.frames import call_site, package_of, stack
-from pyarray._holders import threads
+from pyarray._cpython.frames import call_site, stack
+from pyarray._holders.walk import is_array, namespaces_of
+from pyarray._native import probe
 
 from .sweep import SweepResult, release
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+
+_PLAIN = "it is a plain MLX array; to free it, pass include_untracked=True or pa.track() it"
+_YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 
 class Scope(Block):
@@ -32,9 +40,9 @@ class Scope(Block):
         self.name = registry.check_name(name)
         self.result = SweepResult()
         self._include_untracked = include_untracked
-        self._watch: threads.Watch | None = None
-        self._ledger: registry.ScopeLedger | None = None
-        self._kept: list[Callable[[], object]] = []
+        self._owner: probe.Owner | None = None
+        self._kept_arrays: list[weakref.ref[mx.array]] = []
+        self._kept_holders: list[object] = []
 
     @overload
     def keep(self, obj: T, /) -> T: ...
@@ -42,50 +50,46 @@ class Scope(Block):
     def keep(self, *objs: Any) -> tuple[Any, ...]: ...
     def keep(self, *objs: Any) -> Any:
         """Let arrays, or what holders hold when the scope ends, pass to the enclosing scope."""
-        if self._ledger is None:
+        if self._owner is None:
             raise BadValueError("This scope is not open. Call keep() inside its `with` block.")
-        self._kept += map(weak_if_possible, objs)
+        for obj in objs:
+            if is_array(obj):
+                self._kept_arrays.append(weakref.ref(obj))
+                continue
+            self._kept_holders.append(obj)
+            # An iterator lets go of its items as it is read.
+            if any("__next__" in members for members in namespaces_of(type(obj))):
+                self._kept_arrays += map(weakref.ref, probe.arrays_under([obj]))
         return objs[0] if len(objs) == 1 else objs
 
     def __enter__(self) -> Self:
         if self._is_open:
             raise BadValueError("This scope is already open. Call scope() again for a nested one.")
+        probe.make_ready()
+        _close_others_after_fork()
         self._is_open, self._endings = True, events.begin("scope", self.name)
-        if self._include_untracked:
-            # Before the mark, or a thread could make an array between the two unseen.
-            self._watch = threads.Watch()
-            self._watch.open()
-        ledger = registry.ScopeLedger(births.open_mark(self), _yielding_frame(sys._getframe(1)))
-        self._awaited: list[None] = []
-        if self._watch and ledger.task:
-            # The loop runs this only if the task suspends, and before it resumes.
-            sys.modules["asyncio"].get_running_loop().call_soon(self._awaited.append, None)
-        self._ledger = ledger
-        registry.open_scope(ledger)
+        self._owner = probe.Owner()
+        self._owner.open(_anchor(sys._getframe(1)))
         return self
 
     def _finish(self) -> None:
-        if self._ledger:
-            self.result = self._release(self._ledger)
+        if self._owner:
+            self.result = self._release(self._owner)
             self._close()
             events.end(self._endings, self.result)
 
     def _close(self) -> None:
-        if self._is_open:
-            if self._ledger:
-                registry.close_scope(self._ledger)
-            if self._watch:
-                self._watch.close()
-            births.close_mark(self)
-            self._kept, self._ledger, self._watch, self._is_open = [], None, None, False
+        if self._owner:
+            self._owner.close()
+        self._kept_arrays, self._kept_holders, self._owner, self._is_open = [], [], None, False
 
-    def _release(self, ledger: registry.ScopeLedger) -> SweepResult:
-        arrays = births.since(ledger.epoch) if self._watch else []
-        doubts = {}
-        if arrays and (reason := self._doubt(ledger)):
-            plain = {*map(id, arrays)} - {*map(id, ledger.arrays())}
-            doubts = dict.fromkeys(plain, f"{reason}, and a plain array has no known owner")
-        arrays += ledger.arrays()
+    def _untracked(self) -> list[mx.array]:
+        """The plain arrays made in it so far."""
+        return self._owner.arrays(False) if self._owner else []
+
+    def _release(self, owner: probe.Owner) -> SweepResult:
+        left = {} if self._include_untracked else dict.fromkeys(map(id, self._untracked()), _PLAIN)
+        arrays = owner.arrays(None)
         if not arrays:
             return SweepResult()
         scope = f"scope {self.name!r}" if self.name else "a scope"
@@ -93,16 +97,8 @@ class Scope(Block):
             f"was freed when {scope} ended at {call_site()}",
             "To use it afterwards, pass it to scope.keep() or pin what holds it.",
         )
-        return release(arrays, cause, keep=[kept() for kept in self._kept], doubts=doubts)
-
-    def _doubt(self, ledger: registry.ScopeLedger) -> str | None:
-        if ledger.generator:
-            return "the scope spans a yield, so the generator's caller may have run"
-        if self._awaited:
-            return "the scope awaited, so another task may have run"
-        if self._watch and (thread := self._watch.intruder()):
-            return f"thread {thread!r} ran during the scope and may use MLX"
-        return None
+        kept = self._kept_holders + [array() for array in self._kept_arrays]
+        return release(arrays, cause, keep=kept, doubts=left)
 
 
 def scope(name: str | None = None, *, include_untracked: bool = False) -> Scope:
@@ -139,33 +135,32 @@ def scoped(function: F) -> F:
     return cast(F, call_async if inspect.iscoroutinefunction(function) else call)
 
 
-def _yielding_frame(caller: FrameType) -> FrameType | None:
-    """The frame of the generator whose `with` block this is, if the block has a `yield`."""
+def _anchor(caller: FrameType) -> FrameType | None:
+    """The frame of the generator or task that the calling code runs in, if any.
+
+    While that is suspended, other code runs on the thread, and its arrays are not the scope's.
+    """
     for frame in stack(caller):
-        # A context manager yields to the block that the scope is meant for.
-        entering = frame.f_code.co_name in ("__enter__", "__aenter__")
-        if entering or package_of(frame) == "contextlib":
+        flags = frame.f_code.co_flags
+        if not flags & (_YIELDS | inspect.CO_COROUTINE):
             continue
-        if not frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
-            return None
-        if not (frame.f_back and frame.f_back.f_code.co_name in ("__enter__", "__aenter__")):
-            return frame if _block_yields(frame.f_code, frame.f_lasti) else None
+        driver = frame.f_back.f_code if frame.f_back else None
+        if flags & _YIELDS:
+            # A context manager yields to the block that the scope is meant for.
+            if not driver or driver.co_name not in ("__enter__", "__aenter__"):
+                return frame
+        elif not driver or not driver.co_flags & _AWAITS:
+            return frame
     return None
 
 
-@functools.lru_cache(maxsize=256)
-def _block_yields(code: CodeType, start: int) -> bool:
-    """Whether a `yield` is inside the block entered at `start`, by who handles its errors."""
-    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+@functools.cache
+def _close_others_after_fork() -> None:
+    """A child has only the thread that forked, so the others' scopes would never end."""
 
-    def handlers(offset: int) -> list[int]:
-        found: list[int] = []
-        while entry := next((e for e in entries if e.start <= offset < e.end), None):
-            if entry.target in found:
-                break
-            found.append(offset := entry.target)
-        return found
+    def close_others() -> None:
+        for owner in probe.open_scopes():
+            if owner.thread != threading.get_ident():
+                owner.close()
 
-    later = [op for op in dis.get_instructions(code) if op.offset > start]
-    block = set(handlers(later[0].offset))
-    return any(op.opname == "YIELD_VALUE" and block <= set(handlers(op.offset)) for op in later)
+    os.register_at_fork(after_in_child=close_others)

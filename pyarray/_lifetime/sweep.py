@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from itertools import compress, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pyarray._arrays import births, freed, registry, track
+from pyarray._arrays import freed, registry, track
 from pyarray._arrays.array import Array
 from pyarray._arrays.placeholder import Placeholder, nothing
 from pyarray._arrays.wrappers import freed_class
@@ -17,17 +16,15 @@ from pyarray._base import events
 from pyarray._base.errors import InUseError
 from pyarray._base.text import Bytes, dtype_name
 from pyarray._base.views import Shown
-from pyarray._cpython import heap
-from pyarray._cpython.frames import call_site, variables
+from pyarray._cpython import collector
+from pyarray._cpython.frames import call_site
 from pyarray._cpython.locking import lock
 from pyarray._holders import threads
-from pyarray._holders.walk import arrays_under, is_array, levels
+from pyarray._holders.arguments import holders_only
+from pyarray._native import probe
 
 from . import pins
 from .overwrite import overwrite
-from .references import are_private
-
-_FEW = 100
 
 
 class Swept(NamedTuple):
@@ -52,7 +49,8 @@ class SweepResult(Shown):
 
     @property
     def _headline(self) -> str:
-        counts = f"{len(self.freed)} {'would be ' * self.dry_run}freed, {len(self.skipped)} skipped"
+        verb = "would be freed" if self.dry_run else "freed"
+        counts = f"{len(self.freed)} {verb}, {len(self.skipped)} skipped"
         if self.dry_run:
             return f"{counts}, {Bytes(sum(array.nbytes for array in self.freed))!r} of elements"
         return f"{counts}, {Bytes(self.released_bytes)!r} released"
@@ -72,16 +70,17 @@ def release(
 ) -> SweepResult:
     """Free the arrays that are not pinned, kept, in `doubts` (reasons by id) or in use.
 
-    This takes over the list, since every other one would have to be found and counted.
+    This takes over the list, since another would make its arrays look shared.
     """
-    with lock, heap.paused():
-        _drop_protected(arrays, [*pins.roots(), *keep])
+    with lock, collector.paused():
+        arrays[:] = {id(a): a for a in arrays if type(a) not in freed.classes}.values()
+        arrays[:] = probe.not_under(arrays, [*pins.roots(), *keep])
         doubted = tuple(_doubted(arrays, doubts)) if doubts else ()
         if not arrays:
             return SweepResult((), doubted)
         mx.synchronize()
         before, found = mx.get_active_memory(), records(arrays)
-        refusals = overwrite(arrays, (), None) if dry_run else _drop_buffers(arrays, found, cause)
+        refusals = overwrite(arrays, None, None) if dry_run else _drop_buffers(arrays, cause)
         released = 0 if dry_run else max(0, before - mx.get_active_memory())
         return outcome(found, refusals, released, doubted)
 
@@ -91,23 +90,6 @@ def _doubted(arrays: list[mx.array], doubts: Mapping[int, str]) -> list[Swept]:
     found = [array for array in arrays if id(array) in doubts]
     arrays[:] = [array for array in arrays if id(array) not in doubts]
     return [r._replace(reason=doubts[id(a)]) for a, r in zip(found, records(found), strict=True)]
-
-
-def _drop_protected(arrays: list[mx.array], roots: list[object]) -> None:
-    """Leave in the list one of each array that has data and that the roots do not reach."""
-    found, ids = dict(zip(map(id, arrays), arrays, strict=True)), set(map(id, roots))
-    for key in ids.union(map(id, compress(arrays, map(freed.classes.get, map(type, arrays))))):
-        found.pop(key, None)
-    arrays[:] = found.values()
-    if not arrays or all(map(is_array, roots)):
-        return
-    left = set(found)
-    found.clear()
-    for level in () if len(arrays) < _FEW and are_private(arrays, ids) else levels(roots):
-        left.difference_update(level)
-        if not left:
-            break
-    arrays[:] = compress(arrays, map(left.__contains__, map(id, arrays)))
 
 
 class _Records(dict[tuple[Any, ...], Swept]):
@@ -134,21 +116,19 @@ def outcome(
     return SweepResult(tuple(done), (*more, *skipped), released)
 
 
-def _drop_buffers(arrays: list[mx.array], found: list[Swept], cause: freed.Cause) -> dict[int, str]:
-    # Any one array of a dtype tells its placeholder, which only a scalar cannot share.
-    samples = dict(zip(map(attrgetter("dtype"), found), range(len(arrays)), strict=True))
-    dtypes = {name: arrays[i].dtype for name, i in samples.items()}
-    shared = {name: nothing((1,), dtype) for name, dtype in dtypes.items()}
-    values = [shared[r.dtype] if r.shape else nothing((), dtypes[r.dtype]) for r in found]
-    refusals: dict[int, str] | None = None
+def _drop_buffers(
+    arrays: list[mx.array], cause: freed.Cause, *, all_or_none: bool = False
+) -> dict[int, str]:
+    values = [nothing(array.shape, array.dtype) for array in arrays]
+    classes = list(map(freed_class, map(type, arrays)))
     try:
-        freed.causes.update(zip(map(id, arrays), repeat(cause)))
-        refusals = overwrite(arrays, values, list(map(freed_class, map(type, arrays))))
-        return refusals
+        # First, since another thread may use an array the moment that it is freed.
+        freed.causes.update(dict.fromkeys(map(id, arrays), cause))
+        return overwrite(arrays, values, classes, all_or_none=all_or_none)
     finally:
-        for i in range(len(arrays)) if refusals is None else refusals:
-            if not freed.is_freed(arrays[i]):
-                freed.causes.pop(id(arrays[i]), None)
+        for array in arrays:
+            if type(array) not in freed.classes:
+                freed.causes.pop(id(array), None)
 
 
 def sweep(
@@ -159,15 +139,14 @@ def sweep(
     `keep` is an array or a holder that survives this sweep. `include_untracked` frees plain MLX
     arrays too. `dry_run` frees nothing and reports what would go.
     """
-    kept = pins.holders_only([keep], "keep")
+    kept = holders_only([keep], "keep")
     endings = events.begin("sweep", None)
     track.refresh()
-    arrays = registry.unowned.arrays()
-    if include_untracked:
-        arrays += [a for a in heap.instances(mx.array) if not isinstance(a, Array | Placeholder)]
-    doubts = _doubts(arrays) if arrays else {}
-    for ledger in registry.sweepable():
-        arrays += ledger.arrays()
+    owners = probe.running_owners()
+    arrays = _ownerless(owners, include_untracked)
+    doubts = _doubts(arrays, owners) if arrays else {}
+    for owner in (probe.finished, *reversed(owners)):
+        arrays += owner.arrays(True)
     cause = freed.Cause(
         f"was freed by the sweep at {call_site()}",
         "To use it afterwards, pin it or what holds it, or pass it to sweep(keep=...).",
@@ -176,21 +155,34 @@ def sweep(
     return replace(result, dry_run=True) if dry_run else events.end(endings, result)
 
 
-def _doubts(ownerless: list[mx.array]) -> dict[int, str]:
+def _ownerless(owners: list[probe.Owner], include_untracked: bool) -> list[mx.array]:
+    """The arrays that nobody asked to track, and that a sweep frees all the same."""
+    found: list[mx.array] = []
+    for owner in (probe.unowned, *owners):
+        found += [array for array in owner.arrays(False) if isinstance(array, Array)]
+    if include_untracked:
+        found += [a for a in probe.instances(mx.array) if not isinstance(a, Array | Placeholder)]
+    return found
+
+
+def _doubts(ownerless: list[mx.array], running: list[probe.Owner]) -> dict[int, str]:
+    """The reason for each of these that may be someone else's, by its id."""
+    doubts = {}
     if thread := next(iter(threads.using_mlx()), None):
         reason = f"thread {thread!r} may be using MLX, and a plain array has no known owner"
-        return dict.fromkeys(map(id, ownerless), reason)
-    running = registry.local.owner.running_scopes()
-    scopes = [scope for task in registry.local.owner.scopes.values() for scope in task]
-    if epochs := [scope.epoch for scope in scopes if scope not in running]:
-        reason = "it was made while another task's scope was open, and may be that task's"
-        return dict.fromkeys({*map(id, births.since(min(epochs)))} & {*map(id, ownerless)}, reason)
-    return {}
+        doubts = dict.fromkeys(map(id, ownerless), reason)
+    for scope in probe.open_scopes():
+        for array in scope.arrays(False):
+            if scope in running:
+                doubts.pop(id(array), None)
+            else:
+                doubts[id(array)] = "it belongs to the open scope of another task or thread"
+    return doubts
 
 
 def free(*objs: object) -> None:
     """Free the arrays under `objs`, tracked or not. If any is pinned or in use, none is freed."""
-    arrays = [a for a in arrays_under(pins.holders_only(objs, "free")) if not freed.is_freed(a)]
+    arrays = [a for a in probe.arrays_under(holders_only(objs, "free")) if not freed.is_freed(a)]
     if not arrays:
         return
     cause = freed.Cause(
@@ -200,19 +192,18 @@ def free(*objs: object) -> None:
     mx.synchronize()
     with lock:
         pins.refuse_pinned(arrays)
-        refusals = shared_with_threads(arrays) or (len(arrays) > 1 and overwrite(arrays, (), None))
-        for index, reason in (refusals or _drop_buffers(arrays, records(arrays), cause)).items():
+        refusals = shared_with_threads(arrays) or _drop_buffers(arrays, cause, all_or_none=True)
+        for index, reason in refusals.items():
             raise InUseError(f"Cannot free {freed.describe(arrays[index])}: {reason}.")
 
 
 def shared_with_threads(arrays: list[mx.array]) -> dict[int, str]:
     """Plain arrays that another thread can reach. They may be what its `grad` is tracing."""
-    ownerless = {id(a) for a in registry.unowned.arrays()} | {
-        id(a) for a in arrays if type(a) is mx.array
-    }
-    wanted = {id(array): i for i, array in enumerate(arrays) if id(array) in ownerless}
-    for name, frames in threads.using_mlx().items() if wanted else ():
-        roots = [value for frame in frames for value in variables(frame).values()]
-        for key in wanted.keys() & map(id, arrays_under(roots)):
-            return {wanted[key]: f"thread {name!r} holds it and may be computing with it"}
+    plain = [array for array in arrays if not probe.is_tracked(array)]
+    for name, frames in threads.using_mlx().items() if plain else ():
+        roots = [value for frame in frames for value in probe.variables(frame).values()]
+        theirs = {*map(id, plain)} - {*map(id, probe.not_under(plain, roots))}
+        for index, array in enumerate(arrays):
+            if id(array) in theirs:
+                return {index: f"thread {name!r} holds it and may be computing with it"}
     return {}

@@ -1,6 +1,5 @@
 """Running an ONNX file in ONNX Runtime."""
 
-import ctypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from pyarray._arrays.wrappers import evaluate
 from pyarray._base.errors import BadValueError
 from pyarray._base.extras import need
 from pyarray._config.config import Config
+from pyarray._cpython import compat
 
 from .mlx_model import refuse_unknown, to_numpy
 
@@ -96,7 +96,7 @@ class OnnxModel:
 
     def _owned(self, value: Any) -> Any:
         if self._has_bfloat16 and value.data_type() == _BFLOAT16:
-            data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+            data = compat.bytes_at(value.data_ptr(), value.tensor_size_in_bytes())
             # A bfloat16 is the upper half of a float32.
             wide = np.frombuffer(data, np.uint16).astype(np.uint32) << 16
             return wide.view(np.float32).reshape(value.shape()).copy()

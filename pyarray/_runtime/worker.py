@@ -9,7 +9,7 @@ from typing import Any
 
 from pyarray._base.errors import InUseError
 from pyarray._base.logger import get_logger
-from pyarray._holders.walk import arrays_under
+from pyarray._native.probe import arrays_under
 
 from .records import PROGRESS, Status
 

@@ -1,0 +1,66 @@
+"""The holder to name in an error: the one that the user would look for in their own code."""
+
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from types import FrameType
+from typing import Any
+
+from pyarray._base.notebook import is_history, shell
+from pyarray._base.sources import is_plumbing, is_users
+from pyarray._cpython.frames import package_of, stack
+from pyarray._native import probe
+
+from .paths import Paths, spelled, type_name
+from .walk import Walk
+
+Named = list[tuple[str, object]]
+
+# An error should come at once, even beside a data set.
+_MAX_OBJECTS = 100_000
+_HOSTS = ("IPython", "ipykernel")
+
+
+def holder_of(target: object, first: Named) -> str | None:
+    """The shortest way to `target` from the best roots that have one, or else a variable."""
+    walk = Walk()
+    paths = Paths(walk)
+    walk.parents[id(shell())] = None  # It reaches everything, under names that nobody knows.
+    for roots in (first, *_variables()):
+        holders = [(name, obj) for name, obj in roots if obj is not target]
+        for name, holder in holders:
+            if id(holder) not in walk.parents:
+                paths.name_root(holder, name)
+        for obj in islice(walk.visit(holder for _, holder in holders), _MAX_OBJECTS):
+            if obj is target:
+                break
+        path = spelled(paths.to(target)) if id(target) in walk.parents else None
+        variable = next((name for name, obj in roots if obj is target), None)
+        if path or variable:
+            # A container says more than a variable does, but a closure or a frame says less.
+            return variable if not path or (variable and " -> " in path) else path
+    return None
+
+
+def _variables() -> Iterator[Named]:
+    """The user's variables, then libraries'. Outermost first, since a callee's are only on loan."""
+    frames = [f for f in stack(sys._getframe()) if not is_plumbing(f.f_code.co_filename)][::-1]
+    users = [frame for frame in frames if is_users(frame.f_code.co_filename)]
+    yield from (_named(frame.f_globals) for frame in users)
+    yield from (_named(probe.variables(frame)) for frame in users)
+    # What called the user's code, such as a test runner, holds nothing of theirs.
+    for frame in frames[frames.index(users[0]) :] if users else frames:
+        if frame not in users and package_of(frame) not in _HOSTS:
+            yield _named(_mentioned_globals(frame) | probe.variables(frame))
+
+
+def _mentioned_globals(frame: FrameType) -> dict[str, Any]:
+    return {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
+
+
+def _named(namespace: dict[str, Any]) -> Named:
+    return [
+        (type_name(value) if name == "self" else name, value)
+        for name, value in list(namespace.items())
+        if type(name) is str and name.isidentifier() and name[:2] != "__" and not is_history(name)
+    ]

@@ -1,0 +1,1 @@
+"""The probe: a C extension that records births and evaluations, and counts references."""

@@ -1,0 +1,173 @@
+// A record of each `Array`, and while the probe is armed of each plain array that it saw made.
+//
+// A record borrows its array, so it may exist only while the array's destructor is ours. That
+// holds for `Array`s always and for plain arrays until `disarm`, which drops their records.
+
+#include "probe.h"
+
+uint64_t births_seen;
+static Map births;
+
+Birth *birth_of(PyObject *array) { return map_get(&births, array); }
+
+static void unlink_birth(Birth *birth) {
+    birth->previous->next = birth->next;
+    birth->next->previous = birth->previous;
+}
+
+static void link_birth(Birth *birth, Owner *owner) {
+    birth->owner = owner;
+    birth->previous = owner->ring.previous;
+    birth->next = &owner->ring;
+    birth->previous->next = birth->next->previous = birth;
+}
+
+void birth_move(Birth *birth, Owner *owner) {
+    unlink_birth(birth);
+    link_birth(birth, owner);
+}
+
+static Birth *record(PyObject *array, Owner *owner) {
+    Birth *birth = PyMem_Malloc(sizeof(Birth));
+    if (!birth) return (Birth *)PyErr_NoMemory();
+    if (map_put(&births, array, birth) < 0) {
+        PyMem_Free(birth);
+        return NULL;
+    }
+    *birth = (Birth){.array = array};
+    link_birth(birth, owner);
+    return birth;
+}
+
+// Returns its stack, since releasing that can run Python code.
+static Stack *remove_record(PyObject *array) {
+    Birth *birth = map_pop(&births, array);
+    if (!birth) return NULL;
+    Stack *stack = birth->stack;
+    unlink_birth(birth);
+    PyMem_Free(birth);
+    return stack;
+}
+
+void birth_forget(PyObject *array) { stack_release(remove_record(array)); }
+
+void forget_and_destroy(PyObject *array) {
+    Stack *stack = remove_record(array);
+    // MLX reuses the objects of its own class only, and that saves a tenth of an operation.
+    if (Py_IS_TYPE(array, TrackedArray)) set_class(array, PlainArray);
+    mlx_dealloc(array);
+    stack_release(stack);
+}
+
+static int record_new(PyObject *array, bool tracked) {
+    Stack *stack = NULL;
+    if (wants_stacks && stack_capture(&stack) < 0) return -1;
+    Owner *owner = running_owner();
+    // Either call may have let in another thread, which may have disarmed the probe.
+    bool wanted = owner && (tracked || is_armed()) && !birth_of(array);
+    Birth *birth = wanted ? record(array, tracked || owner->anchor ? owner : strays) : NULL;
+    if (!birth) {
+        stack_release(stack);
+        return owner && !wanted ? 0 : -1;
+    }
+    birth->stack = stack;
+    birth->order = ++births_seen;
+    birth->thread = PyThread_get_thread_ident();
+    birth->tracked = tracked;
+    return 0;
+}
+
+int note_birth(PyObject *array) { return record_new(array, false); }
+
+// From Python 3.15 on, MLX's class refuses an assignment to `__class__`.
+int set_class(PyObject *array, PyTypeObject *type) {
+    PyTypeObject *before = Py_TYPE(array);
+    if (before->tp_dictoffset || type->tp_dictoffset ||
+        ((before->tp_flags | type->tp_flags) & Py_TPFLAGS_MANAGED_DICT) ||
+        before->tp_basicsize != type->tp_basicsize) {
+        PyObject *name = PyUnicode_FromString("__class__");
+        int status = name ? PyObject_GenericSetAttr(array, name, (PyObject *)type) : -1;
+        Py_XDECREF(name);
+        return status;
+    }
+    Py_INCREF(type);
+    Py_SET_TYPE(array, type);
+    Py_DECREF(before);
+    return 0;
+}
+
+// An array stays with the scope that it was made in. Any other goes to the adopting thread.
+int adopt(PyObject *array, bool is_new) {
+    if (Py_IS_TYPE(array, PlainArray)) set_class(array, TrackedArray);
+    if (!PyObject_TypeCheck(array, TrackedArray)) return 0;
+    Birth *birth = birth_of(array);
+    if (!birth && is_new) return record_new(array, true);
+    if (!birth || (!birth->tracked && !birth->owner->anchor)) {
+        Owner *owner = thread_owner();
+        if (!owner || !((birth = birth_of(array)) || (birth = record(array, owner)))) return -1;
+        birth_move(birth, owner);
+    }
+    birth->tracked = true;
+    return 0;
+}
+
+static PyObject *py_adopt(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *array;
+    int is_new;
+    if (!PyArg_ParseTuple(args, "O!p", PlainArray, &array, &is_new)) return NULL;
+    return adopt(array, is_new) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *py_adopt_unowned(PyObject *Py_UNUSED(module), PyObject *array) {
+    if (Py_IS_TYPE(array, PlainArray)) {
+        Birth *birth = birth_of(array);
+        if (!birth && !(birth = record(array, unowned))) return NULL;
+        if (birth->owner == strays) birth_move(birth, unowned);
+        set_class(array, TrackedArray);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_set_class(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *array;
+    PyTypeObject *type;
+    if (!PyArg_ParseTuple(args, "O!O!", PlainArray, &array, &PyType_Type, &type)) return NULL;
+    if (!PyType_IsSubtype(type, TrackedArray)) birth_forget(array);
+    return set_class(array, type) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *py_birth(PyObject *Py_UNUSED(module), PyObject *array) {
+    Birth *birth = birth_of(array);
+    if (!birth || !birth->order) Py_RETURN_NONE;
+    int collecting = PyGC_Disable();  // A finalizer could disarm the probe.
+    PyObject *scope = birth->owner->anchor ? (PyObject *)birth->owner : Py_None;
+    PyObject *facts = Py_BuildValue("KkON", (unsigned long long)birth->order, birth->thread, scope,
+                                    stack_as_list(birth->stack));
+    if (collecting) PyGC_Enable();
+    return facts;
+}
+
+static PyObject *py_order(PyObject *Py_UNUSED(module), PyObject *array) {
+    Birth *birth = birth_of(array);
+    return PyLong_FromUnsignedLongLong(birth ? birth->order : 0);
+}
+
+static PyObject *py_is_tracked(PyObject *Py_UNUSED(module), PyObject *array) {
+    Birth *birth = birth_of(array);
+    return PyBool_FromLong(birth && birth->tracked);
+}
+
+static PyObject *py_births(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    return PyLong_FromUnsignedLongLong(births_seen);
+}
+
+PyMethodDef birth_functions[] = {
+    {"adopt", py_adopt, METH_VARARGS, NULL},
+    {"adopt_unowned", py_adopt_unowned, METH_O, NULL},
+    {"set_class", py_set_class, METH_VARARGS, NULL},
+    {"birth", py_birth, METH_O, NULL},
+    {"order", py_order, METH_O, NULL},
+    {"is_tracked", py_is_tracked, METH_O, NULL},
+    {"births", py_births, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};

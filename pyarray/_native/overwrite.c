@@ -1,0 +1,169 @@
+// Counting an array's references and replacing its buffer, with no other thread and no
+// KeyboardInterrupt in between.
+//
+// A NumPy view holds a raw pointer into the buffer, and so may another thread in the middle of a
+// call. Neither can always be seen, but each holds a reference to the array. So an array is
+// replaced only if every reference to it is found in an ordinary object or in this thread's frames.
+
+#include "probe.h"
+
+// How many references to look at before trying a wider search: a few milliseconds' worth, and
+// some for each object that the search starts from.
+enum { PATIENCE = 100000, PATIENCE_EACH = 16 };
+
+typedef struct {
+    Search *search;
+    int depth;
+} Lender;
+
+// A call such as `f(*job.args)` borrows the tuple's references and adds none. So the tuples among
+// another thread's variables, and among their attributes, do not account for anything.
+static int exclude_lent(PyObject *object, void *context) {
+    Lender *lender = context;
+    if (PyTuple_CheckExact(object)) return search_exclude(lender->search, object);
+    bool is_container = PyList_Check(object) || PyDict_Check(object) || PyAnySet_Check(object);
+    bool is_attributes = PyDict_CheckExact(object) && !is_globals(object);
+    bool goes_on = lender->depth == 0 ? !is_container : lender->depth == 1 && is_attributes;
+    if (!goes_on || !PyObject_IS_GC(object)) return 0;
+    Lender deeper = {lender->search, lender->depth + 1};
+    return Py_TYPE(object)->tp_traverse(object, exclude_lent, &deeper);
+}
+
+static int exclude_other_threads(Search *search) {
+    Lender lender = {search, 0};
+    for (PyThreadState *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get()); thread;
+         thread = PyThreadState_Next(thread)) {
+        if (thread == PyThreadState_Get()) continue;
+        for (Frame *frame = frame_innermost(thread); frame; frame = frame_caller(frame)) {
+            for (int i = 0; i < frame_code(frame)->co_nlocalsplus; i++) {
+                PyObject *value = frame_variable(frame, i);
+                if (value && exclude_lent(value, &lender)) return -1;
+            }
+        }
+    }
+    return 0;
+}
+
+// Searches from this thread's frames, and from the objects in `listed` if there are any.
+static int count_from(Search *search, Mode mode, PyObject *arrays, PyObject *spared,
+                      PyObject *listed) {
+    search_end(search);
+    if (search_begin(search, mode, arrays) < 0) return -1;
+    for (Py_ssize_t i = 0; i < search->targets; i++) {
+        if (search->nodes[i].object != spared) continue;
+        search->nodes[i].viewed = true;  // Never accounted for, and not worth looking for.
+        search->undecided--;
+    }
+    if (exclude_other_threads(search) < 0 || search_add_root(search, arrays) < 0 ||
+        search_add_frames(search, PyThreadState_Get()) < 0) {
+        return -1;
+    }
+    if (mode == ANYWHERE && !is_frozen(listed)) {
+        search_scan(search, listed);
+        return 0;
+    }
+    if (listed && search_add_root(search, listed) < 0) return -1;
+    if (mode == ANYWHERE && search_add_root(search, PyImport_GetModuleDict()) < 0) return -1;
+    Py_ssize_t starts = search->targets + (listed ? PyList_GET_SIZE(listed) : 0);
+    Py_ssize_t work = mode == ANYWHERE ? PY_SSIZE_T_MAX : PATIENCE + PATIENCE_EACH * starts;
+    return search_run(search, work) < 0 ? -1 : 0;
+}
+
+// Looks in ever costlier places: near the frames, among new objects, and everywhere. The counts
+// include the references of `*listed`.
+static int count_references(Search *search, PyObject *arrays, PyObject *spared, PyObject **listed) {
+    if (count_from(search, NEAR, arrays, spared, NULL) < 0) return -1;
+    if (!search->undecided) return 0;
+    if (!(*listed = collected(YOUNGEST))) return -1;
+    if (count_from(search, NEAR, arrays, spared, *listed) < 0) return -1;
+    if (!search->undecided) return 0;
+    Py_CLEAR(*listed);
+    if (!(*listed = collected(EVERY_GENERATION))) return -1;
+    return count_from(search, ANYWHERE, arrays, spared, *listed);
+}
+
+static int refuse(PyObject *refusals, Py_ssize_t index, bool viewed) {
+    PyObject *key = PyLong_FromSsize_t(index);
+    int status = key ? PyDict_SetItem(refusals, key, viewed ? Py_True : Py_False) : -1;
+    Py_XDECREF(key);
+    return status;
+}
+
+static int replace(PyObject *assign, PyObject *array, PyObject *value, PyObject *type) {
+    PyObject *arguments[] = {array, Py_Ellipsis, value};
+    PyObject *nothing = PyObject_Vectorcall(assign, arguments, 3, NULL);
+    Py_XDECREF(nothing);
+    if (!nothing) return -1;
+    if (Py_IS_TYPE(array, (PyTypeObject *)type)) return 0;
+    Birth *birth = birth_of(array);
+    if (birth && !birth->tracked) birth_forget(array);  // It has no data left to account for.
+    return set_class(array, (PyTypeObject *)type);
+}
+
+static bool fits(PyObject *arrays, PyObject *values, PyObject *classes) {
+    Py_ssize_t count = PyList_GET_SIZE(arrays);
+    if (!PyList_Check(values) || !PyList_Check(classes) || PyList_GET_SIZE(values) != count ||
+        PyList_GET_SIZE(classes) != count) {
+        return false;
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (!PyType_Check(PyList_GET_ITEM(classes, i))) return false;
+    }
+    return true;
+}
+
+static int act(Search *search, PyObject *values, PyObject *classes, bool all_or_none,
+               PyObject **listed, PyObject *refusals) {
+    for (Py_ssize_t i = 0; i < search->targets; i++) {
+        Node *node = &search->nodes[i];
+        node->met = is_accounted_for(node);
+        if (!node->met && refuse(refusals, i, node->viewed) < 0) return -1;
+    }
+    Py_CLEAR(*listed);
+    if (values == Py_None || (all_or_none && PyDict_GET_SIZE(refusals))) return 0;
+    for (Py_ssize_t i = 0; i < search->targets; i++) {
+        search->nodes[i].references = Py_REFCNT(search->nodes[i].object);
+    }
+    PyObject *assign = PyObject_GetAttrString((PyObject *)PlainArray, "__setitem__");
+    int status = assign ? 0 : -1;
+    for (Py_ssize_t i = 0; !status && i < search->targets; i++) {
+        Node *node = &search->nodes[i];
+        if (!node->met) continue;
+        // Dropping a buffer that another library lent can run a finalizer, and so other threads.
+        status = Py_REFCNT(node->object) > node->references
+                     ? refuse(refusals, i, false)
+                     : replace(assign, node->object, PyList_GET_ITEM(values, i),
+                               PyList_GET_ITEM(classes, i));
+    }
+    Py_XDECREF(assign);
+    return status;
+}
+
+static PyObject *py_overwrite(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *arrays, *values, *classes, *spared, *listed = NULL;
+    int all_or_none;
+    if (!PyArg_ParseTuple(args, "O!OOOp", &PyList_Type, &arrays, &values, &classes, &spared,
+                          &all_or_none)) {
+        return NULL;
+    }
+    if (values != Py_None && !fits(arrays, values, classes)) {
+        return PyErr_Format(PyExc_ValueError, "Expected a value and a class for each array.");
+    }
+    PyObject *refusals = PyDict_New();
+    if (!refusals || !PyList_GET_SIZE(arrays)) return refusals;
+    int collecting = PyGC_Disable();
+    Search search = {.mode = NEAR};
+    if (count_references(&search, arrays, spared, &listed) < 0 ||
+        act(&search, values, classes, all_or_none, &listed, refusals) < 0) {
+        Py_CLEAR(refusals);
+    }
+    Py_XDECREF(listed);
+    search_end(&search);
+    if (collecting) PyGC_Enable();
+    return refusals;
+}
+
+PyMethodDef overwrite_functions[] = {
+    {"overwrite", py_overwrite, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};

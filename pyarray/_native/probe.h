@@ -1,0 +1,153 @@
+// What the probe's files share. Everything runs with the GIL held.
+#pragma once
+
+#define Py_BUILD_CORE_MODULE  // For frames.h.
+#include <Python.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "frames.h"
+
+// map.c: a table from addresses to pointers.
+
+typedef struct {
+    struct Entry {
+        const void *key;
+        void *value;
+    } *entries;
+    size_t capacity, used;
+} Map;
+
+void *map_get(const Map *map, const void *key);
+int map_put(Map *map, const void *key, void *value);
+void *map_pop(Map *map, const void *key);
+
+// module.c: MLX's and NumPy's classes, and `Array`.
+
+extern PyTypeObject *PlainArray, *TrackedArray, *NumpyArray, *ManagedBuffer;
+extern PyTypeObject *MlxFunction, *MlxBoundMethod, *MlxTransform;
+
+static inline bool is_array(PyObject *object) { return PyObject_TypeCheck(object, PlainArray); }
+
+// stacks.c: the calls that led to a birth.
+
+typedef struct Stack Stack;
+
+int stack_capture(Stack **stack);
+void stack_release(Stack *stack);
+PyObject *stack_as_list(const Stack *stack);
+
+// births.c and owners.c: a record of each array, in a ring of its owner's.
+
+typedef struct Owner Owner;
+
+typedef struct Birth {
+    struct Birth *previous, *next;
+    PyObject *array;  // Borrowed: the array's destructor removes the record.
+    Owner *owner;
+    Stack *stack;
+    uint64_t order;  // 0 if the array is older than its record.
+    unsigned long thread;
+    bool tracked;
+} Birth;
+
+struct Owner {
+    PyObject_HEAD
+    Birth ring;
+    // These three are set only in an open scope.
+    Owner *heir;
+    PyObject *anchor;  // The frame of its generator or task, or else its thread's owner.
+    unsigned long thread;
+};
+
+extern PyTypeObject OwnerType;
+extern Owner *finished, *unowned, *strays;
+extern PyObject *thread_local_owners;
+extern uint64_t births_seen;
+
+Owner *owner_new(void);
+Owner *thread_owner(void);
+Owner *running_owner(void);
+
+Birth *birth_of(PyObject *array);
+void birth_move(Birth *birth, Owner *owner);
+void birth_forget(PyObject *array);
+int note_birth(PyObject *array);
+int adopt(PyObject *array, bool is_new);
+int set_class(PyObject *array, PyTypeObject *type);
+void forget_and_destroy(PyObject *array);
+
+// hooks.c: standing between Python and MLX.
+
+extern bool wants_stacks;
+extern destructor mlx_dealloc;
+extern getbufferproc mlx_getbuffer;
+
+bool is_armed(void);
+int arm(void);
+void disarm(void);
+int each_new_array(PyObject *result, int (*action)(PyObject *));
+int on_getbuffer(PyObject *array, Py_buffer *view, int flags);
+
+// tracked.c: the wrappers behind `Array`'s methods and `pyarray.core`.
+
+extern PyTypeObject FunctionType, MethodType;
+
+// search.c: breadth-first walks over what objects refer to. No Python code runs during one.
+
+typedef enum {
+    HELD,      // What holders hold.
+    PRIVATE,   // What only this thread's variables reach, through objects that nothing else does.
+    NEAR,      // Counts references, and stays out of modules and classes.
+    ANYWHERE,  // Counts references.
+} Mode;
+
+typedef enum { COUNTED, IGNORED, VIEW } Reference;
+
+typedef struct {
+    PyObject *object;
+    Py_ssize_t references;       // How many have been found.
+    Py_ssize_t holder, place;    // The node that first led here, and this one's index in it.
+    Py_ssize_t centre, radius;   // The part of its contents that has been read.
+    bool met, viewed, excluded;
+} Node;
+
+typedef struct {
+    Mode mode;
+    Map index;
+    Node *nodes;  // The targets come first.
+    Py_ssize_t size, capacity, targets, undecided;
+    Py_ssize_t *queue, head, tail, queue_capacity;
+    Py_ssize_t work, holder, place;
+    Reference reference;  // The kind that is being met.
+    PyObject *temporaries;
+} Search;
+
+int search_begin(Search *search, Mode mode, PyObject *targets);
+int search_add_root(Search *search, PyObject *root);
+int search_exclude(Search *search, PyObject *object);
+int search_add_frames(Search *search, PyThreadState *thread);
+int search_run(Search *search, Py_ssize_t work);
+void search_scan(Search *search, PyObject *everything);
+void search_end(Search *search);
+bool is_globals(PyObject *object);
+int each_held(PyObject *holder, PyObject *temporaries, visitproc visit, void *context);
+
+static inline bool is_accounted_for(const Node *node) {
+    return !node->viewed && node->references == Py_REFCNT(node->object);
+}
+
+// heap.c: the collector's lists. One of them must never outlive a call to the probe, since it
+// can hold a tuple that another thread is still building, which would make that thread fail.
+
+enum { YOUNGEST = 0, EVERY_GENERATION = -1 };
+
+extern PyObject *gc_module;
+
+PyObject *collected(int generation);
+bool is_frozen(PyObject *everything);
+
+// Each file's functions for Python.
+
+extern PyMethodDef birth_functions[], owner_functions[], hook_functions[], tracked_functions[],
+    holder_functions[], heap_functions[], overwrite_functions[], thread_functions[];
