@@ -18,17 +18,36 @@ from pyarray._native import probe
 MIB = 1 << 20
 ROOT = Path(__file__).parent.parent
 mx.eval(mx.random.state[0])  # Made on first use, which would fall into some test's count.
+collected = None
+
+
+def leftovers():
+    return mx.get_active_memory(), len(probe.instances(mx.array))
 
 
 @pytest.fixture(autouse=True)
 def clean_state():
-    gc.collect()
+    global collected
+    # A collection takes longer than most tests do.
+    if leftovers() != collected:
+        gc.collect()
+        collected = leftovers()
     yield
     registry.pins.clear()
     registry.tracked_holders.clear()
     structlog.reset_defaults()
     assert settings.current() == pa.Config()
     assert not probe.open_scopes() and not probe.is_armed()
+
+
+@pytest.fixture(scope="session")
+def language_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("language_model")
+    # In another process, so that this one's heap stays small and quick to search.
+    code = "import language_model, pathlib, sys; language_model.write(pathlib.Path(sys.argv[1]))"
+    result = python("-c", code, folder, cwd=ROOT / "tests")
+    assert result.returncode == 0, result.stderr
+    return folder
 
 
 def active():

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pyarray._base.errors import BadTypeError, BadValueError
-from pyarray._base.text import dtype_name
+from pyarray._base.text import DTYPES
 from pyarray._cpython.frames import package_of, stack
 
 from .cast import cast, element
@@ -23,7 +23,6 @@ from .freed import refuse_freed
 DtypeLike: TypeAlias = mx.Dtype | DTypeLike
 ShapeLike: TypeAlias = int | Sequence[int]
 
-_DTYPES = {dtype_name(d): d for d in vars(mx).values() if isinstance(d, mx.Dtype)}
 _PYTHON = {bool: mx.bool_, int: mx.int32, float: mx.float32, complex: mx.complex64}
 _NARROWED = {"c": mx.complex64, "f": mx.float64}
 _MAX_AXIS = 2**31 - 1
@@ -39,9 +38,9 @@ def to_dtype(dtype: Any) -> mx.Dtype:
         name = dtype.lower().rstrip("_") if isinstance(dtype, str) else np.dtype(dtype).name
     except (TypeError, ValueError):
         name = ""
-    if dtype is None or name not in _DTYPES:
-        raise BadTypeError(f"MLX has no dtype {dtype!r}. Use one of: {', '.join(_DTYPES)}.")
-    return _DTYPES[name]
+    if dtype is None or name not in DTYPES:
+        raise BadTypeError(f"MLX has no dtype {dtype!r}. Use one of: {', '.join(DTYPES)}.")
+    return DTYPES[name]
 
 
 def to_shape(shape: Any, *, wildcard: bool = False) -> tuple[int, ...]:
@@ -101,9 +100,7 @@ def _convert(data: Any, target: mx.Dtype | None) -> mx.array:
         target = target or data.dtype
         return mx.astype(data, target, stream=stream_for(target, data.dtype))
     if (typed := _typed(data)) is not None:
-        return _to_mlx(
-            typed, target or _DTYPES.get(typed.dtype.name) or _NARROWED[typed.dtype.kind]
-        )
+        return _to_mlx(typed, target or DTYPES.get(typed.dtype.name) or _NARROWED[typed.dtype.kind])
     if isinstance(data, range) and data and max(map(abs, (data.start, data.stop))) < 2**30:
         return _to_mlx(np.arange(data.start, data.stop, data.step), target or mx.int32)
     level, shape, mixed = [data], list[int](), False
@@ -146,7 +143,7 @@ def _typed(data: Any) -> NDArray[Any] | None:
         except TypeError:
             return None
     array = np.asarray(data)
-    return array if array.dtype.kind in "biufc" or array.dtype.name in _DTYPES else None
+    return array if array.dtype.kind in "biufc" or array.dtype.name in DTYPES else None
 
 
 def _stack(items: list[Any], shape: list[int]) -> Any:

@@ -7,11 +7,13 @@ with, has no data and no way to compute any: evaluating whatever depends on it r
 """
 
 import functools
+from collections.abc import Iterable
 from contextlib import suppress
 
 import mlx.core as mx
 
 from pyarray._base.errors import unsupported
+from pyarray._base.text import DTYPES
 from pyarray._native import probe
 
 WHOLE = ...
@@ -50,10 +52,17 @@ def no_data(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
     return mx.broadcast_to(_placeholder(dtype), shape, stream=mx.cpu)
 
 
-def nothing(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-    """What to assign to an array of this shape so that it has no data, in a node of its own."""
-    # Assigning broadcasts on the default device, which makes that node unless the shape is equal.
-    return _placeholder(dtype) if shape and dtype != mx.float64 else no_data(shape, dtype)
+def nothings(kinds: Iterable[tuple[str, tuple[int, ...]]]) -> list[mx.array]:
+    """For each dtype's name and shape, what to assign so that an array has no data.
+
+    Each array gets a node of its own, by which an error can tell it from the others.
+    """
+    shared = functools.cache(lambda name: _placeholder(DTYPES[name]))
+    # Assigning makes that node by broadcasting, on the default device, unless the shapes are equal.
+    return [
+        shared(name) if shape and name != "float64" else no_data(shape, DTYPES[name])
+        for name, shape in kinds
+    ]
 
 
 def in_transform() -> bool:
@@ -70,7 +79,7 @@ def check_support() -> None:
     """Call outside any transform."""
     sample = mx.array([1.0, 2.0])
     earlier = mx.negative(sample, stream=mx.cpu)
-    sample[WHOLE] = nothing((2,), mx.float32)
+    sample[WHOLE] = _placeholder(mx.float32)
     if earlier.tolist() != [-1.0, -2.0]:
         raise unsupported("freeing changes a graph built earlier")
     with suppress(RuntimeError):

@@ -48,6 +48,8 @@ class Table(Generic[V]):
 
     def get_all(self, objs: list[Any]) -> list[V | None]:
         known = self._entries
+        if known.keys().isdisjoint(map(id, objs)):
+            return [None] * len(objs)
         return [self.get(obj) if id(obj) in known else None for obj in objs]
 
     def items(self) -> list[tuple[Any, V]]:

@@ -78,6 +78,6 @@ def _execute(main: ModuleType, target: str, is_module: bool) -> None:
         path = "<stdin>" if target == "-" else path
         _search_first("" if target == "-" else os.path.dirname(os.path.realpath(path)))
         loader = SourceFileLoader("__main__", path)
-        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        vars(main).update(compat.script_attributes(path), __loader__=loader)
         source = sys.stdin.buffer.read() if target == "-" else loader.get_data(path)
         exec(compile(source, path, "exec", dont_inherit=True), vars(main))

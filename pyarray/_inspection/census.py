@@ -1,6 +1,5 @@
 """Every live MLX array in the process, with totals that add up to MLX's counters."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -8,15 +7,15 @@ from typing import Any, ClassVar, TypeVar
 
 import mlx.core as mx
 
-from pyarray._arrays import freed, registry, track
+from pyarray._arrays import freed, track
 from pyarray._arrays.array import Array
 from pyarray._arrays.placeholder import Placeholder
 from pyarray._base.errors import BadValueError
-from pyarray._base.text import dtype_name
 from pyarray._cpython import collector
 from pyarray._cpython.locking import lock
 from pyarray._holders.walk import is_array
 from pyarray._lifetime import pins
+from pyarray._lifetime.sweep import records
 from pyarray._native import probe
 
 from .buffers import Buffers, buffers_of
@@ -76,19 +75,24 @@ def everything() -> list[mx.array]:
 def columns(arrays: list[mx.array], buffers: Buffers) -> list[Iterable[Any]]:
     """The values of each field of `ArrayRecord`."""
     holders = {key: tuple(labels) for key, labels in pins.holders_by_array().items()}
-    users, counts, ids = Counter(buffers.owners), pins.counts(), list(map(id, arrays))
+    shared = [False] * len(arrays)
+    for index, owner in enumerate(buffers.owners):
+        if owner != index:
+            shared[index] = shared[owner] = True
+    described = records(arrays)
     return [
-        registry.names.get_all(arrays),
-        [dtype_name(array.dtype) for array in arrays],
-        [array.shape for array in arrays],
-        [array.nbytes for array in arrays],
+        *(map(attrgetter(field), described) for field in ("name", "dtype", "shape", "nbytes")),
         [size or 0 for size in buffers.sizes],
-        [counts.get(key, 0) for key in ids],
-        [holders.get(key, ()) for key in ids],
+        _by_id(pins.counts(), arrays, 0),
+        _by_id(holders, arrays, ()),
         [size is None for size in buffers.sizes],
-        [users[owner] > 1 for owner in buffers.owners],
+        shared,
         [isinstance(array, Array) for array in arrays],
     ]
+
+
+def _by_id(facts: dict[int, Any], arrays: list[mx.array], default: object) -> list[Any]:
+    return [facts.get(id(array), default) for array in arrays] if facts else [default] * len(arrays)
 
 
 def add_up(buffers: Buffers) -> Totals:
@@ -107,11 +111,11 @@ def census() -> tuple[list[ArrayRecord], Totals]:
         return list(map(ArrayRecord, *columns(arrays, buffers))), add_up(buffers)
 
 
-def largest(records: list[R], limit: int | None, min_bytes: int) -> list[R]:
+def largest(found: list[R], limit: int | None, min_bytes: int) -> list[R]:
     for name, value in (("limit", 0 if limit is None else limit), ("min_bytes", min_bytes)):
         if not hasattr(value, "__index__") or value < 0:
             raise BadValueError(f"{name} must be a whole number, 0 or more, not {value!r}.")
-    chosen = [record for record in records if record.buffer_bytes >= min_bytes]
+    chosen = [record for record in found if record.buffer_bytes >= min_bytes]
     for key in ("nbytes", "buffer_bytes"):
         chosen.sort(key=attrgetter(key), reverse=True)
     return chosen[:limit]

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from pyarray._arrays import freed, registry, track
 from pyarray._arrays.array import Array
-from pyarray._arrays.placeholder import Placeholder, nothing
+from pyarray._arrays.placeholder import Placeholder, nothings
 from pyarray._arrays.wrappers import freed_class
 from pyarray._base import events
 from pyarray._base.errors import InUseError
@@ -80,7 +80,7 @@ def release(
             return SweepResult((), doubted)
         mx.synchronize()
         before, found = mx.get_active_memory(), records(arrays)
-        refusals = overwrite(arrays, None, None) if dry_run else _drop_buffers(arrays, cause)
+        refusals = overwrite(arrays, None, None) if dry_run else _drop_buffers(arrays, found, cause)
         released = 0 if dry_run else max(0, before - mx.get_active_memory())
         return outcome(found, refusals, released, doubted)
 
@@ -117,9 +117,9 @@ def outcome(
 
 
 def _drop_buffers(
-    arrays: list[mx.array], cause: freed.Cause, *, all_or_none: bool = False
+    arrays: list[mx.array], found: list[Swept], cause: freed.Cause, *, all_or_none: bool = False
 ) -> dict[int, str]:
-    values = [nothing(array.shape, array.dtype) for array in arrays]
+    values = nothings(map(attrgetter("dtype", "shape"), found))
     classes = list(map(freed_class, map(type, arrays)))
     try:
         # First, since another thread may use an array the moment that it is freed.
@@ -192,7 +192,9 @@ def free(*objs: object) -> None:
     mx.synchronize()
     with lock:
         pins.refuse_pinned(arrays)
-        refusals = shared_with_threads(arrays) or _drop_buffers(arrays, cause, all_or_none=True)
+        refusals = shared_with_threads(arrays) or _drop_buffers(
+            arrays, records(arrays), cause, all_or_none=True
+        )
         for index, reason in refusals.items():
             raise InUseError(f"Cannot free {freed.describe(arrays[index])}: {reason}.")
 

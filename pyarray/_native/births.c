@@ -7,6 +7,7 @@
 
 uint64_t births_seen;
 static Map births;
+static Birth *spare;  // Most arrays die before the next but one is made.
 
 Birth *birth_of(PyObject *array) { return map_get(&births, array); }
 
@@ -28,7 +29,8 @@ void birth_move(Birth *birth, Owner *owner) {
 }
 
 static Birth *record(PyObject *array, Owner *owner) {
-    Birth *birth = PyMem_Malloc(sizeof(Birth));
+    Birth *birth = spare ? spare : PyMem_Malloc(sizeof(Birth));
+    spare = NULL;
     if (!birth) return (Birth *)PyErr_NoMemory();
     if (map_put(&births, array, birth) < 0) {
         PyMem_Free(birth);
@@ -45,7 +47,8 @@ static Stack *remove_record(PyObject *array) {
     if (!birth) return NULL;
     Stack *stack = birth->stack;
     unlink_birth(birth);
-    PyMem_Free(birth);
+    if (spare) PyMem_Free(spare);
+    spare = birth;
     return stack;
 }
 
@@ -56,15 +59,16 @@ void forget_and_destroy(PyObject *array) {
     // MLX reuses the objects of its own class only, and that saves a tenth of an operation.
     if (Py_IS_TYPE(array, TrackedArray)) set_class(array, PlainArray);
     mlx_dealloc(array);
-    stack_release(stack);
+    if (stack) stack_release(stack);
 }
 
 static int record_new(PyObject *array, bool tracked) {
+    PyThreadState *state = PyThreadState_Get();
     Stack *stack = NULL;
-    if (wants_stacks && stack_capture(&stack) < 0) return -1;
-    Owner *owner = running_owner();
+    if (wants_stacks && stack_capture(state, &stack) < 0) return -1;
+    Owner *owner = running_owner(state);
     // Either call may have let in another thread, which may have disarmed the probe.
-    bool wanted = owner && (tracked || is_armed()) && !birth_of(array);
+    bool wanted = owner && (tracked || needs) && !birth_of(array);
     Birth *birth = wanted ? record(array, tracked || owner->anchor ? owner : strays) : NULL;
     if (!birth) {
         stack_release(stack);
@@ -72,7 +76,7 @@ static int record_new(PyObject *array, bool tracked) {
     }
     birth->stack = stack;
     birth->order = ++births_seen;
-    birth->thread = PyThread_get_thread_ident();
+    birth->thread = state->thread_id;
     birth->tracked = tracked;
     return 0;
 }

@@ -1,8 +1,10 @@
-"""Compiling the probe while pip installs pyarray. Hatch loads this file, and pyarray never does."""
+"""Compiling the probe while pip installs pyarray. Hatch loads this file, and pyarray never does.
+
+After a change to the C code, `python pyarray/_native/build.py` compiles it again in place.
+"""
 
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -48,8 +50,10 @@ def _headers() -> Path:
     return folder
 
 
-def compile_probe(output: Path) -> None:
+def _compile(folder: Path) -> Path:
     """`CC`, `CFLAGS` and `ARCHFLAGS` are honoured."""
+    output = folder / f"_probe{sysconfig.get_config_var('EXT_SUFFIX')}"
+    output.unlink(missing_ok=True)  # A running process may have it mapped.
     command = _system_compiler() or [sys.executable, "-m", "ziglang", "cc"]
     command += [*_FLAGS, "-DNDEBUG", "-isystem", str(_headers())]
     if sys.platform == "darwin":  # Python's symbols are in the executable that loads the probe.
@@ -59,6 +63,7 @@ def compile_probe(output: Path) -> None:
     command += [*map(str, sorted(_HERE.glob("*.c"))), "-o", str(output)]
     if subprocess.run(command).returncode:
         raise SystemExit(f"pyarray's C extension did not compile: {shlex.join(command)}")
+    return output
 
 
 class ProbeHook(BuildHookInterface):  # type: ignore[type-arg]
@@ -67,15 +72,17 @@ class ProbeHook(BuildHookInterface):  # type: ignore[type-arg]
         return [] if _system_compiler() else ["ziglang>=0.13"]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        name = f"_probe{sysconfig.get_config_var('EXT_SUFFIX')}"
         self._folder = tempfile.TemporaryDirectory()
-        compile_probe(built := Path(self._folder.name, name))
         if version == "editable":
-            (_HERE / name).unlink(missing_ok=True)  # A running process may have it mapped.
-            shutil.copy(built, _HERE / name)
+            _compile(_HERE)
         else:
-            build_data["force_include"][str(built)] = f"pyarray/_native/{name}"
+            built = _compile(Path(self._folder.name))
+            build_data["force_include"][str(built)] = f"pyarray/_native/{built.name}"
             build_data.update(pure_python=False, infer_tag=True)
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._folder.cleanup()
+
+
+if __name__ == "__main__":
+    _compile(_HERE)

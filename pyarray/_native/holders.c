@@ -2,8 +2,8 @@
 
 #include "probe.h"
 
-// About what the walk of a model takes, so that most never need the second search.
-enum { HEAD_START = 8192 };
+// How many references each of the two searches in `decide` looks at in its first turn.
+enum { FIRST_TURN = 64 };
 
 static int append(PyObject *object, void *list) { return PyList_Append(list, object); }
 
@@ -49,9 +49,9 @@ static int begin_private(Search *search, PyObject *arrays, PyObject *roots) {
 // root is private, and so neither is anything that a root reaches.
 static int decide(Search *held, Search *private, PyObject *arrays, PyObject *roots) {
     if (search_begin(held, HELD, arrays) < 0 || search_add_root(held, roots) < 0) return -1;
-    int more = search_run(held, HEAD_START);
+    int more = search_run(held, FIRST_TURN);
     if (more > 0 && begin_private(private, arrays, roots) < 0) return -1;
-    for (Py_ssize_t work = HEAD_START; more > 0; work *= 2) {
+    for (Py_ssize_t work = FIRST_TURN; more > 0; work *= 2) {
         if (search_run(private, work) < 0) return -1;
         bool decided = true;
         for (Py_ssize_t i = 0; decided && i < held->targets; i++) {

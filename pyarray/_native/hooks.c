@@ -11,19 +11,18 @@ typedef struct {
     vectorcallfunc *pointer, original, ours;
 } Hook;
 
+Py_ssize_t needs;
 bool wants_stacks;
 destructor mlx_dealloc;
 getbufferproc mlx_getbuffer;
 
 static ternaryfunc mlx_call_transform;
 static Hook *hooks;
-static Py_ssize_t hook_count, needs;
+static Py_ssize_t hook_count;
 static Map originals;  // By function.
 static PyObject *watchers;  // Each token's wish for stacks, and its callback or None.
 static uint64_t evaluations;
 static _Thread_local bool in_callback;
-
-bool is_armed(void) { return needs > 0; }
 
 static int each_array(PyObject *tree, int (*action)(PyObject *), bool only_new, int depth) {
     // What MLX only passed on has a reference from somewhere else too.
@@ -69,7 +68,9 @@ static PyObject *on_call(PyObject *function, PyObject *const *args, size_t count
     int status = 0;
     bool is_tuple = PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result);
     PyObject *first = is_tuple ? PyTuple_GET_ITEM(result, 0) : result;
-    if (Py_IS_TYPE(first, MlxFunction)) {
+    if (Py_IS_TYPE(result, PlainArray)) {  // The commonest result, spared the general case.
+        if (needs && Py_REFCNT(result) == 1) status = note_birth(result);
+    } else if (Py_IS_TYPE(first, MlxFunction)) {
         status = follow(first);
     } else if (needs) {
         status = each_new_array(result, note_birth);

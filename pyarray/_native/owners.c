@@ -26,11 +26,7 @@ Owner *owner_new(void) {
     return owner;
 }
 
-Owner *thread_owner(void) {
-    PyThreadState *thread = PyThreadState_Get();
-    if (cached.owner && cached.thread == thread->id && cached.context == thread->context_ver) {
-        return cached.owner;
-    }
+static Owner *look_up_thread_owner(PyThreadState *thread) {
     static PyObject *name;
     if (!name && !(name = PyUnicode_InternFromString("owner"))) return NULL;
     PyObject *owner = PyObject_GetAttr(thread_local_owners, name);
@@ -45,6 +41,13 @@ Owner *thread_owner(void) {
     cached.context = thread->context_ver;
     return cached.owner = (Owner *)owner;
 }
+
+static inline Owner *owner_of_thread(PyThreadState *thread) {
+    bool known = cached.thread == thread->id && cached.context == thread->context_ver;
+    return known && cached.owner ? cached.owner : look_up_thread_owner(thread);
+}
+
+Owner *thread_owner(void) { return owner_of_thread(PyThreadState_Get()); }
 
 // Calls `visit` with each anchor that is running, innermost first, until it returns a scope.
 static inline Owner *each_anchor(Owner *thread, Owner *(*visit)(void *, void *), void *context) {
@@ -69,8 +72,8 @@ static Owner *innermost_at(void *anchor, void *Py_UNUSED(context)) {
     return map_get(&innermost, anchor);
 }
 
-Owner *running_owner(void) {
-    Owner *thread = thread_owner();
+Owner *running_owner(PyThreadState *state) {
+    Owner *thread = owner_of_thread(state);
     Owner *scope = thread && innermost.used ? each_anchor(thread, innermost_at, NULL) : NULL;
     return scope ? scope : thread;
 }
@@ -101,7 +104,7 @@ static PyObject *owner_open(PyObject *self, PyObject *frame) {
     Owner *scope = (Owner *)self, *thread = thread_owner();
     if (!thread || (!open_scopes && !(open_scopes = PyList_New(0)))) return NULL;
     if (scope->anchor) return PyErr_Format(PyExc_ValueError, "The scope is already open.");
-    Owner *heir = running_owner();
+    Owner *heir = running_owner(PyThreadState_Get());
     PyObject *anchor = PyFrame_Check(frame) ? frame : (PyObject *)thread;
     if (arm() < 0) return NULL;
     Py_ssize_t count = PyList_GET_SIZE(open_scopes);

@@ -7,20 +7,7 @@
 #include <stdint.h>
 
 #include "frames.h"
-
-// map.c: a table from addresses to pointers.
-
-typedef struct {
-    struct Entry {
-        const void *key;
-        void *value;
-    } *entries;
-    size_t capacity, used;
-} Map;
-
-void *map_get(const Map *map, const void *key);
-int map_put(Map *map, const void *key, void *value);
-void *map_pop(Map *map, const void *key);
+#include "map.h"
 
 // module.c: MLX's and NumPy's classes, and `Array`.
 
@@ -33,7 +20,7 @@ static inline bool is_array(PyObject *object) { return PyObject_TypeCheck(object
 
 typedef struct Stack Stack;
 
-int stack_capture(Stack **stack);
+int stack_capture(PyThreadState *state, Stack **stack);
 void stack_release(Stack *stack);
 PyObject *stack_as_list(const Stack *stack);
 
@@ -67,7 +54,7 @@ extern uint64_t births_seen;
 
 Owner *owner_new(void);
 Owner *thread_owner(void);
-Owner *running_owner(void);
+Owner *running_owner(PyThreadState *state);
 
 Birth *birth_of(PyObject *array);
 void birth_move(Birth *birth, Owner *owner);
@@ -79,11 +66,11 @@ void forget_and_destroy(PyObject *array);
 
 // hooks.c: standing between Python and MLX.
 
+extern Py_ssize_t needs;  // The probe is armed while there are any.
 extern bool wants_stacks;
 extern destructor mlx_dealloc;
 extern getbufferproc mlx_getbuffer;
 
-bool is_armed(void);
 int arm(void);
 void disarm(void);
 int each_new_array(PyObject *result, int (*action)(PyObject *));

@@ -26,11 +26,10 @@ void stack_release(Stack *stack) {
     }
 }
 
-int stack_capture(Stack **result) {
+int stack_capture(PyThreadState *state, Stack **result) {
     Frame *frames[MAX_DEPTH];
     int depth = 0;
-    for (Frame *frame = frame_innermost(PyThreadState_Get()); frame && depth < MAX_DEPTH;
-         frame = frame_caller(frame)) {
+    for (Frame *frame = frame_innermost(state); frame && depth < MAX_DEPTH; frame = frame_caller(frame)) {
         frames[depth++] = frame;
     }
     Stack *earlier = latest_depth ? latest[latest_depth - 1] : NULL, *stack = NULL;

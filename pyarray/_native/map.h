@@ -1,59 +1,70 @@
 // A table from addresses to pointers, with open addressing. It makes no Python objects, so using
-// it never starts a collection.
+// it never starts a collection. It is inline because each birth and death goes through it.
+#pragma once
 
-#include "probe.h"
+#include <Python.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct {
+    struct Entry {
+        const void *key;
+        void *value;
+    } *entries;
+    size_t capacity, used;
+} Map;
 
 enum { LEAST_CAPACITY = 256 };
 
-static size_t home(const Map *map, const void *key) {
+static inline size_t map_home(const Map *map, const void *key) {
     return (size_t)((uintptr_t)key * UINT64_C(0x9E3779B97F4A7C15) >> 32) & (map->capacity - 1);
 }
 
 // The key's entry, or the empty one where it would go.
-static struct Entry *locate(const Map *map, const void *key) {
-    size_t i = home(map, key);
+static inline struct Entry *map_locate(const Map *map, const void *key) {
+    size_t i = map_home(map, key);
     while (map->entries[i].key && map->entries[i].key != key) {
         i = (i + 1) & (map->capacity - 1);
     }
     return &map->entries[i];
 }
 
-static bool resize(Map *map, size_t capacity) {
+static inline bool map_resize(Map *map, size_t capacity) {
     Map resized = {PyMem_RawCalloc(capacity, sizeof(struct Entry)), capacity, map->used};
     if (!resized.entries) return false;
     for (size_t i = 0; i < map->capacity; i++) {
-        if (map->entries[i].key) *locate(&resized, map->entries[i].key) = map->entries[i];
+        if (map->entries[i].key) *map_locate(&resized, map->entries[i].key) = map->entries[i];
     }
     PyMem_RawFree(map->entries);
     *map = resized;
     return true;
 }
 
-void *map_get(const Map *map, const void *key) {
-    return map->used ? locate(map, key)->value : NULL;
+static inline void *map_get(const Map *map, const void *key) {
+    return map->used ? map_locate(map, key)->value : NULL;
 }
 
 // Replacing a key's value cannot fail.
-int map_put(Map *map, const void *key, void *value) {
+static inline int map_put(Map *map, const void *key, void *value) {
     if (2 * map->used >= map->capacity && !map_get(map, key) &&
-        !resize(map, map->capacity ? 4 * map->capacity : LEAST_CAPACITY)) {
+        !map_resize(map, map->capacity ? 4 * map->capacity : LEAST_CAPACITY)) {
         PyErr_NoMemory();
         return -1;
     }
-    struct Entry *entry = locate(map, key);
+    struct Entry *entry = map_locate(map, key);
     if (!entry->key) map->used++;
     *entry = (struct Entry){key, value};
     return 0;
 }
 
-void *map_pop(Map *map, const void *key) {
-    struct Entry *entry = map->used ? locate(map, key) : NULL;
+static inline void *map_pop(Map *map, const void *key) {
+    struct Entry *entry = map->used ? map_locate(map, key) : NULL;
     if (!entry || !entry->key) return NULL;
     void *value = entry->value;
     // A lookup stops at an empty entry, so those that were pushed past this one move up.
     size_t mask = map->capacity - 1, gap = (size_t)(entry - map->entries);
     for (size_t i = (gap + 1) & mask; map->entries[i].key; i = (i + 1) & mask) {
-        if (((i - home(map, map->entries[i].key)) & mask) >= ((i - gap) & mask)) {
+        if (((i - map_home(map, map->entries[i].key)) & mask) >= ((i - gap) & mask)) {
             map->entries[gap] = map->entries[i];
             gap = i;
         }
@@ -61,7 +72,7 @@ void *map_pop(Map *map, const void *key) {
     map->entries[gap] = (struct Entry){NULL, NULL};
     map->used--;
     if (map->capacity > LEAST_CAPACITY && 32 * map->used < map->capacity) {
-        resize(map, map->capacity / 4);
+        map_resize(map, map->capacity / 4);
     }
     return value;
 }
