@@ -15,8 +15,8 @@ from ._diagnosis.leaks import find_leaks
 from ._diagnosis.recorder import mark, record
 from ._diagnosis.report import Finding, LeakKind, LeakReport
 from ._inspection.census import live_arrays
-from ._inspection.finder import why
 from ._inspection.snapshot import Snapshot, load_snapshot, snapshot
+from ._inspection.why import why
 from ._ipython.extension import load_ipython_extension as load_ipython_extension
 from ._ipython.extension import unload_ipython_extension as unload_ipython_extension
 from ._lifetime import assignment as _assignment  # noqa: F401

@@ -1,10 +1,12 @@
 """Leak checks for users' own tests."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from pyarray._diagnosis.leaks import Ignore, find_leaks
+from pyarray._diagnosis.unloading import Release
 
-__all__ = ["assert_no_leaks"]
+__all__ = ["assert_no_leaks", "assert_released"]
 
 
 def assert_no_leaks(
@@ -15,3 +17,11 @@ def assert_no_leaks(
     report = find_leaks(step, steps, warmup, ignore=ignore)
     if report.findings:
         raise AssertionError(f"MLX memory grows with each step.\n\n{report}")
+
+
+def assert_released(*objs: object) -> AbstractContextManager[None]:
+    """A `with` block by whose end the memory of the arrays under `objs` must be back.
+
+    It keeps no reference to them. Its `AssertionError` says what stayed, and who holds that.
+    """
+    return Release(objs)

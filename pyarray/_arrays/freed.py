@@ -65,10 +65,10 @@ def explain(failure: Exception, arguments: object, *, opaque: bool = False) -> N
     arrays = probe.arrays_under([arguments])
     suspects = probe.instances(*classes)
     lead = "This result cannot be computed: "
-    inputs = _inputs_among(suspects, arrays)
+    inputs = graph.inputs_among(suspects, arrays)
     if inputs:
         raise error(inputs[0], lead) from failure
-    if inputs is not None and _inputs_among(list(placeholder.made.values()), arrays):
+    if inputs is not None and graph.inputs_among(list(placeholder.made.values()), arrays):
         raise FreedArrayError(
             f"{lead}it depends on an array that was freed and has since been dropped.\n"
             "Pin that array, or compute with it before it is freed."
@@ -78,12 +78,3 @@ def explain(failure: Exception, arguments: object, *, opaque: bool = False) -> N
         order = {key: i for i, key in enumerate(causes.copy())}
         last = max(suspects, key=lambda array: order.get(id(array), -1))
         raise error(last, f"{lead}it seems to need a freed array. Most recently, ") from failure
-
-
-def _inputs_among(suspects: list[Any], arrays: list[mx.array]) -> list[Any] | None:
-    named = {f"_{i}": suspect for i, suspect in enumerate(suspects)}
-    text = graph.Reader().export(arrays, named)
-    if text is None:
-        return None
-    direct = [array for array in arrays if is_freed(array)]
-    return direct + [suspects[int(i)] for i in re.findall(r'^"_(\d+)" ->', text, re.MULTILINE)]

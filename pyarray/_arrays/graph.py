@@ -8,6 +8,7 @@ import io
 import threading
 from functools import partial
 from types import FrameType
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -25,21 +26,41 @@ def _is_waiting(top: FrameType) -> bool:
     return top.f_globals.get("__name__") in _WAITING_MODULES and top.f_code.co_name != "run"
 
 
+class Size(NamedTuple):
+    nodes: int
+    """Pending operations."""
+    inputs: int
+    """The arrays that those need, and that need nothing."""
+
+
 class Reader:
     def __init__(self) -> None:
         tops = probe.other_threads()
         self._waiting = {ident: top for ident, top in tops.items() if _is_waiting(top)}
         self._blocked = bool(threads.using_mlx(tops.keys() - self._waiting.keys()))
 
-    def export(self, arrays: list[mx.array], named: dict[str, mx.array]) -> str | None:
-        """The graphs in Graphviz's language, or None if they cannot be read safely."""
+    def sizes(self, groups: list[list[mx.array]]) -> list[Size] | None:
+        """What each group's graph adds to those before it, or None if that is not safe to read."""
         if self._blocked:
             return None
+        # MLX lists the graphs in order, so one operation on `mark` after each group parts them.
+        mark, arrays = mx.array([]), []
+        for group in groups:
+            arrays += [*group, mx.negative(mark, stream=mx.cpu)]
+        if not (text := self._export([mark, *arrays], mark)):
+            return None
+        parts = text.partition('"_mark"; }')[2].split('"_mark" ->')[:-1]
+        return [
+            Size(part.count("shape=rectangle") - 1, part.count("rank=source")) for part in parts
+        ]
+
+    def _export(self, arrays: list[mx.array], mark: mx.array) -> str | None:
+        """In Graphviz's language."""
         file, done = io.StringIO(), _thread.allocate_lock()
 
         def work() -> None:
             try:
-                export = partial(mx.export_to_dot, file, arrays, **named)
+                export = partial(mx.export_to_dot, file, arrays, _mark=mark)
                 probe.call_unless_moved(self._waiting, export)
             finally:
                 done.release()
@@ -55,3 +76,11 @@ class Reader:
                 threading.stack_size(usual)
             done.acquire()
         return file.getvalue() or None
+
+
+def inputs_among(suspects: list[mx.array], arrays: list[mx.array]) -> list[mx.array] | None:
+    """The suspects that the graphs of `arrays` contain, or None if those cannot be read."""
+    sizes = Reader().sizes([arrays, *([suspect] for suspect in suspects)])
+    if sizes is None:
+        return None
+    return [suspect for suspect, size in zip(suspects, sizes[1:], strict=True) if not any(size)]

@@ -5,7 +5,6 @@ import os
 import re
 import sysconfig
 from contextlib import suppress
-from types import FrameType
 
 from .notebook import cell_name
 
@@ -27,12 +26,6 @@ def is_plumbing(filename: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_users(filename: str) -> bool:
     return not is_plumbing(filename) and not _INSTALLED.match(filename)
-
-
-def is_worth_tracing(frame: FrameType) -> bool:
-    """Arrays made in any other frame are put down to its nearest caller that is."""
-    filename = frame.f_code.co_filename
-    return is_users(filename) or ("mx" in frame.f_globals and not is_plumbing(filename))
 
 
 def cite(filename: str, line: int) -> str:

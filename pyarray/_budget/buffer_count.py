@@ -34,8 +34,8 @@ class BufferWatch:
         with lock:
             arrays = everything()
             pending = [array for array in arrays if buffer_size(array) is None]
-            text = (graph.Reader().export(pending, {}) if pending else None) or ""
-            held, inputs = len(arrays) - len(pending), text.count("rank=source")
+            sizes = graph.Reader().sizes([pending]) if pending else None
+            held, inputs = len(arrays) - len(pending), sizes[0].inputs if sizes else 0
         to_go = _NEAR * self._cap - held - inputs
         self._count_at = host + max(to_go, self._cap / 20) * _HOST_BYTES
         self.due = False

@@ -30,7 +30,6 @@ _HOLDERS = 5
 # An error raised inside these would be lost, and logging from inside a logger can deadlock.
 _DELICATE = (
     "pyarray._inspection",
-    "pyarray._cpython.hooks",
     "pyarray._diagnosis.recorder",
     "structlog",
     "logging",

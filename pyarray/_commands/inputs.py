@@ -22,6 +22,7 @@ from pyarray._inspection.snapshot import Diff, Snapshot, difference
 
 @dataclass
 class _Header:
+    version: int
     rank: int | None
 
 
@@ -37,9 +38,9 @@ def read(path: str, ignore: Iterable[str] = ()) -> Snapshot | LeakReport:
     with _warning_briefly(), storage.reading(path) as (kind, data, lines):
         if kind == "snapshot":
             return storage.build(Snapshot, data)
-        samples, timeline = journal.read(lines)
-        rank = storage.build(_Header, data).rank
-    return replace(diagnose(samples, timeline, ignore), rank=rank)
+        header = storage.build(_Header, data)
+        samples, timeline = journal.read(lines, header.version)
+    return replace(diagnose(samples, timeline, ignore), rank=header.rank)
 
 
 def expand(paths: list[str]) -> list[str]:

@@ -13,6 +13,7 @@ from pyarray._budget.guard import budget
 from pyarray._config import config
 from pyarray._cpython import collector
 from pyarray._diagnosis.recorder import record
+from pyarray._holders import threads
 from pyarray._reporters.log import log_arrays
 
 from .launch import launch
@@ -34,7 +35,7 @@ def main(options: argparse.Namespace) -> int:
 
     def log_soon(*_: object) -> None:
         # Not from the handler, which may have interrupted the program's own logging.
-        recorder.errand = lambda: log_arrays(limit=20, holders=True)
+        threads.start_observer(lambda: log_arrays(limit=20, holders=True))
 
     get_logger()  # Its imports must come before the program changes `sys.path`.
     signal.signal(signal.SIGUSR1, log_soon)

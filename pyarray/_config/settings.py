@@ -13,6 +13,7 @@ from pyarray._base.errors import BadTypeError, ConfigError
 from pyarray._base.weak import Table, weak_if_possible
 from pyarray._cpython.locking import lock
 from pyarray._holders.walk import used_by
+from pyarray._inspection.code import compiles
 
 from . import device, limits
 from .config import Config, checked, chosen_device, load
@@ -26,12 +27,9 @@ class _Mlx(NamedTuple):
 
 
 def _read() -> _Mlx:
-    # MLX has no getter for either of these.
-    cache_limit, traces = mx.set_cache_limit(1 << 62), list[None]()
+    cache_limit = mx.set_cache_limit(1 << 62)  # MLX has no getter for it.
     mx.set_cache_limit(cache_limit)
-    probe = mx.compile(lambda: traces.append(None))
-    probe(), probe()
-    return _Mlx(limits.lasting(), cache_limit, mx.default_device(), len(traces) == 1)
+    return _Mlx(limits.lasting(), cache_limit, mx.default_device(), compiles())
 
 
 class _State(NamedTuple):
@@ -83,8 +81,8 @@ class Configured:
             cache = budget if device.has_gpu() else budget // 10
             if config.optimization == "size":
                 cache = 0
-            compiles = now.compiles and config.optimization != "debug"
-            _install(_State(config, now), _Mlx(budget, cache, chosen_device(config), compiles))
+            traces = now.compiles and config.optimization != "debug"
+            _install(_State(config, now), _Mlx(budget, cache, chosen_device(config), traces))
 
     def __enter__(self) -> Config:
         return self.config

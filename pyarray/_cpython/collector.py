@@ -1,11 +1,15 @@
 """The garbage collector."""
 
 import gc
+import os
+import threading
 
 from pyarray._base.blocks import Block
 
 collect = gc.collect
 referents = gc.get_referents
+
+_pausers: set[int] = set()
 
 
 class paused(Block):
@@ -16,8 +20,21 @@ class paused(Block):
 
     def __enter__(self) -> None:
         self._is_open = gc.isenabled()
+        if self._is_open:
+            _pausers.add(threading.get_ident())
         gc.disable()
 
     def _close(self) -> None:
         if self._is_open:
             gc.enable()
+            _pausers.discard(threading.get_ident())
+
+
+def _resume_in_child() -> None:
+    """A thread that had paused it when another forked does not exist in the child."""
+    if _pausers - {threading.get_ident()}:
+        _pausers.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_resume_in_child)

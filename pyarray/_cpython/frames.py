@@ -1,9 +1,11 @@
 """The call stack."""
 
+import dis
+import functools
 import os
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
 from pyarray._base.notebook import cell_name
 
@@ -26,3 +28,19 @@ def call_site() -> str:
             break
     file = frame.f_code.co_filename
     return f"{cell_name(file) or os.path.basename(file)}:{frame.f_lineno}"
+
+
+@functools.lru_cache(maxsize=1024)
+def loop_variables(code: CodeType) -> frozenset[str]:
+    """The names that its `for` loops assign."""
+    names, assigning = set[str](), False
+    for instruction in dis.get_instructions(code):
+        operation, argument = instruction.opname, instruction.argval
+        if assigning and operation.startswith("STORE_"):
+            # From Python 3.13 on, one instruction can do two things.
+            both = argument if isinstance(argument, tuple) else (argument,)
+            names.update(both[: operation.count("STORE_")])
+            assigning = "LOAD_" not in operation
+        elif not operation.startswith(("UNPACK_", "EXTENDED_ARG")):
+            assigning = operation == "FOR_ITER"
+    return frozenset(names)

@@ -1,181 +1,165 @@
 """Samples over time, as series of numbers for the rules to read."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
 
-from pyarray._inspection.sample import Group, Sample, common_path
+from pyarray._inspection.sample import Occasion, Sample
 
-from . import trend
-
-Path = tuple[str, ...]
+from . import survivors, trend
+from .series import Series, join, leaves_of
 
 LEAST_BYTES = 128 << 10
-# Healthy code drifts by a few KiB a step. Growth counts from this much in all, and for each step.
-_LEAST = {"bytes": (LEAST_BYTES, 8 << 10), "arrays": (32, 3), "nodes": (8, 0)}
+# Healthy code drifts by a few KiB a step.
+_LEAST_BYTES_A_STEP = 8 << 10
 _UNMARKED_STEPS = 32
-_SLOW_SECONDS = 2
-
-
-@dataclass
-class Series:
-    """Some groups in each sample."""
-
-    groups: list[list[Group]]
-
-    def __getitem__(self, figure: str) -> list[int]:
-        return [sum(getattr(group, figure) or 0 for group in now) for now in self.groups]
-
-    @property
-    def last(self) -> list[Group]:
-        return next((now for now in reversed(self.groups) if now), [])
-
-    @property
-    def holder(self) -> str:
-        return "".join(common_path(group.path for group in self.last)) or "<many variables>"
-
-    @property
-    def site(self) -> str | None:
-        for now in reversed(self.groups):
-            if sited := [group for group in now if group.site]:
-                return max(sited, key=lambda group: (group.buffer_bytes, group.pending)).site
-        return None
-
-
-def join(parts: Iterable[Series]) -> Series:
-    moments = zip(*(part.groups for part in parts), strict=True)
-    return Series([[group for groups in moment for group in groups] for moment in moments])
-
-
-def _leaves(samples: list[Sample]) -> list[Series]:
-    """A series for each holder. The shortest path to one can change from sample to sample."""
-    leaves: dict[tuple[Path, Path], Series] = {}
-    before: dict[tuple[Path, Path], Group] = {}
-    for i, sample in enumerate(samples):
-        now = {(group.path, group.via): group for group in sample.groups}
-        gone = {_ending(group): key for key, group in before.items() if key not in now}
-        for group in sample.groups:
-            if (key := (group.path, group.via)) not in leaves:
-                old = gone.pop(_ending(group), None)
-                moved = old and before[old].arrays <= group.arrays
-                leaves[key] = leaves.pop(old) if old and moved else Series([[] for _ in samples])
-            leaves[key].groups[i].append(group)
-        before = now
-    for leaf in leaves.values():
-        leaf.last[0] = _as_mostly_held([group for now in reversed(leaf.groups) for group in now])
-    return list(leaves.values())
-
-
-def _as_mostly_held(groups: list[Group]) -> Group:
-    """The first group, with the usual kind of holder at each step of its path.
-
-    The latest can mislead: at exit, tasks that waited all along are cancelled and hold exceptions.
-    """
-    if all(group.via == groups[0].via for group in groups):
-        return groups[0]
-    path = groups[0].path
-    seen = (
-        Counter(g.via[i] for g in groups if g.path[i:] == path[i:]) for i in range(-len(path), 0)
-    )
-    return replace(groups[0], via=tuple(kinds.most_common(1)[0][0] for kinds in seen))
-
-
-def _ending(group: Group) -> tuple[Path, bool]:
-    return group.path[-2:], group.via[0] == "cycle"
+# Bytes can look flat while Metal's cap on the number of buffers comes near.
+LEAST_ARRAYS = 32
+_LEAST_NODES = 8
+# A program that evaluates nothing can build this much on its way to its first evaluation.
+_LEAST_NODES_WHILE_LAZY = 1000
+LEAST_ROUNDS = 4
+# Growth has stopped once it has paused for this share of the time that it took. Samples taken by
+# the clock, in a recording of version 1, can miss more of it.
+_PAUSE, _PAUSE_BY_THE_CLOCK = 1 / 3, 2
 
 
 class History:
+    """`stepped` samples were all taken between the steps of `find_leaks`."""
+
     def __init__(self, samples: list[Sample], *, stepped: bool) -> None:
         self.stepped = stepped
-        self.samples = samples
-        # What was let go after the last use of MLX, as when `main()` returns, still counts.
-        last = max((i for i, sample in enumerate(samples) if sample.worked), default=0)
-        fell = samples[last].totals.active_bytes < samples[last - 1].totals.active_bytes
-        self._working = max(
-            1, last + 1 if stepped or (fell and not samples[last].released) else last
-        )
-        self.times = [s.step if stepped else s.seconds for s in samples[: last + 1]]
+        self.end = samples[-1] if samples[-1].occasion == Occasion.END else None
+        self.dated = not stepped and samples[-1].evaluations is not None
+        """Whether groups have the dates of their arrays."""
+        self.is_lazy = self.dated and _is_lazy(samples)
+        self.samples = self._comparable(samples)
+        self.final = self.samples[-1]
         self.steps = samples[-1].step - samples[0].step
-        self.leaves = _leaves(samples)
-        self.unowned = self.growth(self.total("unowned_bytes"), self.least("bytes"), noisy=True)
+        self.times = [sample.step if stepped else sample.ticks or 0 for sample in self.samples]
+        self.leaves = leaves_of(self.samples)
+        self.least_bytes = max(LEAST_BYTES, _LEAST_BYTES_A_STEP * (self.steps or _UNMARKED_STEPS))
+        if not stepped:
+            self.least_bytes = min(self.least_bytes, 2 * LEAST_BYTES)
+        self.unowned = self.growth(self.total("unowned_bytes"), self.least_bytes, noisy=True)
 
-    @property
-    def final(self) -> Sample:
-        """The last sample before the program let go at its end."""
-        return self.samples[len(self.total("active_bytes")) - 1]
-
-    def held(self, values: list[int]) -> list[int]:
-        end = self._working
-        while end < len(values) and values[end] >= values[end - 1]:
-            end += 1
-        return values[:end]
+    def _comparable(self, samples: list[Sample]) -> list[Sample]:
+        """Those taken at like moments, which are the same in each run of the program."""
+        left_out = {Occasion.END}
+        if self.end:
+            left_out.add(Occasion.MEMORY)
+        if not self.is_lazy:
+            left_out.add(Occasion.BIRTHS)
+        kept = [sample for sample in samples if sample.occasion not in left_out] or samples
+        # The closing sample can be of the same moment as the last look.
+        if self.dated and len(kept) > 2 and kept[-1].evaluations == kept[-2].evaluations:
+            return kept if self.is_lazy else [*kept[:-2], kept[-1]]
+        return kept
 
     def total(self, figure: str) -> list[int]:
-        return self.held([sample.totals[figure] for sample in self.samples])
-
-    def rise(self, series: Series, figure: str) -> int:
-        return trend.rise(self.held(series[figure]))
-
-    def least(self, unit: str) -> int:
-        in_all, each = _LEAST[unit]
-        return max(in_all, each * (self.steps or _UNMARKED_STEPS))
+        return [getattr(sample.totals, figure) for sample in self.samples]
 
     def growth(
         self, values: list[int], least: int, *, noisy: bool = False, few: bool = False
     ) -> int:
-        values = self.held(values)
-        steady = trend.sustained(
-            values, self.times, least, 2 if few or self.stepped else 3, self.stepped
-        )
-        return steady or (trend.under_noise(values, least) if noisy and not self.stepped else 0)
+        """How much the values rose, if they did so again and again and had not stopped."""
+        grown = trend.repeated(values, least, 2 if few or self.stepped else 3)
+        if grown and self.goes_on(values):
+            return grown
+        return trend.under_noise(values, least) if noisy and not self.stepped else 0
+
+    def goes_on(self, values: list[int]) -> bool:
+        indices = list(trend.rises(values))
+        if not indices:
+            return False
+        when, now = [self.times[i] for i in indices], self.times[len(values) - 1]
+        if self.stepped:
+            return now - when[-1] <= max((b - a for a, b in pairwise(when)), default=0) + 1
+        return self.is_recent(self.times[indices[0] - 1], when[-1], now)
+
+    def is_recent(self, first: float, last: float, now: float) -> bool:
+        return now - last <= (last - first) * (_PAUSE if self.dated else _PAUSE_BY_THE_CLOCK)
 
     def beyond_doubt(self, figure: str) -> int:
         """Growth in a total with nothing else to vouch for it.
 
-        In a run, work in flight can look the same in a few samples, but is gone at the end.
+        Work in flight can look the same, but is gone at the end.
         """
         values = self.total(figure)
-        grown = self.growth(values, self.least("bytes"), noisy=True)
-        lasted = figure == "unowned_bytes" and 2 * self.samples[-1].totals[figure] > grown
-        return grown if self.stepped or lasted or len(set(trend.floor(values))) > 8 else 0
+        grown = self.growth(values, self.least_bytes, noisy=True)
+        end = (self.end or self.final).totals[figure]
+        lasted = figure == "unowned_bytes" and 2 * end > grown and (self.end or not self.dated)
+        if self.stepped or lasted:
+            return grown
+        in_flight = any(sample.in_flight for sample in self.samples)
+        return grown if len(set(trend.floor(values))) > 8 and not in_flight else 0
 
-    def grows(self, series: Series, figure: str) -> int:
-        values = series[figure]
-        if figure == "pending_nodes":
-            # A graph that could not be read is taken to be as it was.
-            for i, now in enumerate(series.groups):
-                if i and any(group.pending_nodes is None for group in now):
-                    values[i] = max(values[i], values[i - 1])
-            return self.growth(values, self.least("nodes"), noisy=True)
-        least = self.least("bytes" if figure.endswith("bytes") else "arrays")
-        # A slow program gets few samples, and two rises may then stand for many more.
-        slow = self.times[-1] > _SLOW_SECONDS and self.rise(series, "arrays") >= 3
-        return self.growth(values, least, few=slow)
+    def more_nodes(self, series: Series) -> int:
+        """The pending operations that it has gained, even if the program ended by running them."""
+        values = series["pending_nodes"]
+        read = [all(g.pending_nodes is not None for g in now) for now in series.groups]
+        for i in range(1, len(values)):
+            if not read[i]:  # It is taken to be as it was.
+                values[i] = max(values[i], values[i - 1])
+        peak = max(range(len(values)), key=lambda i: (values[i], read[i], i))
+        never_read_again = peak < len(values) - 1 and not any(read[peak + 1 :])
+        ran_at_the_end = not self.stepped and self.times[peak] >= self.times[-1] * 3 / 4
+        if never_read_again or (ran_at_the_end and values[-1] < values[peak]):
+            values = values[: peak + 1]
+        has_weight = not self.is_lazy or self.unowned
+        least = _LEAST_NODES if has_weight else _LEAST_NODES_WHILE_LAZY
+        return self.growth(values, least, noisy=True)
+
+    def more_buffers(self, series: Series) -> bool:
+        """Whether it has gained bytes or arrays again and again. In a run it may have stopped."""
+        least_arrays = min(LEAST_ARRAYS, max(2, self.steps // 2)) if self.stepped else LEAST_ARRAYS
+        arrays = series["arrays"]
+        if self.is_lazy:  # Building a model is no growth.
+            arrays = [count - lazy for count, lazy in zip(arrays, series["pending"], strict=True)]
+        for values, least in ((series["buffer_bytes"], self.least_bytes), (arrays, least_arrays)):
+            if not self.dated:
+                if self.growth(values, least, few=trend.rise(arrays) >= 3):
+                    return True
+            elif trend.repeated(values, least, 2):
+                return True
+            elif trend.rise(values) >= least and survivors.rounds(series) >= LEAST_ROUNDS:
+                return True  # It began too late for many samples to see it.
+        return False
 
     def multiplies(self, series: Series, figure: str) -> bool:
-        """Whether a count keeps rising, however slowly."""
-        return bool(self.growth(series[figure], 1, few=True))
+        """Whether a count has risen again and again, however slowly."""
+        return self._rose(series[figure])
+
+    def _rose(self, counts: list[int]) -> bool:
+        if self.dated:
+            # Several rises can fall between the last two samples.
+            rises = trend.rises(counts)
+            is_repeated = len(rises) > 1 or len(counts) - 1 in rises
+            return is_repeated and trend.rise(counts) >= LEAST_ROUNDS - 1
+        return bool(self.growth(counts, 1, few=True))
 
     def promoted(self, series: Series) -> int:
         """The bytes that a fixed set of elements has gained. Between steps, once is enough."""
         pairs = list(zip(series["nbytes"], series["elements"], strict=True))
         narrowest = min((size / count for size, count in pairs if count), default=0)
-        extra = self.held([round(size - count * narrowest) for size, count in pairs])
+        extra = [round(size - count * narrowest) for size, count in pairs]
         # A model is often made in float32 and then narrowed. That is no fall to measure against.
-        whole = [i for i in range(len(extra)) if pairs[i][1] >= 0.9 * pairs[len(extra) - 1][1]]
+        whole = [i for i in range(len(extra)) if pairs[i][1] >= 0.9 * pairs[-1][1]]
         start = min(whole, key=extra.__getitem__)
         extra[:start] = [extra[start]] * start
         grown = trend.rise(extra) if self.stepped else self.growth(extra, LEAST_BYTES, few=True)
         if grown < max(LEAST_BYTES, 2 * trend.largest_fall(extra)):
             return 0
         began = next(i for i, more in enumerate(trend.floor(extra)) if more > min(extra))
-        return grown if pairs[began][1] >= 0.9 * pairs[len(extra) - 1][1] else 0
+        return grown if pairs[began][1] >= 0.9 * pairs[-1][1] else 0
 
     def _is_growing(self, series: Series) -> bool:
-        figures = ("arrays", "buffer_bytes", "pending_nodes")
         hides_memory = self.unowned and self.multiplies(series, "opaque")
         return bool(
-            hides_memory or any(self.grows(series, f) for f in figures) or self.promoted(series)
+            hides_memory
+            or self.more_buffers(series)
+            or self.more_nodes(series)
+            or self.promoted(series)
         )
 
     def growing(self) -> Iterator[tuple[int | None, Series]]:
@@ -187,7 +171,7 @@ class History:
             if leaf.last[0].via[0] == "cycle":
                 continue
             if not self._is_growing(leaf):
-                if self.rise(leaf, "arrays") or self.rise(leaf, "nbytes"):
+                if trend.rise(leaf["arrays"]) or trend.rise(leaf["nbytes"]):
                     rest.append(leaf)
             elif (fork := self._fork(leaf)) is not None:
                 siblings[fork, path[: fork + 1]].append(leaf)
@@ -228,6 +212,13 @@ class History:
         # Earlier paths to the same holder may differ in length, but they end alike.
         fanouts = [(1,) * length + now[0].fanout if now else (0,) * length for now in leaf.groups]
         for i in range(length):
-            if self.growth([fanout[i - length] for fanout in fanouts], 1, few=True):
+            if self._rose([fanout[i - length] for fanout in fanouts]):
                 return i
         return None
+
+
+def _is_lazy(samples: list[Sample]) -> bool:
+    """Whether most of the run came after its last evaluation, or it had none."""
+    first, last = samples[0].ticks or 0, samples[-1].ticks or 0
+    since = next(s.ticks or 0 for s in samples if s.evaluations == samples[-1].evaluations)
+    return last - since > since - first

@@ -5,12 +5,13 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pyarray._base import ranks
 from pyarray._inspection import storage
-from pyarray._inspection.sample import Sample
+from pyarray._inspection.sample import Occasion, Sample
 
 from .timeline import Entry, Mark, Point, Span, Timeline
 
@@ -20,7 +21,7 @@ _MAX_SAMPLES = 400
 class _Unread(NamedTuple):
     """A sample's JSON. Most of a long recording's samples are dropped before they are built."""
 
-    seconds: float
+    ticks: int
     data: object
 
 
@@ -33,10 +34,10 @@ class Samples(list[S]):
     def add(self, sample: S) -> None:
         if len(self) >= _MAX_SAMPLES:
             half = _MAX_SAMPLES // 2
-            gap = (self[-half].seconds - self[0].seconds) / (half // 2)
+            gap = ((self[-half].ticks or 0) - (self[0].ticks or 0)) / (half // 2)
             kept = self[:1]
             for older in self[1:-half]:
-                if gap > 0 and older.seconds - kept[-1].seconds >= gap:
+                if gap > 0 and (older.ticks or 0) - (kept[-1].ticks or 0) >= gap:
                     kept.append(older)
             self[:-half] = kept
         self.append(sample)
@@ -58,33 +59,47 @@ class Writer:
     """A failure to write never breaks the program that is being recorded."""
 
     def __init__(self, path: storage.FilePath) -> None:
-        self._file = open(_for_this_rank(path), "ab", buffering=0)  # noqa: SIM115
+        self._path = os.path.abspath(_for_this_rank(path))
+        self._descriptor: int | None = self._open(os.O_CREAT)
+        self._identity = os.fstat(self._descriptor)
         self._written, header = 0, storage.header("recording") | ranks.tag()
         # An earlier recording goes only once the disk has shown that it takes more.
-        if earlier := os.fstat(self._file.fileno()).st_size:
+        if earlier := self._identity.st_size:
             self.write(header)
-            os.truncate(self._file.name, earlier if self._file.closed else 0)
+            os.truncate(self._path, earlier if self._descriptor is None else 0)
         self.write(header)
 
+    def _open(self, flags: int = 0) -> int:
+        return os.open(self._path, os.O_WRONLY | os.O_APPEND | flags, 0o666)
+
+    def _is_ours(self, descriptor: int) -> bool:
+        """A daemon closes the descriptors that it inherits, and its own files get their numbers."""
+        try:
+            return os.path.samestat(os.fstat(descriptor), self._identity)
+        except OSError:
+            return False
+
     def write(self, entry: object, *, optional: bool = False) -> None:
-        line = storage.dumps(entry).encode() + b"\n"
-        if self._file.closed or (optional and self._written > storage.MAX_BYTES // 4):
+        if self._descriptor is None or (optional and self._written > storage.MAX_BYTES // 4):
             return
+        line = storage.dumps(entry).encode() + b"\n"
         try:
             self._written += len(line)
             if self._written > storage.MAX_BYTES:
                 raise OSError("it has reached the largest size that pyarray reads")
-            if self._file.write(line) != len(line):
+            if not self._is_ours(self._descriptor):
+                self._descriptor = self._open()
+            if os.write(self._descriptor, line) != len(line):
                 raise OSError("the disk is full")
         except OSError as error:
             self.close()
             with suppress(Warning):
-                warnings.warn(
-                    f"pyarray stopped writing {self._file.name!r}: {error}.", stacklevel=2
-                )
+                warnings.warn(f"pyarray stopped writing {self._path!r}: {error}.", stacklevel=2)
 
     def close(self) -> None:
-        self._file.close()
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None and self._is_ours(descriptor):
+            os.close(descriptor)
 
 
 def entries(line: dict[str, Any]) -> Iterator[Entry]:
@@ -97,13 +112,46 @@ def entries(line: dict[str, Any]) -> Iterator[Entry]:
         yield storage.build(Span, line)
 
 
-def read(lines: Iterable[dict[str, Any]]) -> tuple[list[Sample], Timeline]:
-    samples, timeline = Samples[_Unread](), Timeline()
+@dataclass
+class _Clock:
+    seconds: float
+    ticks: int | None
+
+    def read(self) -> int:
+        """Version 1 has only seconds."""
+        return round(self.seconds * 1e6) if self.ticks is None else self.ticks
+
+
+@dataclass
+class _Activity:
+    """What version 1 says of the time since the sample before."""
+
+    worked: bool
+    released: bool
+
+
+def read(lines: Iterable[dict[str, Any]], version: int) -> tuple[list[Sample], Timeline]:
+    unread, timeline = Samples[_Unread](), Timeline()
     for line in lines:
         for entry in entries(line):
             timeline.add(entry)
             if isinstance(entry, Point):
-                samples.add(_Unread(entry.seconds, line["sample"]))
-    if not samples:
+                unread.add(_Unread(storage.build(_Clock, line["sample"]).read(), line["sample"]))
+    if not unread:
         raise ValueError("the recording ended before its first sample")
-    return [storage.build(Sample, sample.data) for sample in samples], timeline
+    samples = [replace(storage.build(Sample, data), ticks=ticks) for ticks, data in unread]
+    if version == 1:
+        samples = _from_version_1(samples, [storage.build(_Activity, data) for _, data in unread])
+    return samples, timeline
+
+
+def _from_version_1(samples: list[Sample], activity: list[_Activity]) -> list[Sample]:
+    """It sampled by the clock, also while the program was idle, and while it let go at its end."""
+    active = [sample.totals.active_bytes for sample in samples]
+    last = max((i for i, since in enumerate(activity) if since.worked), default=0)
+    end = last if last and activity[last].released and active[last] < active[last - 1] else last + 1
+    while end < len(samples) and active[end] >= active[end - 1]:
+        end += 1
+    for idle in samples[last + 1 : end]:
+        idle.ticks = samples[last].ticks  # Nothing can grow then, so that time is no plateau.
+    return [*samples[:end], replace(samples[-1], occasion=Occasion.END)]

@@ -1,15 +1,16 @@
 """Finding what grows when a step is repeated."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import mlx.core as mx
 
 from pyarray._base.errors import BadTypeError, BadValueError
-from pyarray._inspection import roots
+from pyarray._inspection import roots, sites
 from pyarray._inspection.survey import Surveyor
-from pyarray._inspection.tracer import Tracer
+from pyarray._native import probe
 
 from .report import LeakReport
 from .rules import diagnose
@@ -17,7 +18,7 @@ from .timeline import Point, Timeline
 
 Ignore = str | Iterable[object]
 
-_TRACE_SECONDS = 0.5
+_MOST_SAMPLES = 64
 _IGNORED = "<ignored>"
 
 
@@ -38,30 +39,31 @@ def find_leaks(
     exempt = [(roots.root(_IGNORED), obj) for obj in ignored if not isinstance(obj, str)]
     mx.synchronize()
     mx.clear_cache()
-    for _ in range(warmup):
-        _call(step)
-
-    def limit() -> None:
-        if tracer.seconds > _TRACE_SECONDS:
-            tracer.hooks.pause()
-
-    tracer = Tracer(limit)
-    surveyor, samples = Surveyor(tracer), []
+    surveyor, samples = Surveyor(), []
     try:
+        sites.start_recording(surveyor, None)
+        for _ in range(warmup):
+            _call(step)
         for done in range(steps + 1):
+            probe.log_births(births := list[tuple[int, sites.Calls]]())
             if done:
-                tracer.seconds = 0
-                tracer.resume()
                 _call(step)
-                tracer.hooks.pause()
-            mx.synchronize()
-            samples.append(surveyor.survey(exempt + roots.of_callable(step)).sample)
-            samples[-1].step = done
+            if _is_sampled(done, steps):
+                mx.synchronize()
+                sample = surveyor.survey(exempt + roots.of_callable(step)).sample
+                sample.step, sample.requests = done, sites.requests(births)
+                samples.append(sample)
     finally:
-        tracer.close()
+        probe.log_births(None)
+        probe.unwatch(surveyor)
     patterns = [pattern for pattern in ignored if isinstance(pattern, str)]
     timeline = Timeline("steps", [Point(sample.step, sample.totals) for sample in samples])
     return diagnose(samples, timeline, [*patterns, _IGNORED])
+
+
+def _is_sampled(done: int, steps: int) -> bool:
+    """A sample takes time for each array, so one for each of many leaking steps is quadratic."""
+    return (steps - done) % math.ceil(steps / _MOST_SAMPLES) == 0 or not done
 
 
 def _call(step: Callable[[], Any]) -> None:

@@ -6,35 +6,35 @@ import os
 import sys
 import threading
 import time
-import weakref
-from collections.abc import Callable, Iterable
-from types import FrameType
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import mlx.core as mx
 
+from pyarray._arrays.placeholder import in_transform
 from pyarray._base import events, ranks
-from pyarray._cpython import nudges
-from pyarray._cpython.frames import stack
 from pyarray._cpython.locking import lock
-from pyarray._holders import threads
-from pyarray._inspection import storage
+from pyarray._inspection import sites, storage
 from pyarray._inspection.finder import Hurry
-from pyarray._inspection.sample import Sample
-from pyarray._inspection.survey import Surveyor
-from pyarray._inspection.tracer import Tracer
+from pyarray._inspection.sample import Occasion, Sample
+from pyarray._inspection.survey import Surveyor, dates
 from pyarray._lifetime.sweep import SweepResult
+from pyarray._native import probe
 
 from .journal import Samples, Writer
-from .pacing import TICK, Allowance, Clock, Pacer
 from .report import LeakReport
 from .rules import diagnose
+from .schedule import Schedule
 from .timeline import Mark, Point, Span, Timeline
 
-_TRACING = 0.03, 0.12
-_DULL_LINES = 100
+# A look that cannot be taken now is tried again after this many ticks.
+_LATER = 256
+# Which lines ask for buffers is noted only while MLX's pool has grown by this since the last look.
+_POOL_GROWTH = 256 << 10
 
 _active: list["Recorder"] = []
+_forks = 0
 
 
 class Recorder:
@@ -44,63 +44,124 @@ class Recorder:
     """The findings, once the `with` block has ended."""
 
     def __init__(self, path: storage.FilePath | None, ignore: list[str]) -> None:
-        self.errand: Callable[[], None] | None = None
-        """Run once on the recorder's own thread, soon after it is set."""
         self._path, self._ignore = path, ignore
 
     def __enter__(self) -> Self:
+        probe.make_ready()
+        _watch_forks()
         self._writer = Writer(self._path) if self._path is not None else None
-        self._samples, self._pacer, self._hurry = Samples[Sample](), Pacer(), Hurry()
-        self._timeline = Timeline()
-        self._tracer, self._tracing = Tracer(self._traced), Allowance(*_TRACING)
-        self._surveyor = Surveyor(self._tracer, self._hurry)
+        self._samples, self._timeline = Samples[Sample](), Timeline()
+        self._surveyor, self._schedule = Surveyor(), Schedule()
         self._busy = _thread.allocate_lock()
-        self._failure: str | None = None
-        self._steps, self._unanswered = 0, 0.0
-        self._clock, self._paused = Clock(), 0.0
-        self._sample()
-        nudges.listen(self._nudged)
-        _forget_after_fork()
+        self._births: list[tuple[int, sites.Calls]] = []
+        self._steps, self._failed, self._children = 0, False, _children()
+        self._began = time.perf_counter()
+        self._first_tick, self._first_evaluation, self._async = probe.counters()
+        probe.quietly(in_transform)  # Its first call allocates.
+        self._keep(self._look(Occasion.START))
+        self._surveyor.hurry = Hurry()
         _active.append(self)
         events.observers.append(self._observe)
-        threads.start_observer(self._tick)
-        self._tracer.resume()
+        sites.start_recording(self, self._on_moment)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         if self in _active:
-            start = time.perf_counter()
             with self._busy:
-                with lock:
-                    _active.remove(self)
-                    events.observers.remove(self._observe)
-                nudges.stop(self._nudged)
-                self._tracer.hooks.close()
-                self._clock.skip(time.perf_counter() - start)  # It would read as a plateau.
-                mx.synchronize()
-                self._pacer.notice(self._tracer.births, self._tracer.traces.total())
-                self._surveyor.hurry = None
-                self._sample()
-                self._tracer.close()
-            if self._writer:
-                self._writer.close()
+                try:
+                    probe.quietly(self._look_at_the_end)
+                finally:
+                    self._stop()
         self.report = diagnose(self._samples, self._timeline, self._ignore)
         self.report.rank = ranks.rank()
-        if self._failure:
-            self.report.notes.append(f"Some samples are missing. The last failure: {self._failure}")
+        if self._failed:
+            self.report.notes.append("Some samples are missing: there was no memory to take them.")
+        if _children() != self._children:
+            self.report.notes.append("The program started child processes, which were not watched.")
+
+    def _stop(self) -> None:
+        _active.remove(self)
+        events.observers.remove(self._observe)
+        probe.unwatch(self)
+        probe.log_births(None)
+        if self._writer:
+            self._writer.close()
+
+    def _on_moment(self, evaluated: bool) -> int:
+        """The probe calls this on the program's thread. Returns the tick for the next call."""
+        ticks, evaluations, _ = probe.counters()
+        ticks, evaluations = ticks - self._first_tick, evaluations - self._first_evaluation
+        occasion = self._schedule.occasion(ticks, evaluations, evaluated=evaluated)
+        if occasion and not self._look_if_free(occasion):
+            return self._first_tick + ticks + _LATER
+        return self._first_tick + self._schedule.alarm
+
+    def _look_if_free(self, occasion: Occasion) -> bool:
+        # In a transform the arrays are stand-ins, and under the lock pyarray is halfway through.
+        if lock._is_owned() or in_transform() or self._busy.locked():  # type: ignore[attr-defined]
+            return False
+        with self._busy:
+            if self not in _active:
+                return False
+            try:
+                self._keep(sample := self._look(occasion))
+            except MemoryError:
+                self._failed, sample = True, self._samples[-1]
+            ticks, evaluations = self._progress()
+            self._schedule.looked(
+                occasion, ticks - self._first_tick, evaluations, sample.totals.arrays
+            )
+        return True
+
+    def _progress(self) -> tuple[int, int]:
+        ticks, evaluations, _ = probe.counters()
+        return ticks, evaluations - self._first_evaluation
+
+    def _look(self, occasion: Occasion) -> Sample:
+        start, seconds = time.perf_counter(), self._seconds()
+        # Waiting for work that the program chose not to wait for could deadlock it.
+        earlier, self._async = self._async, probe.counters()[2]
+        in_flight = self._async != earlier and occasion is not Occasion.END
+        if not in_flight and occasion is not Occasion.START:
+            mx.synchronize()
+        sample = self._surveyor.survey().sample
+        sample.occasion, sample.in_flight = occasion, in_flight
+        sample.seconds, sample.step = seconds, self._steps
+        sample.ticks, sample.evaluations = self._progress()
+        sample.requests, self._births = sites.requests(self._births), []
+        pool = self._samples[-1].totals.pool_bytes if self._samples else 0
+        probe.log_births(self._births if sample.totals.pool_bytes > pool + _POOL_GROWTH else None)
+        self._began += time.perf_counter() - start  # The timeline shows the program's own time.
+        return sample
+
+    def _look_at_the_end(self) -> None:
+        last, witnesses = self._samples[-1], self._surveyor.witnesses
+        self._surveyor.hurry = None
+        end = self._look(Occasion.END)
+        self._keep(_closing(last, witnesses, end))
+        self._keep(end)
+
+    def _keep(self, sample: Sample) -> None:
+        self._samples.add(sample)
+        with lock:
+            self._timeline.add(Point(sample.seconds, sample.totals))
+            if self._writer:
+                self._writer.write({"sample": sample})
+
+    def _seconds(self) -> float:
+        return round(time.perf_counter() - self._began, 6)
 
     def _mark(self, label: str) -> None:
         self._steps += 1
-        self._note(Mark(self._clock.read(), label))
-        self._pulse(marked=True)
+        self._note(Mark(self._seconds(), label))
 
     def _observe(self, kind: str, name: str | None) -> events.Ending:
-        start, task = self._clock.read(), _current_task()
+        start, task = self._seconds(), _current_task()
         thread = threading.current_thread().name + (f" {task.get_name()}" if task else "")
 
         def end(result: SweepResult, facts: object) -> None:
             if self in _active:
-                duration = round(self._clock.read() - start, 6)
+                duration = max(0.0, round(self._seconds() - start, 6))
                 self._note(
                     Span(start, (name or kind)[:200], duration, result.released_bytes, thread)
                 )
@@ -113,96 +174,36 @@ class Recorder:
             if self._writer:
                 self._writer.write(entry, optional=True)
 
-    def _tick(self) -> None:
-        """Ask the main thread for a pulse, since only it can safely read its pending graphs."""
-        while self in _active:
-            # A short script's whole loop can fit between two ordinary ticks.
-            time.sleep(pause := TICK / 5 if self._clock.is_young else TICK)
-            self._clock.beat()
-            errand, self.errand = self.errand, None
-            if errand:
-                errand()
-            nudges.nudge()
-            self._unanswered += pause
-            if self._unanswered > 20 * TICK:  # It is waiting, or deep in one call.
-                self._resume([])
 
-    def _nudged(self, frame: FrameType | None) -> None:
-        self._unanswered = 0
-        self._resume(list(stack(frame)))
+def _closing(last: Sample, witnesses: dict[Any, list[probe.Life]], end: Sample) -> Sample:
+    """The program as it was at its last evaluation, which nobody knew to be the last.
 
-    def _resume(self, frames: list[FrameType]) -> None:
-        tracer = self._tracer
-        if self not in _active or any(f.f_code is Tracer._event.__code__ for f in frames):
-            return
-        if imports := [f for f in frames if f.f_code.co_filename.startswith("<frozen importlib")]:
-            self._wait_for(imports[-1])
-            return
-        if not tracer.hooks.on or threading.active_count() > 1:  # Otherwise its events do this.
-            self._pulse()
-        left, rested = self._tracing.left(), time.perf_counter() - self._paused > 5 * TICK
-        if left > self._tracing.reserve / 2 or (left > 0 and (rested or tracer.hooks.on)):
-            tracer.resume()
-        elif left <= 0 and not tracer.compiling:
-            tracer.hooks.pause()
-
-    def _wait_for(self, importing: FrameType) -> None:
-        """Tracing an import would use up the allowance before any work began."""
-        self._tracer.hooks.pause()
-        self._tracing = Allowance(*_TRACING)
-        if importing.f_trace is None:
-            # This dies with the frame, which is how tracing resumes at the very next line.
-            importing.f_trace = lambda *_: None
-            weakref.finalize(importing.f_trace, self._imported).atexit = False
-
-    def _imported(self) -> None:
-        if self in _active:
-            self._pacer.imported()
-            self._tracer.resume()
-
-    def _traced(self) -> None:
-        spent, self._tracer.seconds = self._tracer.seconds, 0.0
-        self._clock.skip(spent)
-        # The hooks themselves cost half as much again.
-        left = self._tracing.left(1.5 * self._clock.cost(spent))
-        # Half of the allowance is kept for lines that are new, such as those that start a request.
-        dull = left < self._tracing.reserve / 2 and self._tracer.repeats > _DULL_LINES
-        if (left < 0 or dull) and not self._tracer.compiling:
-            self._tracer.hooks.pause()
-            self._paused = time.perf_counter()
-        self._pulse()
-
-    def _pulse(self, marked: bool = False) -> None:
-        if self._busy.acquire(blocking=False):
-            try:
-                self._pacer.notice(self._tracer.births, self._tracer.traces.total())
-                if self._pacer.is_due(self._clock.read(), marked) and self in _active:
-                    self._sample()
-            finally:
-                self._busy.release()
-
-    def _sample(self) -> None:
-        start, seconds, cpu = time.perf_counter(), self._clock.read(), time.process_time()
-        try:
-            sample = self._surveyor.survey().sample
-        except (RuntimeError, MemoryError) as error:
-            # This runs in the middle of the user's code, which may be short of stack or memory.
-            if not self._samples:
-                raise
-            self._failure = repr(error)
+    What it has let go of since, as when `main()` returned, is taken from the last look.
+    """
+    final, groups = probe.counters()[1], []
+    remaining = {group.key: group for group in end.groups}
+    for group in last.groups:
+        later = remaining.pop(group.key, None)
+        if later and later.arrays + later.opaque >= group.arrays + group.opaque:
+            groups.append(later)
         else:
-            sample.seconds, sample.step = seconds, self._steps
-            sample.worked, sample.released = self._pacer.worked, self._pacer.released
-            self._samples.add(sample)
-            self._timeline.add(Point(seconds, sample.totals))
-            if self._writer:
-                self._writer.write({"sample": sample})
-        spent, self._unanswered = time.perf_counter() - start, 0
-        self._clock.skip(spent)
-        # Walks of the whole heap have a limit of their own, and waiting for a core is no cost.
-        cost = min(spent - self._hurry.seconds, time.process_time() - cpu)
-        self._pacer.sampled(seconds, cost, self._tracer.births)
-        self._hurry.seconds = 0.0
+            lasted = [life for life in witnesses[group.key] if not 0 < life.died <= final]
+            groups.append(replace(group, lives=dates(lasted)))
+    for group in remaining.values():
+        # Any others have only changed their holder, or have become garbage since.
+        if group.lives and group.lives[0][0] > (last.ticks or 0) and group.via[0] != "cycle":
+            groups.append(group)
+    fuller = end if end.totals.active_bytes >= last.totals.active_bytes else last
+    pool = max(end.totals.pool_bytes, last.totals.pool_bytes)
+    traced = max(end.compiled, last.compiled, key=lambda found: sum(c.traces for c in found))
+    return replace(
+        end,
+        occasion=Occasion.CLOSING,
+        totals=replace(fuller.totals, cache_bytes=pool - fuller.totals.active_bytes),
+        in_flight=fuller.in_flight,
+        groups=groups,
+        compiled=traced,
+    )
 
 
 def _current_task() -> Any:
@@ -210,15 +211,24 @@ def _current_task() -> Any:
     return asyncio.current_task() if asyncio and asyncio._get_running_loop() else None
 
 
+def _children() -> tuple[int, bool]:
+    """Something that changes when the program starts its first Python child."""
+    # `multiprocessing` imports this as it starts a process, by whichever method.
+    return _forks, "multiprocessing.popen_fork" in sys.modules
+
+
 @functools.cache
-def _forget_after_fork() -> None:
-    """A forked child must not write to its parent's recording."""
+def _watch_forks() -> None:
+    def count() -> None:
+        global _forks
+        _forks += 1
 
     def forget() -> None:
-        while _active:
-            _active.pop()._tracer.close()
+        """A child must not write to its parent's recording."""
+        for recorder in _active.copy():
+            recorder._stop()
 
-    os.register_at_fork(after_in_child=forget)
+    os.register_at_fork(after_in_parent=count, after_in_child=forget)
 
 
 def record(path: storage.FilePath | None = None, *, ignore: str | Iterable[str] = ()) -> Recorder:

@@ -9,7 +9,7 @@ from pyarray._base.text import printable
 from pyarray._base.views import Plotted, Shown
 from pyarray._inspection import wording
 from pyarray._inspection.census import Record
-from pyarray._inspection.sample import Group, Holder, Memory
+from pyarray._inspection.sample import Group, Held, Holder, Memory
 
 from .timeline import Timeline
 
@@ -87,6 +87,8 @@ class LeakReport(Plotted):
     period: str
     notes: list[str]
     rank: int | None = None
+    at_exit: list[Held] = field(default_factory=list)
+    """What was still held when a recorded program ended."""
     _groups: list[Group] = field(default_factory=list, compare=False)
     _timeline: Timeline = field(default_factory=Timeline, compare=False)
 
@@ -94,6 +96,15 @@ class LeakReport(Plotted):
         blocks = list(map(repr, self.findings)) or [f"No lasting growth in {self.period}."]
         if self.transient:
             blocks.append("\n".join(["Transient, given back:", *wording.holders(self.transient)]))
-        largest = ["Largest holders:", *wording.holders(self.holders)] if self.holders else []
-        blocks.append("\n".join([*largest, wording.totals(self.totals), *self.notes]))
+        rows = wording.holders(self.holders)
+        at_exit = wording.holders(self.at_exit)
+        largest = [(held.holder, held.bytes) for held in self.holders[: len(self.at_exit)]]
+        if at_exit and largest == [(held.holder, held.bytes) for held in self.at_exit]:
+            lines = ["Largest holders, still held at exit:", *at_exit]
+        else:
+            if at_exit:
+                blocks.append("\n".join(["Still held at exit:", *at_exit]))
+            lines = ["Largest holders:", *rows] if rows else []
+        notes = map(printable, self.notes)
+        blocks.append("\n".join([*lines, wording.totals(self.totals), *notes]))
         return "\n\n".join(blocks)

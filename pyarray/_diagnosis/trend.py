@@ -1,9 +1,8 @@
 """Telling sustained growth from a one-off step, a plateau or noise."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-
-_WAIT_FOR_A_CORE = 0.05
 
 
 def floor(values: Sequence[int]) -> list[int]:
@@ -22,28 +21,33 @@ def largest_fall(values: Sequence[int]) -> int:
     )
 
 
-def sustained(
-    values: Sequence[int], times: Sequence[float], least: int, repeats: int, stepped: bool
-) -> int:
-    """The growth, if it came `repeats` times and is more than `least` beyond its largest jump.
-
-    `times` may end before `values`: nothing can grow after the program's last use of MLX, so
-    the time after that is no plateau. `stepped` values were all taken between steps.
-    """
+def rises(values: Sequence[int]) -> dict[int, int]:
+    """By index, each rise that lasted, unless it is under an eighth of the average."""
     kept, total = floor(values), rise(values)
-    rises = [
-        (i, b - a) for i, (a, b) in enumerate(pairwise(kept), 1) if (b - a) * 8 * len(kept) > total
-    ]
-    if len(rises) < repeats:
+    return {
+        i: b - a for i, (a, b) in enumerate(pairwise(kept), 1) if (b - a) * 8 * len(kept) > total
+    }
+
+
+def repeated(values: Sequence[int], least: int, repeats: int) -> int:
+    """The growth, if it came `repeats` times and is more than `least` beyond its largest jump."""
+    amounts, total = rises(values).values(), rise(values)
+    if len(amounts) < repeats:
         return 0
-    beyond = total - max(amount for _, amount in rises)
-    if beyond < least or beyond <= 1.5 * largest_fall(values):
-        return 0
-    when = [times[min(i, len(times) - 1)] for i, _ in rises]
-    patience = max(b - a for a, b in pairwise(when)) + 1 if stepped else 2 * (when[-1] - when[0])
-    # Where `values` end first, no sample saw a plateau: a short gap may be the scheduler's.
-    end = max(times[: len(values)][-1], times[-1] - _WAIT_FOR_A_CORE)
-    return total if end - when[-1] <= patience else 0
+    beyond = total - max(amounts)
+    return total if beyond >= least and beyond > 1.5 * largest_fall(values) else 0
+
+
+def keeps_pace(values: Sequence[int], times: Sequence[float]) -> bool:
+    """Whether a quarter of the growth came in the second half of its time.
+
+    Steady growth has half there. A cache that fills with a few sizes in random order has little.
+    """
+    kept, when = floor(values), list(rises(values))
+    if not when:
+        return False
+    middle = bisect_right(times, (times[when[0] - 1] + times[len(values) - 1]) / 2) - 1
+    return 4 * (kept[-1] - kept[min(middle, len(kept) - 1)]) >= rise(values)
 
 
 def under_noise(values: Sequence[int], least: int) -> int:

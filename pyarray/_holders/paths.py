@@ -17,6 +17,8 @@ from .walk import Walk, frame_of, namespaces_of
 
 _MAX_STEPS = 40
 _MAX_KEY = 60
+# Lists of lists of lists are common. What repeats more often than that is a recursive structure.
+_LEAST_REPEATS, _LONGEST_UNIT = 4, 3
 
 
 class Step(NamedTuple):
@@ -27,10 +29,12 @@ class Step(NamedTuple):
     pattern: str = ""
     """What stands for this step and its siblings, if it is one of many: `[*]`."""
     via: str = ""
-    """What kind of holder the step leaves, if it is one that people overlook."""
+    """What kind of holder the step leaves: one that people overlook, or how `mx.eval` sees it."""
 
 
 Path = tuple[Step, ...]
+
+_GAP = Step("...", " ... ")
 
 
 def type_name(obj: object) -> str:
@@ -57,7 +61,7 @@ def _item(key: object) -> Step:
     is_field = (
         type(key) is str and key.isidentifier() and len(key) < 32 and key.strip(digits) == key
     )
-    return Step(key if type(key) is str else text, f"[{text}]", "" if is_field else "[*]")
+    return Step(key if type(key) is str else text, f"[{text}]", "" if is_field else "[*]", "dict")
 
 
 def _steps(obj: Any) -> Iterator[tuple[Step, object]]:
@@ -82,14 +86,17 @@ def _steps(obj: Any) -> Iterator[tuple[Step, object]]:
         # An `nn.Module` is a dict whose items read as attributes.
         dotted = any("__getattr__" in namespace for namespace in namespaces)
         for key, value in list(dict.items(obj)):
-            yield _attribute(key) if dotted and type(key) is str else _item(key), value
+            yield _attribute(key, "module") if dotted and type(key) is str else _item(key), value
         yield from ((Step("key", "{key}", "{*}"), key) for key in list(dict.keys(obj)))
     for base in (list, tuple, deque):
         if issubclass(cls, base):
             fields = next((n["_fields"] for n in namespaces if type(n.get("_fields")) is tuple), ())
+            via = "deque" if base is deque else ""
             for i, value in enumerate(list(base.__iter__(obj))):
                 yield (
-                    _attribute(fields[i]) if i < len(fields) else Step(str(i), f"[{i}]", "[*]"),
+                    _attribute(fields[i])
+                    if i < len(fields)
+                    else Step(str(i), f"[{i}]", "[*]", via),
                     value,
                 )
     if cls is not list and cls is not tuple and cls is not dict:
@@ -129,7 +136,7 @@ class Paths:
         for obj in reversed(unnamed):
             path = self.through(self._parents[id(obj)], obj)
             if len(path) > _MAX_STEPS:
-                path = (*path[: _MAX_STEPS // 2], Step("...", " ... "), *path[-_MAX_STEPS // 4 :])
+                path = (*path[: _MAX_STEPS // 2], _GAP, *path[-_MAX_STEPS // 4 :])
             self._paths[id(obj)] = path
         return self._paths[id(target)]
 
@@ -161,3 +168,36 @@ def dotted(path: Path) -> str:
 
 def spelled(path: Path) -> str:
     return "".join(step.text for step in path)
+
+
+def folded(path: Path) -> Path:
+    """The path with each long repetition as one step, so that it is the same at any depth."""
+    if len(path) <= _LEAST_REPEATS:
+        return path
+    whole = [step for step in path if step is not _GAP]
+    patterns = [step.pattern or step.text for step in whole]
+    steps, start = [], 0
+    while start < len(whole):
+        unit, end = _repetition(patterns, start)
+        step = whole[end - 1]
+        if unit:
+            step = _fold(step, "".join(patterns[start : start + unit]))
+        steps.append(step)
+        start = end
+    return tuple(steps) if len(steps) < len(whole) else path
+
+
+def _fold(last: Step, unit: str) -> Step:
+    text = f"{unit}...{unit.removeprefix('.')}"
+    return Step(last.key, text, text, last.via)
+
+
+def _repetition(patterns: list[str], start: int) -> tuple[int, int]:
+    """The length of the unit that repeats from here, or 0, and where that ends."""
+    for unit in range(1, _LONGEST_UNIT + 1):
+        first, end = patterns[start : start + unit], start + unit
+        while patterns[end : end + unit] == first:
+            end += unit
+        if end - start >= unit * _LEAST_REPEATS:
+            return unit, end
+    return 0, start + 1

@@ -5,7 +5,11 @@ import inspect
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
 from pyarray._cpython.collector import referents
+from pyarray._holders.walk import is_array
 from pyarray._native import probe
 
 
@@ -32,5 +36,18 @@ def compiled_body(transform: object) -> CodeType | None:
     """The code that this traces, if `compile` made it."""
     # Beside the function, `compile` keeps its inputs and outputs, and `vmap` its axes.
     parts = referents(transform)[1:]
-    compiled = len(parts) == 3 and int not in (type(parts[0]), type(parts[1]))
-    return code_of(parts[2]) if compiled else None
+    if len(parts) != 3:
+        return None
+    flat: Any = tree_flatten(parts[:2])
+    leaves = [leaf for _, leaf in flat]
+    are_axes = int in map(type, leaves) and not any(map(is_array, leaves))
+    return None if are_axes else code_of(parts[2])
+
+
+def compiles() -> bool:
+    """Whether compiled functions keep their traces. MLX has no getter for that."""
+    runs: list[None] = []
+    function = mx.compile(lambda: runs.append(None))
+    function()
+    function()
+    return len(runs) == 1

@@ -3,7 +3,6 @@
 import datetime
 import sys
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -14,12 +13,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from pyarray._base.errors import BadTypeError
 from pyarray._base.notebook import shell
 from pyarray._base.weak import Table
-from pyarray._cpython import collector, garbage
-from pyarray._cpython.locking import lock
-from pyarray._holders.paths import Path, Paths, spelled, type_name
+from pyarray._cpython import garbage
+from pyarray._holders.paths import Path, Paths, type_name
 from pyarray._holders.walk import Walk, frame_of, is_array
 from pyarray._native.probe import held_by, is_globals
 
@@ -52,35 +49,38 @@ class Hurry:
     """What repeated searches remember, so that they seldom need to walk the whole heap."""
 
     def __init__(self) -> None:
-        self.places: list[Callable[[], Roots]] = []
-        """The far places that have held arrays."""
+        self.places: list[Callable[[], Roots]] = [roots.library_frames]
+        """Where else to look for what the user's variables do not reach."""
         self.paths = Table[Path]()
         """What became of the arrays that no root reached."""
-        self.seconds = 0.0
-        """The time spent on whole walks."""
-        self._walks = 0
-        self._not_before = 0.0
+        self._walks = self._searches_to_skip = 0
 
-    def worth_a_walk(self, strays: list[mx.array]) -> bool:
+    def allows_a_walk(self, strays: list[mx.array]) -> bool:
         """Most strays are values in the middle of an expression, and are gone by the next time."""
+        self._searches_to_skip -= 1
         old = [array for array in strays if self.paths.get(array) is _UNSEARCHED]
-        return _matter(old) and (self._walks < 3 or time.perf_counter() > self._not_before)
-
-    def walked(self, seconds: float) -> None:
-        self.seconds += seconds
+        if self._searches_to_skip >= 0 or not _matter(old):
+            return False
         self._walks += 1
-        self._not_before = time.perf_counter() + 50 * seconds
+        self._searches_to_skip = 2 ** (self._walks - 1) - 1
+        return True
 
 
 class Finder:
     """Walks until every array is named.
 
-    Use it with the collector paused. `young` is from `garbage.young_objects`, and `arrays` and
-    `others` are the caller's only lists of objects since then.
+    Use it with the collector paused. `young` is from `garbage.young_objects`, and the other two are
+    the caller's only lists of such objects since then. Each tuple in `others` starts with one more
+    object to name.
     """
 
     def __init__(
-        self, young: list[Any], arrays: list[mx.array], *others: list[Any], exhaustive: bool = False
+        self,
+        young: list[Any],
+        arrays: list[mx.array],
+        others: list[Any],
+        *,
+        exhaustive: bool = False,
     ) -> None:
         self._young, self._ours = young, [arrays, *others]
         self.arrays = arrays
@@ -89,7 +89,7 @@ class Finder:
         self.opaque: list[object] = []
         """Objects that keep a buffer alive with no array object in between."""
         self._capsules: list[object] = []
-        self._missing = set(map(id, arrays))
+        self._missing = {*map(id, arrays), *(id(entry[0]) for entry in others)}
         self._exhaustive = exhaustive
         self._opens_large = True
         self._namespaces: list[Any] = []
@@ -116,12 +116,11 @@ class Finder:
         self._open_large()
         if self._unfinished() and self._opens_large:
             self._name_garbage(young=True)
-        if hurry.worth_a_walk(self._left()):
-            start, strays = time.perf_counter(), self._left()
+        if hurry.allows_a_walk(self._left()):
+            strays = self._left()
             self._search_far(hurry.places)
             for array in strays:
                 hurry.paths.set(array, self.paths.to(array))
-            hurry.walked(time.perf_counter() - start)
         else:
             for array in self._left():
                 hurry.paths.set(array, path := hurry.paths.get(array) or _UNSEARCHED)
@@ -138,14 +137,15 @@ class Finder:
             if len(keys) <= threading.active_count():
                 self._visit([(RANDOM_STATE, key) for key in keys])
         for place in places:
-            self._visit(place())
+            if self._unfinished():
+                self._visit(place())
         self._pair_dlpack()
 
     def _search_far(self, fruitful: list[Callable[[], Roots]]) -> None:
         for place in self._far_places() if self._unfinished() else ():
             before = len(self.found)
             self._visit(place())
-            if len(self.found) > before:
+            if len(self.found) > before and place not in fruitful:
                 fruitful.append(place)
             if not self._unfinished():
                 return
@@ -163,6 +163,7 @@ class Finder:
     def _far_places(self) -> Iterator[Callable[[], Roots]]:
         yield from (partial(roots.of_namespace, module) for module in roots.mlx_modules())
         yield roots.library_frames
+        yield roots.standard_frames
         yield lambda: [(root("sys.modules"), sys.modules)]
         yield lambda: [(root("get_ipython()"), part) for part in held_by(shell())]
         while self._namespaces:
@@ -186,7 +187,8 @@ class Finder:
             cls = type(obj)
             if id(obj) in self._missing:
                 self._missing.remove(id(obj))
-                self.found.append(obj)
+                if is_array(obj):
+                    self.found.append(obj)
             elif issubclass(cls, type | ModuleType) or is_globals(obj):
                 self._namespaces.append(obj)
             elif cls is mx.ArrayAt or cls is mx.ArrayIterator:
@@ -229,26 +231,3 @@ def _title(obj: object) -> str:
     """The next step of a path names a function or a frame."""
     is_code = type(obj) is FunctionType or type(obj) is FrameType or frame_of(obj)
     return "" if is_code else f" -> {type_name(obj)}"
-
-
-class _AllPaths(Finder):
-    def __init__(self, young: list[Any], arrays: list[mx.array]) -> None:
-        super().__init__(young, arrays, exhaustive=True)
-        self.direct: list[Path] = []
-
-    def on_roots(self, group: Roots) -> None:
-        self.direct += [path for path, obj in group if obj is self.arrays[0]]
-
-
-def why(array: mx.array) -> list[str]:
-    """The paths that keep this array object alive: one for each variable or direct holder."""
-    if not is_array(array):
-        raise BadTypeError(f"why takes an MLX array, not a {type_name(array)}.")
-    with lock, collector.paused():
-        finder = _AllPaths(garbage.young_objects(), [array])
-        finder.search([])
-        for holder in finder.walk.visited():
-            if id(array) in map(id, held_by(holder)):
-                finder.paths.to(holder)
-                finder.direct.append(finder.paths.through(holder, array))
-    return list(dict.fromkeys(map(spelled, finder.direct)))

@@ -6,14 +6,15 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import FunctionType, MethodType, ModuleType
+from itertools import chain
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import mlx.core as mx
 
 from pyarray._base.notebook import LAST_ERROR, is_history, shell
-from pyarray._base.sources import is_ours, is_users
-from pyarray._cpython.frames import stack
+from pyarray._base.sources import is_ours, is_plumbing, is_users
+from pyarray._cpython.frames import loop_variables, stack
 from pyarray._holders.paths import Path, Step, type_name
 from pyarray._lifetime import pins
 from pyarray._native.probe import other_threads, variables
@@ -73,7 +74,21 @@ def _frames(wanted: Callable[[str], bool]) -> Iterator[Roots]:
             code = frame.f_code
             if wanted(code.co_filename) and code.co_name != "<module>":
                 prefix = f" -> {code.co_name}() -> " if before else f"{code.co_name}() -> "
-                yield _namespace(variables(frame), prefix, before)
+                yield from _loops_last(_namespace(variables(frame), prefix, before), [code])
+
+
+def _loops_last(found: Roots, codes: list[CodeType]) -> Iterator[Roots]:
+    """A loop's variable refers to one of many, which is better named with the others."""
+    names = {name for code in codes for name in loop_variables(code)}
+    in_loop = [path[-1].text.rpartition(" ")[2] in names for path, _ in found]
+    for wanted in (False, True):
+        yield [entry for entry, is_in in zip(found, in_loop, strict=True) if is_in is wanted]
+
+
+def _module_code(space: Any) -> list[CodeType]:
+    """The top-level code that is running in these globals."""
+    frames = chain(*map(stack, [sys._getframe(1), *other_threads().values()]))
+    return [f.f_code for f in frames if f.f_globals is space and f.f_code.co_name == "<module>"]
 
 
 def near() -> Iterator[Roots]:
@@ -88,7 +103,7 @@ def near() -> Iterator[Roots]:
             history.sort(key=lambda entry: entry[0][0].text != "Out")
             found = [entry for entry in found if not is_history(entry[0][0].text)]
             history += [(root(name), space[name]) for name in ("__", "___") if name in space]
-        yield found
+        yield from _loops_last(found, _module_code(space))
     yield from _frames(is_users)
     yield from (of_namespace(module) for module in _modules() if _is_users(module))
     yield [(root(f"{var.name}.get()"), value) for var, value in contextvars.copy_context().items()]
@@ -99,7 +114,13 @@ def near() -> Iterator[Roots]:
 
 
 def library_frames() -> Roots:
-    return [entry for roots in _frames(lambda file: not is_ours(file)) for entry in roots]
+    return [entry for roots in _frames(lambda file: not is_plumbing(file)) for entry in roots]
+
+
+def standard_frames() -> Roots:
+    """Such as a thread pool's. Not those that launched the program, which only hold its globals."""
+    frames = _frames(lambda file: is_plumbing(file) and not is_ours(file) and "runpy" not in file)
+    return [entry for roots in frames for entry in roots]
 
 
 def mlx_modules() -> list[ModuleType]:

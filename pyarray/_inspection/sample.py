@@ -1,5 +1,6 @@
 """Memory at one moment, grouped by holder: plain data that holds no array."""
 
+import enum
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,6 +8,8 @@ from dataclasses import dataclass, field
 from .census import Record
 
 MAX_GROUPS = 1000
+
+Key = tuple[tuple[str, ...], tuple[str, ...]]
 
 
 @dataclass(slots=True)
@@ -23,6 +26,11 @@ class Memory(Record):
     process_bytes: int
     host_bytes: int
 
+    @property
+    def pool_bytes(self) -> int:
+        """A buffer moves between the two, so only their sum is steady in the middle of a step."""
+        return self.active_bytes + self.cache_bytes
+
 
 @dataclass(slots=True)
 class Group:
@@ -30,7 +38,7 @@ class Group:
 
     path: tuple[str, ...]
     via: tuple[str, ...]
-    """For each step, the kind of holder that it leaves, if it is one that people overlook."""
+    """For each step, the kind of holder that it leaves, where that matters."""
     fanout: tuple[int, ...]
     """For each step, how many different ones the arrays take."""
     arrays: int = 0
@@ -39,38 +47,85 @@ class Group:
     elements: int = 0
     pending: int = 0
     pending_nodes: int | None = 0
-    """None where the graph could not be read."""
+    """Not counting those of earlier groups. None where the graph could not be read."""
     opaque: int = 0
     """Results of `iter(array)` and `array.at`, which hold a buffer but no array."""
     site: str | None = None
+    in_library: bool | None = None
+    """Whether no line of the user's led to `site`."""
+    lives: list[tuple[int, ...]] | None = None
+    """For some of the arrays: the tick of birth, the evaluations by then, the tick of last use."""
+
+    @property
+    def key(self) -> Key:
+        return self.path, self.via
 
     def __post_init__(self) -> None:
         if not 0 < len(self.path) == len(self.via) == len(self.fanout) < 100:
             raise ValueError("it is damaged: a group's path, via and fanout differ in length")
+        if any(len(dates) != 3 for dates in self.lives or ()):
+            raise ValueError("it is damaged: a life is not three numbers")
 
 
 @dataclass(slots=True)
 class Compiled:
-    """A compiled function, and how often it was seen to be traced."""
+    """The live compiled functions that have one body."""
 
     holder: str
     site: str
+    """Where the body is defined."""
     traces: int
+    operations: int | None = None
+    """In all those traces."""
+    call: str | None = None
+    """Where the latest was asked for."""
+    in_library: bool | None = None
+
+
+@dataclass(slots=True)
+class Request:
+    """The largest array that a line made since the sample before."""
+
+    site: str
+    bytes: int
+    in_library: bool
+
+
+class Occasion(enum.StrEnum):
+    """Why a recording took a sample."""
+
+    START = enum.auto()
+    EVALUATION = enum.auto()
+    BIRTHS = enum.auto()
+    """Many arrays were made, and none was evaluated."""
+    MEMORY = enum.auto()
+    """It rose so fast that the process may be killed. This depends on timing."""
+    CLOSING = enum.auto()
+    """The program as it was at its last evaluation."""
+    END = enum.auto()
 
 
 @dataclass(slots=True)
 class Sample:
+    """The fields that may be None are missing from a recording of version 1."""
+
     totals: Memory
     groups: list[Group]
     compiled: list[Compiled] = field(default_factory=list)
     seconds: float = 0.0
-    """The program's own time since recording began."""
+    """The program's own time since recording began. No verdict depends on it."""
     step: int = 0
     """How many marks came before."""
-    worked: bool = True
-    """Whether the program used MLX since the sample before."""
-    released: bool = False
-    """Whether it has given memory back since it last did."""
+    occasion: str | None = None
+    ticks: int | None = None
+    """The probe's clock, which counts births and evaluations."""
+    evaluations: int | None = None
+    """Since recording began."""
+    in_flight: bool | None = None
+    """Whether the totals may include the temporaries of an `async_eval`."""
+    requests: list[Request] | None = None
+    lost_captures: int | None = None
+    """How many arrays have died that a compiled function read from outside its arguments."""
 
 
 @dataclass(slots=True)
@@ -78,6 +133,11 @@ class Holder(Record):
     holder: str
     arrays: int
     bytes: int
+
+
+@dataclass(slots=True)
+class Held(Holder):
+    site: str | None
 
 
 def common_path(paths: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
@@ -91,14 +151,19 @@ def common_path(paths: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
 
 def by_holder(groups: Iterable[Group]) -> list[Holder]:
     """Groups joined under their first container, such as `model.layers[*]`, largest first."""
+    return [Holder(held.holder, held.arrays, held.bytes) for held in by_holder_with_sites(groups)]
+
+
+def by_holder_with_sites(groups: Iterable[Group]) -> list[Held]:
     joined = defaultdict(list)
     for group in groups:
         joined[container(group)].append(group)
     holders = [
-        Holder(
+        Held(
             "".join(common_path(group.path for group in members)),
             sum(group.arrays for group in members),
             sum(group.buffer_bytes for group in members),
+            max(members, key=lambda group: group.buffer_bytes).site,
         )
         for members in joined.values()
     ]

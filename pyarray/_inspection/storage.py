@@ -19,7 +19,7 @@ from pyarray._base.errors import BadFileError
 T = TypeVar("T")
 FilePath = str | os.PathLike[str]
 
-VERSIONS = {"snapshot": 1, "recording": 1, "report": 1, "trace": 1}
+VERSIONS = {"snapshot": 1, "recording": 2, "report": 1, "trace": 1}
 MAX_BYTES = 512 << 20
 
 
@@ -50,6 +50,9 @@ def reading(path: FilePath) -> Iterator[tuple[str, dict[str, Any], Iterator[dict
                 yield _kind(first), first, _lines(file, name)
     except (ValueError, RecursionError) as error:
         raise BadFileError(f"Cannot read {name!r}: {error}.") from None
+    except MemoryError:
+        problem = "there is not enough memory. It may be damaged; if not, free some"
+        raise BadFileError(f"Cannot read {name!r}: {problem}.") from None
 
 
 _NOT_OURS = "it is not a pyarray snapshot or recording. Make one with `pyarray run -o FILE`"

@@ -1,9 +1,9 @@
 """Taking a sample: every array, its holder and its buffer."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from functools import partial
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -11,21 +11,25 @@ from pyarray._arrays import graph
 from pyarray._base.sources import cite
 from pyarray._cpython import collector, garbage, process
 from pyarray._cpython.locking import lock
-from pyarray._holders.paths import Path
-from pyarray._holders.walk import is_array
+from pyarray._holders.paths import Path, folded
 from pyarray._native import probe
 
 from .buffers import Buffers, buffers_of
 from .census import add_up, is_live
-from .code import compiled_body
+from .code import compiled_body, compiles
 from .finder import Finder, Hurry
 from .roots import Roots
-from .sample import MAX_GROUPS, Compiled, Group, Memory, Sample
-from .tracer import Tracer
+from .sample import MAX_GROUPS, Compiled, Group, Key, Memory, Sample
+from .sites import Calls, site_of, site_of_calls
 
+# Reading a node costs 3 us and 700 bytes, so a graph larger than this is read only once.
 _MAX_NODES = 100_000
+# How many of a group's arrays stand for it in its `lives`.
+_WITNESSES = 16
+# A function or two is traced for most programs' first shapes, and is not worth a search.
+_FEW_TRACES = 2
 
-Key = tuple[tuple[str, ...], tuple[str, ...]]
+Traced = list[tuple[Any, int, int, Calls]]
 
 
 class Survey(NamedTuple):
@@ -38,89 +42,118 @@ class Survey(NamedTuple):
 
 
 class Surveyor:
-    """Takes samples of one program. With a tracer, they have birth sites and compile traces."""
+    """Takes samples of one program. While the probe records, they have sites, dates and traces."""
 
-    def __init__(self, tracer: Tracer | None = None, hurry: Hurry | None = None) -> None:
-        self._tracer = tracer
+    def __init__(self, hurry: Hurry | None = None) -> None:
         self.hurry = hurry
-        self._births = 0
-        self._too_deep: set[Key] = set()
+        """With one, only the arrays that the probe knows of are listed, and found where usual."""
+        self.witnesses: dict[Key, list[probe.Life]] = {}
+        """Those of the latest sample, which go on changing."""
+        self._too_deep: Key | None = None
 
     def survey(self, first: Roots | None = None) -> Survey:
         # Our references would make another thread's scope skip these arrays, so it waits.
         with lock, collector.paused():
-            host, before = process.host_bytes(), probe.births()
             young = garbage.young_objects()
-            arrays = probe.instances(mx.array, probe.Transform)
-            transforms = [obj for obj in arrays if not is_array(obj)]
-            arrays[:] = filter(is_live, arrays)
-            finder = Finder(young, arrays, transforms)
-            if self.hurry:
-                finder.search_quickly(first or [], self.hurry)
-            else:
-                finder.search(first or [])
-            paths = list(map(finder.paths.to, finder.found))
-            buffers = buffers_of(finder.found)
-            totals = _totals(paths, buffers, host)
-            groups = self._group(finder, paths, buffers)
-            sample = Sample(totals, groups, self._compiled(finder, transforms))
-        self._births = probe.births()
-        if self._tracer:
-            self._tracer.unseen += self._births - before
+            return probe.quietly(partial(self._survey, young, first or []))
+
+    def _survey(self, young: list[Any], first: Roots) -> Survey:
+        host = process.host_bytes()
+        arrays = probe.recorded() if self.hurry else probe.instances(mx.array)
+        arrays[:] = sorted(filter(is_live, arrays), key=probe.order)
+        retraced = _retraced()
+        finder = Finder(
+            young, arrays, [entry for entries in retraced.values() for entry in entries]
+        )
+        if self.hurry:
+            finder.search_quickly(first, self.hurry)
+        else:
+            finder.search(first)
+        paths = list(map(finder.paths.to, finder.found))
+        buffers = buffers_of(finder.found)
+        totals = _totals(paths, buffers, host)
+        compiled = [_compiled(body, entries, finder) for body, entries in retraced.items()]
+        sample = Sample(totals, self._group(finder, paths, buffers), compiled)
+        sample.lost_captures = probe.lost_captures()
         return Survey(sample, finder.found, paths, buffers)
 
     def _group(self, finder: Finder, paths: list[Path], buffers: Buffers) -> list[Group]:
-        paths = paths + list(map(finder.paths.to, finder.opaque))
-        members = _by_pattern(paths)
-        reader = graph.Reader() if None in buffers.sizes else None
-        groups = []
-        for key, indices in members.items():
+        paths = list(map(folded, paths + list(map(finder.paths.to, finder.opaque))))
+        groups, pending, self.witnesses = [], {}, {}
+        for key, indices in _by_pattern(paths).items():
             steps = zip(*(paths[i] for i in indices), strict=False)
             fanout = tuple(len(set(map(id, same))) for same in steps)[: len(key[0])]
             group = Group(*key, fanout)
             arrays = {i: finder.found[i] for i in indices if i < len(buffers.sizes)}
-            pending = [array for i, array in arrays.items() if buffers.sizes[i] is None]
+            lazy = [array for i, array in arrays.items() if buffers.sizes[i] is None]
             group.arrays, group.opaque = len(arrays), len(indices) - len(arrays)
             group.buffer_bytes = sum(map(buffers.owned.__getitem__, arrays))
             group.nbytes = sum(array.nbytes for array in arrays.values())
             group.elements = sum(array.size for array in arrays.values())
-            group.pending = len(pending)
-            if pending and reader:
-                group.pending_nodes = self._count_nodes(reader, key, pending)
-            else:
-                self._too_deep.discard(key)
-            if tracer := self._tracer:
-                name = next(step.key for step in paths[indices[0]][::-1] if not step.pattern)
-                updated = pending and tracer.update_of(pending, name, self._births)
-                group.site = updated or tracer.site_of(pending) or tracer.site_of(arrays.values())
+            group.pending = len(lazy)
+            group.site, group.in_library = site_of(lazy or arrays.values())
+            self.witnesses[key] = _witnesses(list(arrays.values()))
+            group.lives = dates(self.witnesses[key])
             groups.append(group)
+            if lazy:
+                pending[key] = group, lazy
+        self._count_nodes(pending)
         return groups
 
-    def _count_nodes(self, reader: graph.Reader, key: Key, pending: list[mx.array]) -> int | None:
-        """Reading a node costs 3 us and 700 bytes, so a huge graph is read only once."""
-        text = None if key in self._too_deep else reader.export(pending, {})
-        nodes = None if text is None else text.count("shape=rectangle")
-        if nodes and nodes > _MAX_NODES:
-            self._too_deep.add(key)
-        return nodes
+    def _count_nodes(self, pending: dict[Key, tuple[Group, list[mx.array]]]) -> None:
+        """A node that several groups need counts for the first."""
+        if self._too_deep not in pending:
+            self._too_deep = None
+        sizes = None
+        if pending and not self._too_deep:
+            sizes = graph.Reader().sizes([arrays for _, arrays in pending.values()])
+        for index, (key, (group, _)) in enumerate(pending.items()):
+            group.pending_nodes = sizes[index].nodes if sizes else None
+            if sizes and sizes[index].nodes > _MAX_NODES:
+                self._too_deep = key
 
-    def _compiled(self, finder: Finder, transforms: Iterable[object]) -> list[Compiled]:
-        if not self._tracer:
-            return []
-        names: dict[CodeType, Counter[str]] = {}
-        for transform in transforms:
-            if body := compiled_body(transform):
-                paths = names.setdefault(body, Counter({f"{body.co_name}()": 0}))
-                if id(transform) in finder.walk.parents:
-                    paths["".join(s.pattern or s.text for s in finder.paths.to(transform))] += 1
-        self._tracer.bodies = set(names)
-        return [
-            Compiled(
-                paths.most_common(1)[0][0], cite(body.co_filename, body.co_firstlineno), traces
-            )
-            for body, paths in names.items()
-            if (traces := self._tracer.traces[body])
-        ]
+
+def _witnesses(arrays: list[mx.array]) -> list[probe.Life]:
+    """The lives of the oldest and the newest that were seen to be made, and of some in between."""
+    seen = sorted(filter(probe.order, arrays), key=probe.order)
+    if len(seen) > _WITNESSES:
+        seen = [seen[i * (len(seen) - 1) // (_WITNESSES - 1)] for i in range(_WITNESSES)]
+    return list(filter(None, map(probe.life, seen)))
+
+
+def dates(lives: list[probe.Life]) -> list[tuple[int, ...]]:
+    return [(life.born, life.evaluation, life.used) for life in lives]
+
+
+def _retraced() -> dict[CodeType, Traced]:
+    """The live compiled functions that were traced more than a few times, by their body."""
+    by_body = defaultdict(list)
+    for entry in probe.traced():
+        if body := compiled_body(entry[0]):
+            by_body[body].append(entry)
+    often = [body for body in by_body if sum(entry[1] for entry in by_body[body]) > _FEW_TRACES]
+    if not often or not compiles():
+        return {}
+    return {body: by_body[body] for body in sorted(often, key=_definition)}
+
+
+def _definition(body: CodeType) -> str:
+    return cite(body.co_filename, body.co_firstlineno)
+
+
+def _compiled(body: CodeType, entries: Traced, finder: Finder) -> Compiled:
+    functions, traces, operations, calls = zip(*entries, strict=True)
+    holders = Counter({f"{body.co_name}()": 0})
+    for function in functions:
+        if id(function) in finder.walk.parents:
+            holders["".join(_key(folded(finder.paths.to(function)))[0])] += 1
+    holder = max(sorted(holders), key=holders.__getitem__)
+    call = max(zip(traces, map(site_of_calls, calls), strict=True), key=lambda pair: pair[0])[1]
+    return Compiled(holder, _definition(body), sum(traces), sum(operations), *call)
+
+
+def _key(steps: Path) -> Key:
+    return tuple([step.pattern or step.text for step in steps]), tuple([step.via for step in steps])
 
 
 def _by_pattern(paths: list[Path]) -> dict[Key, list[int]]:
@@ -129,9 +162,7 @@ def _by_pattern(paths: list[Path]) -> dict[Key, list[int]]:
     while True:
         members = defaultdict(list)
         for i, path in enumerate(paths):
-            steps = path[:depth]
-            key = tuple([s.pattern or s.text for s in steps]), tuple([s.via for s in steps])
-            members[key].append(i)
+            members[_key(path[:depth])].append(i)
         if len(members) <= MAX_GROUPS or depth <= 1:
             return members
         depth = min(depth - 1, 8)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from pyarray._base.text import format_bytes, printable
 
-from .sample import Group, Holder, Memory
+from .sample import Group, Held, Holder, Memory
 
 _ROWS = 10
 
@@ -30,11 +30,15 @@ def totals(memory: Memory, signed: bool = False) -> str:
 
 
 def holders(rows: Sequence[Holder], signed: bool = False) -> list[str]:
-    lines = [
-        f"  {size(row.bytes, signed):>11}  {counted(row.arrays, 'array', signed):>14}  "
-        + printable(row.holder)
-        for row in rows[:_ROWS]
-    ]
+    lines = []
+    for row in rows[:_ROWS]:
+        name = (
+            f"{row.holder}, made at {row.site}"
+            if isinstance(row, Held) and row.site
+            else row.holder
+        )
+        amounts = f"{size(row.bytes, signed):>11}  {counted(row.arrays, 'array', signed):>14}"
+        lines.append(f"  {amounts}  {printable(name)}")
     if rest := rows[_ROWS:]:
         total = size(sum(row.bytes for row in rest), signed)
         lines.append(f"  {total:>11}  in {counted(len(rest), 'other holder')}")

@@ -19,8 +19,8 @@ from pyarray._diagnosis.leaks import find_leaks
 from pyarray._diagnosis.report import LeakReport
 from pyarray._holders.paths import type_name
 from pyarray._holders.walk import is_array
-from pyarray._inspection.finder import why
 from pyarray._inspection.snapshot import snapshot
+from pyarray._inspection.why import why
 from pyarray._inspection.wording import size
 from pyarray._lifetime.scope import Scope, scope
 from pyarray._lifetime.sweep import SweepResult, sweep

@@ -180,11 +180,11 @@ def _doubts(ownerless: list[mx.array], running: list[probe.Owner]) -> dict[int, 
     return doubts
 
 
-def free(*objs: object) -> None:
+def free(*objs: object) -> SweepResult:
     """Free the arrays under `objs`, tracked or not. If any is pinned or in use, none is freed."""
     arrays = [a for a in probe.arrays_under(holders_only(objs, "free")) if not freed.is_freed(a)]
     if not arrays:
-        return
+        return SweepResult()
     cause = freed.Cause(
         f"was freed by free() at {call_site()}",
         "To use it afterwards, free it later, or give it new data with set().",
@@ -192,11 +192,13 @@ def free(*objs: object) -> None:
     mx.synchronize()
     with lock:
         pins.refuse_pinned(arrays)
+        before, found = mx.get_active_memory(), records(arrays)
         refusals = shared_with_threads(arrays) or _drop_buffers(
-            arrays, records(arrays), cause, all_or_none=True
+            arrays, found, cause, all_or_none=True
         )
         for index, reason in refusals.items():
             raise InUseError(f"Cannot free {freed.describe(arrays[index])}: {reason}.")
+        return outcome(found, {}, max(0, before - mx.get_active_memory()))
 
 
 def shared_with_threads(arrays: list[mx.array]) -> dict[int, str]:

@@ -1,10 +1,11 @@
 from collections.abc import Callable, Hashable
 from types import CodeType, FrameType
-from typing import Any, NoReturn, TypeVar, final
+from typing import Any, NoReturn, TypeAlias, TypeVar, final
 
 import mlx.core as mx
 
 _T = TypeVar("_T")
+_Calls: TypeAlias = list[tuple[CodeType, int]]
 
 def set_up(
     array: type, function: type, bound: type, transform: type, ndarray: type, local: object, /
@@ -13,14 +14,17 @@ def set_up(
 
 # Births
 
-def birth(array: mx.array, /) -> tuple[int, int, Owner | None, list[tuple[CodeType, int]]] | None:
-    """Its order, thread, open scope and calls (innermost first), if it was seen to be made."""
+def birth(array: mx.array, /) -> tuple[int, int, Owner | None, _Calls] | None:
+    """Its order, thread, open scope and calls (innermost first), if it was seen made or updated."""
 
 def order(array: mx.array, /) -> int:
     """The first of those alone, or 0."""
 
-def births() -> int:
-    """The order of the latest birth."""
+def recorded() -> list[mx.array]:
+    """Every array that has a record, in no order."""
+
+def remember(array: mx.array, /) -> None:
+    """While the probe is armed, give an older array a record."""
 
 def adopt(array: mx.array, is_new: bool, /) -> None:
     """Make it an `Array` of the scope that it was made in, or else of this thread."""
@@ -64,23 +68,57 @@ def open_scopes() -> list[Owner]: ...
 
 # Hooks
 
-def install(
-    plain: list[Any], constructors: list[Any], evaluators: list[Any], for_good: list[Any], /
-) -> None:
-    """List the functions to hook while the probe is armed. The last group is hooked at once."""
+def install(roles: list[tuple[Any, str]], /) -> None:
+    """Name the hook of each function, for while the probe is armed. See `roles` in hooks.c."""
 
-def watch(token: Hashable, stacks: bool, on_evaluation: Callable[[], object] | None, /) -> None:
-    """Arm the probe. The callback runs after each evaluation, on its thread, and may raise."""
+def is_armed() -> bool: ...
+def address(array: mx.array, /) -> int:
+    """Where the first element of an evaluated array is. NumPy could tell, but not for bfloat16."""
+
+# Watching. The clock ticks at each birth and each evaluation.
+
+def watch(
+    token: Hashable, recording: bool, callback: Callable[[bool], int | None] | None, /
+) -> None:
+    """Arm the probe. For a recording it also notes stacks, uses and traces.
+
+    The callback gets True after each evaluation, on its thread. It gets False after the first
+    birth, and after one at the tick that it last returned. An error comes from the program's call.
+    """
 
 def unwatch(token: Hashable, /) -> None:
     """May be called again."""
 
-def is_armed() -> bool: ...
-def evaluations() -> int:
-    """How many the probe has seen."""
+def quietly(function: Callable[[], _T], /) -> _T:
+    """Call it as callbacks are called: what it does with MLX is no part of a recording."""
 
-def address(array: mx.array, /) -> int:
-    """Where the first element of an evaluated array is. NumPy could tell, but not for bfloat16."""
+def counters() -> tuple[int, int, int]:
+    """The ticks, the evaluations, and how many of those were `async_eval`."""
+
+@final
+class Life:
+    """An array's dates, which outlive it."""
+
+    born: int
+    used: int
+    """The tick at which it was last an operation's input, or read."""
+    evaluation: int
+    """How many evaluations came before its birth."""
+    died: int
+    """One more than the evaluations that came before its death, or 0."""
+
+def life(array: mx.array, /) -> Life | None: ...
+def traced() -> list[tuple[Any, int, int, _Calls]]:
+    """Each live function from `compile` or `vmap` whose body ran outside other transforms.
+
+    With it come how often it did, the operations in all, and the calls that led to the last time.
+    """
+
+def lost_captures() -> int:
+    """How many arrays have died that a trace read from outside its arguments."""
+
+def log_births(log: list[tuple[int, _Calls]] | None, /) -> None:
+    """Append the size and calls of each large array to this, until it is full or replaced."""
 
 # Tracked functions
 

@@ -5,7 +5,6 @@
 
 #include "probe.h"
 
-uint64_t births_seen;
 static Map births;
 static Birth *spare;  // Most arrays die before the next but one is made.
 
@@ -46,6 +45,7 @@ static Stack *remove_record(PyObject *array) {
     Birth *birth = map_pop(&births, array);
     if (!birth) return NULL;
     Stack *stack = birth->stack;
+    if (birth->life || birth->captured) note_death(birth);
     unlink_birth(birth);
     if (spare) PyMem_Free(spare);
     spare = birth;
@@ -62,26 +62,52 @@ void forget_and_destroy(PyObject *array) {
     if (stack) stack_release(stack);
 }
 
-static int record_new(PyObject *array, bool tracked) {
+typedef enum { PLAIN, TRACKED, STRAY } Kind;
+
+static int record_new(PyObject *array, Kind kind) {
     PyThreadState *state = PyThreadState_Get();
     Stack *stack = NULL;
-    if (wants_stacks && stack_capture(state, &stack) < 0) return -1;
-    Owner *owner = running_owner(state);
+    bool in_detail = recording && !tracing.quiet;
+    if (recording && !in_detail && kind != TRACKED) return 0;
+    if (in_detail && stack_capture(state, &stack) < 0) return -1;
+    Owner *owner = kind == STRAY ? strays : running_owner(state);
     // Either call may have let in another thread, which may have disarmed the probe.
-    bool wanted = owner && (tracked || needs) && !birth_of(array);
-    Birth *birth = wanted ? record(array, tracked || owner->anchor ? owner : strays) : NULL;
+    bool wanted = owner && (kind == TRACKED || needs) && !birth_of(array);
+    Birth *birth = wanted ? record(array, kind == TRACKED || owner->anchor ? owner : strays) : NULL;
     if (!birth) {
         stack_release(stack);
         return owner && !wanted ? 0 : -1;
     }
     birth->stack = stack;
-    birth->order = ++births_seen;
+    birth->order = birth->used = ++ticks;
+    birth->evaluation = evaluations;
     birth->thread = state->thread_id;
-    birth->tracked = tracked;
-    return 0;
+    birth->tracked = kind == TRACKED;
+    if (!in_detail || kind == STRAY) return 0;
+    tracing.births++;
+    return log_birth(array, stack);
 }
 
-int note_birth(PyObject *array) { return record_new(array, false); }
+int note_birth(PyObject *array) { return record_new(array, PLAIN); }
+
+// For an array that was not seen to be made, so that no scope may free it.
+int note_stray(PyObject *array) { return record_new(array, STRAY); }
+
+// An update in place gives the array new contents, and those are from the line that runs now.
+int note_update(PyObject *array) {
+    Stack *stack = NULL;
+    if (stack_capture(PyThreadState_Get(), &stack) < 0) return -1;
+    Birth *birth = birth_of(array);
+    if (birth) {
+        Stack *earlier = birth->stack;
+        birth->stack = stack;
+        stack = earlier;
+    }
+    ticks++;
+    tracing.births++;
+    stack_release(stack);
+    return 0;
+}
 
 // From Python 3.15 on, MLX's class refuses an assignment to `__class__`.
 int set_class(PyObject *array, PyTypeObject *type) {
@@ -105,7 +131,7 @@ int adopt(PyObject *array, bool is_new) {
     if (Py_IS_TYPE(array, PlainArray)) set_class(array, TrackedArray);
     if (!PyObject_TypeCheck(array, TrackedArray)) return 0;
     Birth *birth = birth_of(array);
-    if (!birth && is_new) return record_new(array, true);
+    if (!birth && is_new) return record_new(array, TRACKED);
     if (!birth || (!birth->tracked && !birth->owner->anchor)) {
         Owner *owner = thread_owner();
         if (!owner || !((birth = birth_of(array)) || (birth = record(array, owner)))) return -1;
@@ -142,7 +168,7 @@ static PyObject *py_set_class(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *py_birth(PyObject *Py_UNUSED(module), PyObject *array) {
     Birth *birth = birth_of(array);
-    if (!birth || !birth->order) Py_RETURN_NONE;
+    if (!birth || !(birth->order || birth->stack)) Py_RETURN_NONE;
     int collecting = PyGC_Disable();  // A finalizer could disarm the probe.
     PyObject *scope = birth->owner->anchor ? (PyObject *)birth->owner : Py_None;
     PyObject *facts = Py_BuildValue("KkON", (unsigned long long)birth->order, birth->thread, scope,
@@ -161,8 +187,18 @@ static PyObject *py_is_tracked(PyObject *Py_UNUSED(module), PyObject *array) {
     return PyBool_FromLong(birth && birth->tracked);
 }
 
-static PyObject *py_births(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
-    return PyLong_FromUnsignedLongLong(births_seen);
+static PyObject *py_recorded(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    PyObject *arrays = PyList_New(0);
+    for (size_t i = 0; arrays && i < births.capacity; i++) {
+        PyObject *array = (PyObject *)births.entries[i].key;
+        if (array && Py_REFCNT(array) && PyList_Append(arrays, array) < 0) Py_CLEAR(arrays);
+    }
+    return arrays;
+}
+
+static PyObject *py_remember(PyObject *Py_UNUSED(module), PyObject *array) {
+    if (needs && is_array(array) && !birth_of(array) && !record(array, strays)) return NULL;
+    Py_RETURN_NONE;
 }
 
 PyMethodDef birth_functions[] = {
@@ -172,6 +208,7 @@ PyMethodDef birth_functions[] = {
     {"birth", py_birth, METH_O, NULL},
     {"order", py_order, METH_O, NULL},
     {"is_tracked", py_is_tracked, METH_O, NULL},
-    {"births", py_births, METH_NOARGS, NULL},
+    {"recorded", py_recorded, METH_NOARGS, NULL},
+    {"remember", py_remember, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

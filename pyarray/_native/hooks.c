@@ -12,22 +12,19 @@ typedef struct {
 } Hook;
 
 Py_ssize_t needs;
-bool wants_stacks;
 destructor mlx_dealloc;
 getbufferproc mlx_getbuffer;
 
 static ternaryfunc mlx_call_transform;
+static destructor mlx_dealloc_transform;
 static Hook *hooks;
 static Py_ssize_t hook_count;
 static Map originals;  // By function.
-static PyObject *watchers;  // Each token's wish for stacks, and its callback or None.
-static uint64_t evaluations;
-static _Thread_local bool in_callback;
 
 static int each_array(PyObject *tree, int (*action)(PyObject *), bool only_new, int depth) {
     // What MLX only passed on has a reference from somewhere else too.
     if (only_new && Py_REFCNT(tree) > 1) return 0;
-    if (Py_IS_TYPE(tree, PlainArray)) return action(tree);
+    if (Py_IS_TYPE(tree, PlainArray) || Py_IS_TYPE(tree, TrackedArray)) return action(tree);
     if (depth == MAX_NESTING) return 0;
     bool is_dict = PyDict_Check(tree);
     if (!is_dict && !PyList_Check(tree) && !PyTuple_Check(tree)) return 0;
@@ -60,17 +57,36 @@ static inline PyObject *call_mlx(PyObject *function, PyObject *const *args, size
     return ((vectorcallfunc)map_get(&originals, function))(function, args, count, names);
 }
 
+static int note_uses(PyObject *const *args, size_t flags, PyObject *names) {
+    if (!recording || tracing.quiet) return 0;
+    // nanobind keeps flags of its own in the upper bits.
+    Py_ssize_t count = (Py_ssize_t)(uint32_t)flags + (names ? PyTuple_GET_SIZE(names) : 0);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (each_array(args[i], note_use, false, 0) < 0) return -1;
+    }
+    return 0;
+}
+
+// Ends a hook whose notes gave `status`.
+static inline PyObject *finish(PyObject *result, int status) {
+    if (!status && ticks >= alarm_at) status = call_watchers(false);
+    if (status < 0) Py_CLEAR(result);
+    return result;
+}
+
 static int follow(PyObject *function);
 
 static PyObject *on_call(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
+    if (recording && note_uses(args, count, names) < 0) return NULL;
     PyObject *result = call_mlx(function, args, count, names);
     if (!result) return NULL;
-    int status = 0;
+    if (Py_IS_TYPE(result, PlainArray)) {  // The commonest result, spared the general case.
+        return finish(result, needs && Py_REFCNT(result) == 1 ? note_birth(result) : 0);
+    }
     bool is_tuple = PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result);
     PyObject *first = is_tuple ? PyTuple_GET_ITEM(result, 0) : result;
-    if (Py_IS_TYPE(result, PlainArray)) {  // The commonest result, spared the general case.
-        if (needs && Py_REFCNT(result) == 1) status = note_birth(result);
-    } else if (Py_IS_TYPE(first, MlxFunction)) {
+    int status = 0;
+    if (Py_IS_TYPE(first, MlxFunction)) {
         status = follow(first);
     } else if (needs) {
         status = each_new_array(result, note_birth);
@@ -92,46 +108,59 @@ static int follow(PyObject *function) {
 static PyObject *on_construction(PyObject *function, PyObject *const *args, size_t count,
                                  PyObject *names) {
     PyObject *result = call_mlx(function, args, count, names);
-    if (result && note_birth(args[0]) < 0) Py_CLEAR(result);
+    if (!result) return NULL;
+    int status = note_birth(args[0]);
+    return finish(result, status ? status : note_uses(args, count, names));
+}
+
+static PyObject *on_update(PyObject *function, PyObject *const *args, size_t count,
+                           PyObject *names) {
+    PyObject *result = on_call(function, args, count, names);
+    return result && recording && !tracing.quiet ? finish(result, note_update(args[0])) : result;
+}
+
+// `vjp` and its like, under which a compiled function runs its body and keeps no trace.
+static PyObject *on_tracing(PyObject *function, PyObject *const *args, size_t count,
+                            PyObject *names) {
+    tracing.depth++;
+    PyObject *result = on_call(function, args, count, names);
+    tracing.depth--;
     return result;
 }
 
-static int note_evaluation(void) {
-    if (!needs || in_callback) return 0;
-    evaluations++;
-    if (!watchers || !PyDict_GET_SIZE(watchers)) return 0;
-    PyObject *wishes = PyDict_Values(watchers);  // A callback may change them.
-    if (!wishes) return -1;
-    int status = 0;
-    in_callback = true;
-    for (Py_ssize_t i = 0; !status && i < PyList_GET_SIZE(wishes); i++) {
-        PyObject *callback = PyTuple_GET_ITEM(PyList_GET_ITEM(wishes, i), 1);
-        PyObject *result = callback == Py_None ? Py_NewRef(Py_None) : PyObject_CallNoArgs(callback);
-        status = result ? 0 : -1;
-        Py_XDECREF(result);
-    }
-    in_callback = false;
-    Py_DECREF(wishes);
-    return status;
+// Passing an array to `eval` is no use of it.
+
+static PyObject *on_eval(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
+    PyObject *result = call_mlx(function, args, count, names);
+    if (result && note_evaluation(false) < 0) Py_CLEAR(result);
+    return result;
+}
+
+static PyObject *on_async_eval(PyObject *function, PyObject *const *args, size_t count,
+                               PyObject *names) {
+    PyObject *result = call_mlx(function, args, count, names);
+    if (result && note_evaluation(true) < 0) Py_CLEAR(result);
+    return result;
 }
 
 // MLX lets go of the GIL as it evaluates, and a call such as `np.array(*args)` only borrows its
 // argument. So these two take a reference, which tells other threads that the array is in use.
 
-static PyObject *on_evaluation(PyObject *function, PyObject *const *args, size_t count,
-                               PyObject *names) {
+static PyObject *on_read(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
+    if (note_uses(args, count, names) < 0) return NULL;
     PyObject *first = PyVectorcall_NARGS(count) ? Py_NewRef(args[0]) : NULL;
     PyObject *result = call_mlx(function, args, count, names);
     Py_XDECREF(first);
-    if (result && note_evaluation() < 0) Py_CLEAR(result);
+    if (result && note_evaluation(false) < 0) Py_CLEAR(result);
     return result;
 }
 
 int on_getbuffer(PyObject *array, Py_buffer *view, int flags) {
+    if (note_uses(&array, 1, NULL) < 0) return -1;
     Py_INCREF(array);
     int status = mlx_getbuffer(array, view, flags);
     Py_DECREF(array);
-    if (!status && (status = note_evaluation()) < 0) PyBuffer_Release(view);
+    if (!status && (status = note_evaluation(false)) < 0) PyBuffer_Release(view);
     return status;
 }
 
@@ -148,17 +177,37 @@ static int add_part(PyObject *part, void *context) {
 }
 
 static PyObject *on_transform(PyObject *transform, PyObject *args, PyObject *kwargs) {
-    PyObject *result = mlx_call_transform(transform, args, kwargs);
-    if (!result || !needs) return result;
     // A compiled function refers to its class, inputs, outputs and body. Each call of it replaces
-    // every array among the outputs.
+    // every array among the outputs, and each trace every one among the inputs.
     Parts found = {.count = 0};
     MlxTransform->tp_traverse(transform, add_part, &found);
-    PyObject *outputs = found.count == 4 && !is_array(found.parts[2]) ? found.parts[2] : Py_None;
-    if (each_new_array(result, note_birth) < 0 || each_array(outputs, note_birth, false, 0) < 0) {
-        Py_CLEAR(result);
+    bool has_state = found.count == 4, counts = recording && has_state && !tracing.depth;
+    PyObject *arguments[] = {args, kwargs ? kwargs : Py_None};
+    if (note_uses(arguments, 2, NULL) < 0) return NULL;
+
+    uint64_t births = tracing.births;
+    if (counts) tracing.compiling_since = ticks + 1;
+    tracing.depth++;
+    PyObject *result = mlx_call_transform(transform, args, kwargs);
+    tracing.depth--;
+    if (counts) tracing.compiling_since = 0;
+    if (!result || !needs) return result;
+
+    // Only a body that ran has made arrays by now.
+    uint64_t operations = counts ? tracing.births - births : 0;
+    int status = operations ? note_trace(transform, operations) : 0;
+    if (!status) status = each_new_array(result, note_birth);
+    if (!status && has_state && !is_array(found.parts[2])) {
+        status = each_array(found.parts[2], note_birth, false, 0);
     }
-    return result;
+    if (!status && operations) status = each_array(found.parts[1], note_stray, false, 0);
+    return finish(result, status);
+}
+
+static void on_transform_dealloc(PyObject *transform) {
+    Stack *call = forget_traces(transform);
+    mlx_dealloc_transform(transform);
+    stack_release(call);
 }
 
 static void on_dealloc(PyObject *array) { forget_and_destroy(array); }
@@ -173,6 +222,7 @@ int arm(void) {
     PlainArray->tp_dealloc = on_dealloc;
     PlainArray->tp_as_buffer->bf_getbuffer = on_getbuffer;
     MlxTransform->tp_call = on_transform;
+    MlxTransform->tp_dealloc = on_transform_dealloc;
     return 0;
 }
 
@@ -184,84 +234,57 @@ void disarm(void) {
     PlainArray->tp_dealloc = mlx_dealloc;
     PlainArray->tp_as_buffer->bf_getbuffer = mlx_getbuffer;
     MlxTransform->tp_call = mlx_call_transform;
+    MlxTransform->tp_dealloc = mlx_dealloc_transform;
+}
+
+static const struct {
+    const char *name;
+    vectorcallfunc hook;
+} roles[] = {
+    {"call", on_call},       {"construction", on_construction}, {"update", on_update},
+    {"tracing", on_tracing}, {"eval", on_eval},                 {"async_eval", on_async_eval},
+    {"read", on_read},       {NULL, NULL},
+};
+
+static int add_hook(PyObject *entry, Hook *table, Py_ssize_t *count) {
+    PyObject *function;
+    const char *role;
+    if (!PyArg_ParseTuple(entry, "Os", &function, &role)) return -1;
+    if (!PyVectorcall_Function(function) || PyFunction_Check(function)) {
+        PyErr_Format(PyExc_TypeError, "%R is not compiled by nanobind", function);
+        return -1;
+    }
+    for (int i = 0; roles[i].name; i++) {
+        if (strcmp(roles[i].name, role)) continue;
+        vectorcallfunc *pointer = pointer_of(Py_NewRef(function));
+        table[(*count)++] = (Hook){pointer, *pointer, roles[i].hook};
+        return map_put(&originals, function, (void *)*pointer);
+    }
+    return follow(function);
 }
 
 static PyObject *py_install(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *groups[4];
-    const vectorcallfunc ours[4] = {on_call, on_construction, on_evaluation, NULL};
-    if (!PyArg_ParseTuple(args, "O!O!O!O!", &PyList_Type, &groups[0], &PyList_Type, &groups[1],
-                          &PyList_Type, &groups[2], &PyList_Type, &groups[3])) {
-        return NULL;
-    }
+    PyObject *entries;
+    if (!PyArg_ParseTuple(args, "O!", &PyList_Type, &entries)) return NULL;
     if (hooks) Py_RETURN_NONE;
-    Py_ssize_t total = 0, count = 0;
-    for (int group = 0; group < 4; group++) {
-        for (Py_ssize_t i = 0; i < PyList_GET_SIZE(groups[group]); i++, total++) {
-            PyObject *function = PyList_GET_ITEM(groups[group], i);
-            if (!PyVectorcall_Function(function) || PyFunction_Check(function)) {
-                return PyErr_Format(PyExc_TypeError, "%R is not compiled by nanobind", function);
-            }
-        }
-    }
-    Hook *table = PyMem_RawCalloc((size_t)total, sizeof(Hook));
+    Hook *table = PyMem_RawCalloc((size_t)PyList_GET_SIZE(entries) + 1, sizeof(Hook));
     if (!table) return PyErr_NoMemory();
-    for (int group = 0; group < 4; group++) {
-        for (Py_ssize_t i = 0; i < PyList_GET_SIZE(groups[group]); i++) {
-            PyObject *function = PyList_GET_ITEM(groups[group], i);
-            vectorcallfunc *pointer = pointer_of(function);
-            if (ours[group] ? map_put(&originals, function, (void *)*pointer) : follow(function)) {
-                PyMem_RawFree(table);
-                return NULL;
-            }
-            if (ours[group]) {
-                Py_INCREF(function);
-                table[count++] = (Hook){pointer, *pointer, ours[group]};
-            }
+    Py_ssize_t count = 0;
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(entries); i++) {
+        if (add_hook(PyList_GET_ITEM(entries, i), table, &count) < 0) {
+            PyMem_RawFree(table);
+            return NULL;
         }
     }
     mlx_call_transform = MlxTransform->tp_call;
+    mlx_dealloc_transform = MlxTransform->tp_dealloc;
     hooks = table;
     hook_count = count;
     Py_RETURN_NONE;
 }
 
-static void update_wishes(void) {
-    PyObject *wish;
-    wants_stacks = false;
-    for (Py_ssize_t place = 0; PyDict_Next(watchers, &place, NULL, &wish);) {
-        if (PyTuple_GET_ITEM(wish, 0) == Py_True) wants_stacks = true;
-    }
-}
-
-static PyObject *py_watch(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *token, *stacks, *callback;
-    if (!PyArg_ParseTuple(args, "OO!O", &token, &PyBool_Type, &stacks, &callback)) return NULL;
-    if (!watchers && !(watchers = PyDict_New())) return NULL;
-    PyObject *wish = PyTuple_Pack(2, stacks, callback);
-    int known = wish ? PyDict_Contains(watchers, token) : -1;
-    int status = known < 0 || (!known && arm() < 0) ? -1 : 0;
-    if (!status && (status = PyDict_SetItem(watchers, token, wish)) < 0 && !known) disarm();
-    Py_XDECREF(wish);
-    update_wishes();
-    return status < 0 ? NULL : Py_NewRef(Py_None);
-}
-
-static PyObject *py_unwatch(PyObject *Py_UNUSED(module), PyObject *token) {
-    int known = watchers ? PyDict_Contains(watchers, token) : 0;
-    if (known < 0 || (known && PyDict_DelItem(watchers, token) < 0)) return NULL;
-    if (known) {
-        update_wishes();
-        disarm();
-    }
-    Py_RETURN_NONE;
-}
-
 static PyObject *py_is_armed(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     return PyBool_FromLong(PlainArray->tp_dealloc == on_dealloc);
-}
-
-static PyObject *py_evaluations(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
-    return PyLong_FromUnsignedLongLong(evaluations);
 }
 
 static PyObject *py_address(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -276,10 +299,7 @@ static PyObject *py_address(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyMethodDef hook_functions[] = {
     {"install", py_install, METH_VARARGS, NULL},
-    {"watch", py_watch, METH_VARARGS, NULL},
-    {"unwatch", py_unwatch, METH_O, NULL},
     {"is_armed", py_is_armed, METH_NOARGS, NULL},
-    {"evaluations", py_evaluations, METH_NOARGS, NULL},
     {"address", py_address, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

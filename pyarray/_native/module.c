@@ -33,14 +33,16 @@ static struct PyModuleDef definition = {
 };
 
 static int fill(PyObject *module) {
-    PyMethodDef *functions[] = {birth_functions,  owner_functions, hook_functions,
-                                tracked_functions, holder_functions, heap_functions,
-                                overwrite_functions, thread_functions, NULL};
+    PyMethodDef *functions[] = {
+        birth_functions, owner_functions, hook_functions, tracked_functions, holder_functions,
+        heap_functions, overwrite_functions, thread_functions, usage_functions, watcher_functions,
+        NULL,
+    };
     for (PyMethodDef **group = functions; *group; group++) {
         if (PyModule_AddFunctions(module, *group) < 0) return -1;
     }
     if (PyModule_AddType(module, &OwnerType) < 0 || PyModule_AddType(module, &FunctionType) < 0 ||
-        PyModule_AddType(module, &MethodType) < 0) {
+        PyModule_AddType(module, &MethodType) < 0 || PyModule_AddType(module, &LifeType) < 0) {
         return -1;
     }
     if (!(finished = owner_new()) || !(unowned = owner_new()) || !(strays = owner_new()) ||

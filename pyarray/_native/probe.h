@@ -27,15 +27,18 @@ PyObject *stack_as_list(const Stack *stack);
 // births.c and owners.c: a record of each array, in a ring of its owner's.
 
 typedef struct Owner Owner;
+typedef struct Life Life;
 
 typedef struct Birth {
     struct Birth *previous, *next;
     PyObject *array;  // Borrowed: the array's destructor removes the record.
     Owner *owner;
     Stack *stack;
-    uint64_t order;  // 0 if the array is older than its record.
+    Life *life;
+    uint64_t order, used;  // In ticks. The order is 0 if the array is older than its record.
+    uint64_t evaluation;   // How many came before it.
     unsigned long thread;
-    bool tracked;
+    bool tracked, captured;
 } Birth;
 
 struct Owner {
@@ -50,7 +53,6 @@ struct Owner {
 extern PyTypeObject OwnerType;
 extern Owner *finished, *unowned, *strays;
 extern PyObject *thread_local_owners;
-extern uint64_t births_seen;
 
 Owner *owner_new(void);
 Owner *thread_owner(void);
@@ -60,6 +62,8 @@ Birth *birth_of(PyObject *array);
 void birth_move(Birth *birth, Owner *owner);
 void birth_forget(PyObject *array);
 int note_birth(PyObject *array);
+int note_stray(PyObject *array);
+int note_update(PyObject *array);
 int adopt(PyObject *array, bool is_new);
 int set_class(PyObject *array, PyTypeObject *type);
 void forget_and_destroy(PyObject *array);
@@ -67,7 +71,6 @@ void forget_and_destroy(PyObject *array);
 // hooks.c: standing between Python and MLX.
 
 extern Py_ssize_t needs;  // The probe is armed while there are any.
-extern bool wants_stacks;
 extern destructor mlx_dealloc;
 extern getbufferproc mlx_getbuffer;
 
@@ -75,6 +78,33 @@ int arm(void);
 void disarm(void);
 int each_new_array(PyObject *result, int (*action)(PyObject *));
 int on_getbuffer(PyObject *array, Py_buffer *view, int flags);
+
+// watchers.c: the program's clock, which ticks at each birth and each evaluation.
+
+extern bool recording;
+extern uint64_t ticks, evaluations, alarm_at;
+
+int call_watchers(bool evaluated);
+int note_evaluation(bool is_async);
+
+// usage.c: what a recording needs beyond births.
+
+typedef struct {
+    bool quiet;                // pyarray itself is at work, and that is no part of the program.
+    int depth;                 // Of transforms.
+    uint64_t births;           // On this thread.
+    uint64_t compiling_since;  // The tick at which the outermost transform began, if compiled.
+} Tracing;
+
+extern _Thread_local Tracing tracing;
+extern PyTypeObject LifeType;
+
+int note_use(PyObject *array);
+void note_death(Birth *birth);
+int log_birth(PyObject *array, Stack *stack);
+int note_trace(PyObject *function, uint64_t operations);
+Stack *forget_traces(const void *function);
+void forget_all_traces(void);
 
 // tracked.c: the wrappers behind `Array`'s methods and `pyarray.core`.
 
@@ -137,4 +167,5 @@ bool is_frozen(PyObject *everything);
 // Each file's functions for Python.
 
 extern PyMethodDef birth_functions[], owner_functions[], hook_functions[], tracked_functions[],
-    holder_functions[], heap_functions[], overwrite_functions[], thread_functions[];
+    holder_functions[], heap_functions[], overwrite_functions[], thread_functions[],
+    usage_functions[], watcher_functions[];

@@ -32,14 +32,24 @@ Transform: type = type(mx.grad(mx.exp))
 _MlxMethod = type(vars(mx.array)["__add__"])
 _BoundMethod = type(mx.array.tolist.__get__(0))
 
-_CONSTRUCTORS = ("__init__", "__setstate__")
-_EVALUATORS = (
-    *("eval", "async_eval", "save", "savez", "savez_compressed", "save_safetensors", "save_gguf"),
-    *("item", "tolist", "__bool__", "__int__", "__float__", "__complex__", "__index__"),
-    *("__repr__", "__format__", "__bytes__", "__array__", "__dlpack__", "__getstate__"),
-)
+_IN_PLACE = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_READS = "item tolist __bool__ __int__ __float__ __complex__ __index__ __repr__ __format__"
+# The hook for each function of `mlx.core` and each method of an array that is no ordinary call.
+_ROLES = {
+    **dict.fromkeys(["__init__", "__setstate__"], "construction"),
+    **dict.fromkeys(["__setitem__", *(f"__i{name}__" for name in _IN_PLACE.split())], "update"),
+    **dict.fromkeys(["vjp", "jvp", "export_function"], "tracing"),
+    "eval": "eval",
+    "async_eval": "async_eval",
+    **dict.fromkeys(_READS.split(), "read"),
+    **dict.fromkeys(["__bytes__", "__array__", "__dlpack__", "__getstate__"], "read"),
+    **dict.fromkeys(["save", "savez", "savez_compressed", "save_safetensors", "save_gguf"], "read"),
+}
+# Asking what an array is like is no use of it.
+_DESCRIBERS = {"shape", "dtype", "size", "ndim", "itemsize", "nbytes", "__len__"}
+_DESCRIBERS |= {"get_array_buffer_size", "export_to_dot"}
 # What these return is a function that no namespace has, so they stay hooked to catch each one.
-_FACTORIES = ("import_function", "metal_kernel", "cuda_kernel", "precompiled_cuda_kernel")
+_FACTORIES = {"import_function", "metal_kernel", "cuda_kernel", "precompiled_cuda_kernel"}
 
 try:
     _probe.set_up(mx.array, MlxFunction, _BoundMethod, Transform, np.ndarray, threading.local())
@@ -61,20 +71,17 @@ def _functions(namespace: ModuleType | type) -> Iterator[tuple[Any, str, Any]]:
 @functools.cache
 def make_ready() -> None:
     """Call this before arming the probe."""
-    ordinary, constructors, evaluators = [], [], []
     known = {id(function): (space, name, function) for space, name, function in _functions(mx)}
+    # What the factories have made so far, and the functions of extensions to MLX.
+    roles = [(f, "for good") for f in _probe.instances(MlxFunction) if id(f) not in known]
     for space, name, function in known.values():
-        if space is mx.array and name in _CONSTRUCTORS:
-            constructors.append(function)
-        elif space in (mx, mx.array) and name in _EVALUATORS:
-            evaluators.append(function)
-        elif name not in _FACTORIES:
-            ordinary.append(function)
-    hooked = set(map(id, ordinary + constructors + evaluators))
-    # The factories, what they have made so far, and the functions of extensions to MLX.
-    others = [function for function in _probe.instances(MlxFunction) if id(function) not in hooked]
+        is_core = space in (mx, mx.array)
+        if name in _FACTORIES:
+            roles.append((function, "for good"))
+        elif space is not Transform and not (is_core and name in _DESCRIBERS):
+            roles.append((function, _ROLES.get(name, "call") if is_core else "call"))
     try:
-        _probe.install(ordinary, constructors, evaluators, others)
+        _probe.install(roles)
     except TypeError as error:
         raise unsupported(str(error)) from None
     token = object()
@@ -87,7 +94,7 @@ def make_ready() -> None:
 
 
 def _first_problem() -> PyArrayError | None:
-    older = _probe.evaluations()
+    older = _probe.counters()[1]
     x = mx.array(1.0)
     inputs, outputs = [x], [x]
 
@@ -110,6 +117,6 @@ def _first_problem() -> PyArrayError | None:
     if _probe.order(inputs[0]) > _probe.order(x):
         return unsupported("the inputs of a compiled function pass for its outputs")
     mx.eval()
-    if _probe.evaluations() == older:
+    if _probe.counters()[1] == older:
         return unsupported("an evaluation goes unseen")
     return None

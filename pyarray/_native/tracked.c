@@ -68,7 +68,7 @@ static PyObject *function_call(PyObject *self, PyObject *const *args, size_t fla
     for (Py_ssize_t i = 0; i < count; i++) {
         if (refuse_freed(args[i]) < 0) return NULL;
     }
-    // As in `on_evaluation`, this reference tells other threads that the array is in use.
+    // As in `on_read`, this reference tells other threads that the array is in use.
     PyObject *first = count ? Py_NewRef(args[0]) : NULL;
     PyObject *result = PyObject_Vectorcall(((Function *)self)->wrapped, args, flags, names);
     Py_XDECREF(first);

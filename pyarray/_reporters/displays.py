@@ -136,6 +136,8 @@ def verdict(report: LeakReport) -> Parts:
     parts = found or [tag("div.pa-finding.pa-clean", f"No lasting growth in {report.period}.")]
     if report.transient:
         parts += [tag("div.pa-title", "Transient, given back"), *holders(report.transient)]
+    if report.at_exit:
+        parts += [tag("div.pa-title", "Still held at exit"), *holders(report.at_exit)]
     return parts + _notes(report.notes)
 
 

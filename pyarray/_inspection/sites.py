@@ -1,0 +1,68 @@
+"""Where arrays are made, from the calls that the probe recorded."""
+
+from collections.abc import Callable, Hashable, Iterable
+from types import CodeType
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from pyarray._base.sources import cite, is_plumbing, is_users
+from pyarray._native import probe
+
+from .sample import Request
+
+Calls = list[tuple[CodeType, int]]
+
+_MOST_REQUESTS = 32
+
+
+class Site(NamedTuple):
+    text: str | None = None
+    """`file:line`, and if that is in a library, the user's line that led there."""
+    in_library: bool = False
+    """Whether no line of the user's did."""
+
+
+def start_recording(token: Hashable, callback: Callable[[bool], int | None] | None) -> None:
+    """Have the probe note stacks and uses, until `probe.unwatch(token)`."""
+    probe.make_ready()
+    probe.watch(token, True, None)
+    for array in probe.instances(mx.array):
+        probe.remember(array)
+    probe.watch(token, True, callback)
+
+
+def site_of_calls(calls: Calls) -> Site:
+    lines = [(code.co_filename, line) for code, line in calls if not is_plumbing(code.co_filename)]
+    if not lines:
+        return Site()
+    users = next((line for line in lines if is_users(line[0])), None)
+    if users is None or users == lines[0]:
+        return Site(cite(*lines[0]), users is None)
+    return Site(f"{cite(*lines[0])}, called from {cite(*users)}")
+
+
+def site_of(arrays: Iterable[mx.array]) -> Site:
+    """Where the newest of the arrays was made, or last updated in place."""
+    newest = max(arrays, key=probe.order, default=None)
+    birth = None if newest is None else probe.birth(newest)
+    return site_of_calls(birth[3]) if birth else Site()
+
+
+def requests(births: list[tuple[int, Calls]]) -> list[Request]:
+    """The largest array that each line made, in the order that the lines first ran."""
+    by_stack: dict[tuple[tuple[int, int], ...], tuple[int, Calls]] = {}
+    for size, calls in births:
+        key = tuple([(id(code), line) for code, line in calls])
+        if size > by_stack.get(key, (0,))[0]:
+            by_stack[key] = size, calls
+    largest: dict[Site, int] = {}
+    for size, calls in by_stack.values():
+        site = site_of_calls(calls)
+        largest[site] = max(size, largest.get(site, 0))
+    wanted = sorted(largest, key=lambda site: -largest[site])[:_MOST_REQUESTS]
+    return [
+        Request(site.text, size, site.in_library)
+        for site, size in largest.items()
+        if site.text and site in wanted
+    ]

@@ -1,0 +1,107 @@
+// Calling Python at the moments that a program's own work defines: after each evaluation, and
+// after as many births as a watcher asks for.
+
+#include "probe.h"
+
+// If a callback fails, it is tried again after this many ticks.
+enum { RETRY_TICKS = 1024 };
+
+bool recording;
+uint64_t ticks, evaluations, alarm_at = UINT64_MAX;
+
+static uint64_t async_evaluations;
+static PyObject *watchers;  // Each token's wish for a recording, and its callback or None.
+
+static int call_watcher(PyObject *callback, bool evaluated, uint64_t *earliest) {
+    if (callback == Py_None) return 0;
+    PyObject *wanted = PyObject_CallOneArg(callback, evaluated ? Py_True : Py_False);
+    if (!wanted) return -1;
+    uint64_t tick = PyLong_Check(wanted) ? PyLong_AsUnsignedLongLongMask(wanted) : UINT64_MAX;
+    if (tick < *earliest) *earliest = tick;
+    Py_DECREF(wanted);
+    return 0;
+}
+
+int call_watchers(bool evaluated) {
+    if (tracing.quiet || !watchers || !PyDict_GET_SIZE(watchers)) return 0;
+    PyObject *wishes = PyDict_Values(watchers);  // A callback may change them.
+    if (!wishes) return -1;
+    int status = 0;
+    uint64_t earliest = UINT64_MAX;
+    tracing.quiet = true;
+    for (Py_ssize_t i = 0; !status && i < PyList_GET_SIZE(wishes); i++) {
+        status = call_watcher(PyTuple_GET_ITEM(PyList_GET_ITEM(wishes, i), 1), evaluated, &earliest);
+    }
+    tracing.quiet = false;
+    alarm_at = status ? ticks + RETRY_TICKS : earliest;
+    Py_DECREF(wishes);
+    // A program near its recursion limit must not fail any sooner for being watched.
+    if (status && PyErr_Occurred() == PyExc_RecursionError) {
+        PyErr_Clear();
+        return 0;
+    }
+    return status;
+}
+
+int note_evaluation(bool is_async) {
+    if (!needs || tracing.quiet) return 0;
+    ticks++;
+    evaluations++;
+    if (is_async) async_evaluations++;
+    return call_watchers(true);
+}
+
+static void update_wishes(void) {
+    PyObject *wish;
+    recording = false;
+    for (Py_ssize_t place = 0; PyDict_Next(watchers, &place, NULL, &wish);) {
+        if (PyTuple_GET_ITEM(wish, 0) == Py_True) recording = true;
+    }
+    alarm_at = PyDict_GET_SIZE(watchers) ? 0 : UINT64_MAX;
+    if (!recording) forget_all_traces();
+}
+
+static PyObject *py_watch(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *token, *records, *callback;
+    if (!PyArg_ParseTuple(args, "OO!O", &token, &PyBool_Type, &records, &callback)) return NULL;
+    if (!watchers && !(watchers = PyDict_New())) return NULL;
+    PyObject *wish = PyTuple_Pack(2, records, callback);
+    int known = wish ? PyDict_Contains(watchers, token) : -1;
+    int status = known < 0 || (!known && arm() < 0) ? -1 : 0;
+    if (!status && (status = PyDict_SetItem(watchers, token, wish)) < 0 && !known) disarm();
+    Py_XDECREF(wish);
+    if (status < 0) return NULL;
+    update_wishes();
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_unwatch(PyObject *Py_UNUSED(module), PyObject *token) {
+    int known = watchers ? PyDict_Contains(watchers, token) : 0;
+    if (known < 0 || (known && PyDict_DelItem(watchers, token) < 0)) return NULL;
+    if (known) {
+        update_wishes();
+        disarm();
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_quietly(PyObject *Py_UNUSED(module), PyObject *function) {
+    bool before = tracing.quiet;
+    tracing.quiet = true;
+    PyObject *result = PyObject_CallNoArgs(function);
+    tracing.quiet = before;
+    return result;
+}
+
+static PyObject *py_counters(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    return Py_BuildValue("KKK", (unsigned long long)ticks, (unsigned long long)evaluations,
+                         (unsigned long long)async_evaluations);
+}
+
+PyMethodDef watcher_functions[] = {
+    {"watch", py_watch, METH_VARARGS, NULL},
+    {"unwatch", py_unwatch, METH_O, NULL},
+    {"quietly", py_quietly, METH_O, NULL},
+    {"counters", py_counters, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
