@@ -1,4 +1,4 @@
-"""Programs that grow, each with its fix. `python leak_cases.py NAME [fixed]` runs one.
+"""Steps that grow, each with its fix.
 
 A case takes `fixed` and returns its step. `# here` marks the line that a finding should cite.
 """
@@ -52,7 +52,7 @@ def longer_spectrograms(fixed):
 
     def step():
         length = next(lengths)
-        mx.arange(1 << 19 if fixed else length).cumsum().max().item()
+        mx.arange(1 << 19 if fixed else length).cumsum().max().item()  # here
 
     return step
 
@@ -66,7 +66,7 @@ def attention_over_a_longer_context(fixed):
 
     def step():
         q = mx.ones((next(sizes), 4))
-        mx.softmax(q @ q.T).sum().item()
+        mx.softmax(q @ q.T).sum().item()  # here
 
     return step
 
@@ -108,11 +108,17 @@ def lazy_scores_in_a_list(fixed):
 def ragged_batches(fixed):
     mix, rows = ready(mx.eye(4)), itertools.count(1)
 
-    @functools.partial(mx.compile, shapeless=fixed)  # here
+    @mx.compile
     def forward(x):
         return functools.reduce(mx.matmul, [mix] * 150, x)
 
-    return lambda: mx.eval(forward(mx.ones((next(rows), 4))))
+    def step():
+        batch = mx.ones((next(rows), 4))
+        if fixed:
+            batch = mx.pad(batch, ((0, 64 - len(batch)), (0, 0)))
+        mx.eval(forward(batch))  # here
+
+    return step
 
 
 @case("compile_retrace", "agent.act")
@@ -121,27 +127,47 @@ def a_label_passed_to_a_compiled_method(fixed):
         def __init__(self):
             self.act = mx.compile(self.policy)
 
-        def policy(self, x, episode):  # here
+        def policy(self, x, episode):
             for _ in range(150):
                 x = x @ x
             return x
 
     agent, episodes = Agent(), itertools.count()
-    return lambda: mx.eval(agent.act(mx.eye(2), None if fixed else f"run {next(episodes)}"))
+
+    def step():
+        mx.eval(agent.act(mx.eye(2), None if fixed else f"run {next(episodes)}"))  # here
+
+    return step
 
 
-@case("compile_capture", "lookup")
+@case("compile_retrace", "lookup")
 def a_table_built_in_the_trace(fixed):
     seeds = itertools.count()
 
     def table(seed):
         return mx.array(np.full((256, 256), seed, np.float32))
 
-    def body(i, source):  # here
+    def body(i, source):
         return (source if fixed else table(source))[i]
 
     lookup = mx.compile(body)
-    return lambda: mx.eval(lookup(mx.array(0), table(next(seeds)) if fixed else next(seeds)))
+
+    def step():
+        mx.eval(lookup(mx.array(0), table(next(seeds)) if fixed else next(seeds)))  # here
+
+    return step
+
+
+@case("compile_capture", "project")
+def weights_reloaded_behind_a_closure(fixed):
+    weights, rows = {}, itertools.count(1)
+    project = mx.compile(lambda x: x @ weights["w"], inputs=weights if fixed else None)
+
+    def step():
+        weights["w"] = ready(mx.random.normal((256, 256)))
+        mx.eval(project(mx.ones((1 if fixed else next(rows), 256))))  # here
+
+    return step
 
 
 @case("compile_capture", "served[*]")
@@ -150,8 +176,8 @@ def a_compiled_closure_for_each_checkpoint(fixed):
 
     def step():
         layer.weight = ready(mx.random.normal((256, 256)))
-        serve = mx.compile(lambda x: layer(x), inputs=layer.state if fixed else None)  # here
-        mx.eval(serve(mx.ones(256)))
+        serve = mx.compile(lambda x: layer(x), inputs=layer.state if fixed else None)
+        mx.eval(serve(mx.ones(256)))  # here
         served[:] = [serve] if fixed else [*served, serve]
 
     return step
@@ -232,6 +258,21 @@ def an_error_saved_in_its_own_frame(fixed):
         return last is None
 
     return attempt
+
+
+@case("reference_cycle", "Trainer.batch")
+def a_cycle_through_a_gradient_function(fixed):
+    class Trainer:
+        def __init__(self):
+            self.batch = ready(mx.random.normal((256, 256)))  # here
+            owner = weakref.proxy(self) if fixed else self
+            self.gradient = mx.grad(lambda w: (owner.batch * w).sum())
+
+    def step():
+        trainer = Trainer()
+        trainer.gradient(mx.array(1.0)).item()
+
+    return step
 
 
 @case("held_exception", "decode() -> pixels")
@@ -414,13 +455,28 @@ def a_memoized_table_for_each_length(fixed):
     return lambda: rotary(next(lengths))
 
 
-@case("growing_container", "beam[*]")
+@case("growing_container", "beam[*].parent...parent.scores")
 def a_linked_list_of_hypotheses(fixed):
     beam = [None]
 
     def step():
         scores = ready(mx.random.normal((65536,)))  # here
         beam[0] = types.SimpleNamespace(scores=scores, parent=None if fixed else beam[0])
+
+    return step
+
+
+@case("growing_container", "trie[*]...[*]['value']")
+def a_trie_of_prompts_of_many_lengths(fixed):
+    trie, turns = {}, itertools.count()
+
+    def step():
+        if fixed:
+            trie.clear()
+        node, turn = trie, next(turns)
+        for token in range(turn, turn + 5 + 7 * turn % 60):
+            node = node.setdefault(token, {})
+        node["value"] = ready(mx.random.normal((65536,)))  # here
 
     return step
 
@@ -540,14 +596,3 @@ def an_extension_that_keeps_a_buffer(fixed):
         leak_in_c(None if fixed else rows)
 
     return step
-
-
-def main(name, fixed=""):
-    with cleanup:
-        step = CASES[name][0](bool(fixed))
-        for _ in range(24):
-            step()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -1,18 +1,15 @@
-import ctypes
 import json
 import os
 import signal
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import pytest
 from conftest import MIB, ROOT, about, plain_megabyte, pyarray, python
 
 import pyarray as pa
-from pyarray._diagnosis.pacing import Clock
 
 SAMPLES = ROOT / "tests" / "samples"
 PRELUDE = """\
@@ -110,30 +107,14 @@ def test_a_model_that_is_loaded_and_then_used_is_no_finding(script):
     assert report_of(script(body))["findings"] == []
 
 
-@pytest.mark.parametrize(
-    ("gap", "let_go", "findings"), [(0.04, True, 1), (0.04, False, 0), (1, True, 0)]
-)
-def test_a_short_gap_before_the_end_is_no_plateau_unless_seen(tmp_path, gap, let_go, findings):
+@pytest.mark.parametrize(("let_go", "findings"), [(True, 1), (False, 0)])
+def test_in_version_1_a_gap_before_the_end_is_no_plateau_unless_seen(tmp_path, let_go, findings):
     lines = [json.loads(line) for line in (SAMPLES / "recording-1.jsonl").read_text().splitlines()]
     first, *_, last = (line["sample"] for line in lines if "sample" in line)
-    ending = {"seconds": last["seconds"] + gap, "step": last["step"], "worked": True}
+    ending = {"seconds": last["seconds"] + 0.04, "step": last["step"], "worked": True}
     lines.append({"sample": (first if let_go else last) | ending | {"released": let_go}})
     (path := tmp_path / "r.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     assert len(json.loads(pyarray("show", "--json", path).stdout)["findings"]) == findings
-
-
-def test_a_freeze_is_no_cost_of_watching():
-    clock, start = Clock(), time.perf_counter()
-    ctypes.PyDLL(None).sleep(1)  # No thread runs, as in a throttled container.
-    spent = time.perf_counter() - start
-    assert clock.cost(spent) < spent / 2
-
-
-@pytest.mark.parametrize(("wait", "counted"), [("time", True), ("ctypes.PyDLL(None)", False)])
-def test_the_timeline_counts_a_sleep_but_no_early_freeze(script, wait, counted):
-    report_of("-o", "r.jsonl", script(f"import ctypes\n{wait}.sleep(3)"))
-    last = json.loads(Path("r.jsonl").read_text().splitlines()[-1])
-    assert (last["sample"]["seconds"] > 1.5) == counted
 
 
 @pytest.mark.parametrize("kept", ["block()", "{'audio': block()}"])

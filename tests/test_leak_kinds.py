@@ -1,11 +1,10 @@
 import collections
 import gc
 import inspect
-import json
 
 import leak_cases
+import mlx.core as mx
 import pytest
-from conftest import python
 
 import pyarray as pa
 
@@ -30,12 +29,15 @@ def findings_of(name, fixed):
         return pa.find_leaks(step).findings
 
 
-def findings_of_run(*arguments):
-    result = python(
-        "-W", "ignore", "-m", "pyarray", "run", "--json", leak_cases.__file__, *arguments
-    )
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stderr)["findings"]
+def report_of_a_recording(name, fixed):
+    with leak_cases.cleanup:
+        gc.collect()
+        mx.clear_cache()
+        with pa.record() as recording:
+            step = leak_cases.CASES[name][0](fixed)
+            for _ in range(24):
+                step()
+    return recording.report
 
 
 def test_every_kind_has_two_cases():
@@ -54,10 +56,15 @@ def test_find_leaks_passes_the_fix(name):
 
 
 @cases
-def test_run_names_the_same(name):
-    check(name, findings_of_run(name))
+def test_a_recording_names_the_same(name):
+    report = report_of_a_recording(name, fixed=False)
+    if name == "one_array_that_is_concatenated":  # Each step reads it, as it would a KV cache.
+        assert "store['frames'] grew by 6.0 MiB and is in use." in report.notes[0]
+        assert "growing_container" not in [finding.kind for finding in report.findings]
+    else:
+        check(name, report.findings)
 
 
 @cases
-def test_run_passes_the_fix(name):
-    assert findings_of_run(name, "fixed") == []
+def test_a_recording_passes_the_fix(name):
+    assert report_of_a_recording(name, fixed=True).findings == []

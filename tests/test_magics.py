@@ -213,7 +213,7 @@ def test_an_arrays_display_has_its_values_only_once_they_exist():
 def test_the_error_for_a_freed_array_names_no_part_of_ipython(run):
     run("ip = get_ipython(); table = {'k': [tracked()]}")
     run("table['k'][0]")
-    run("pa.free(table)")
+    run("pa.free(table);")
     with pytest.raises(pa.FreedArrayError, match=r"held by table\['k'\]\[0\]\."):
         run("_ + 1")
     run("del table")

@@ -135,8 +135,9 @@ EVALUATIONS = [
 def test_every_evaluation_is_seen_on_its_thread(evaluate, adopt):
     seen = []
 
-    def callback():
-        seen.append(threading.current_thread().name)
+    def callback(evaluated):
+        if evaluated:
+            seen.append(threading.current_thread().name)
         mx.eval(mx.ones(1))  # Must not call it again.
 
     def work():
@@ -152,15 +153,52 @@ def test_every_evaluation_is_seen_on_its_thread(evaluate, adopt):
 @pytest.mark.parametrize("evaluate", [mx.eval, memoryview])
 def test_a_callbacks_error_comes_from_the_call_that_evaluated(evaluate):
     x = mx.ones(1)
-    with watching(on_evaluation=lambda: 1 / 0), pytest.raises(ZeroDivisionError):
+    with watching(on_evaluation=lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
         evaluate(x)
     pa.free(x)  # No view is left behind.
 
 
+def test_a_watcher_is_called_after_as_many_births_as_it_asks_for():
+    calls = []
+
+    def callback(evaluated):
+        calls.append(ticks := probe.counters()[0])
+        return ticks + 10
+
+    with watching(on_evaluation=callback):
+        for _ in range(35):
+            mx.array(1)
+    assert [tick - calls[0] for tick in calls] == [0, 10, 20, 30]
+
+
+USES = {
+    "operand": (lambda x: 1 + x, True),
+    "in a list": (lambda x: mx.concatenate([x]), True),
+    "keyword": (lambda x: mx.clip(mx.ones(1), a_min=x, a_max=None), True),
+    "compiled": (mx.compile(lambda x: x), True),
+    "read": (np.array, True),
+    "saved": (lambda x: mx.savez(io.BytesIO(), x=x), True),
+    "evaluated": (mx.eval, False),
+    "described": (lambda x: (x.shape, x.nbytes, len(x)), False),
+    "looked at": (lambda x: pa.snapshot(), False),
+}
+
+
+@pytest.mark.parametrize(("use", "counts"), USES.values(), ids=USES)
+def test_what_counts_as_a_use(use, counts):
+    with watching(stacks=True):
+        life = probe.life(x := mx.ones(1))
+        mx.eval(mx.ones(1))
+        use(x)
+        assert (life.used > life.born, life.died) == (counts, 0)
+        del x
+        assert life.died == probe.counters()[1] + 1
+
+
 def test_it_is_armed_only_while_something_needs_it():
-    x, before = pa.Array([1]), probe.births()
+    x, before = pa.Array([1]), probe.counters()
     mx.exp(mx.ones(1))
-    assert not probe.is_armed() and probe.births() == before
+    assert not probe.is_armed() and probe.counters() == before
     with pa.scope():
         with watching():
             assert probe.is_armed()

@@ -147,8 +147,9 @@ def test_why_lists_every_way_to_an_array():
         "list pinned at test_snapshot.py",
     }
     assert cache and view.size
-    with pytest.raises(TypeError, match="takes an MLX array"):
-        pa.why(cache)
+    for hopeless in (None, "model"):
+        with pytest.raises(TypeError, match="an MLX array"):
+            pa.why(hopeless)
 
 
 def test_the_log_can_name_arrays_by_holder():
@@ -236,13 +237,13 @@ def test_a_graph_is_not_read_once_a_waiting_thread_has_woken():
         (thread := threading.Thread(target=work, args=(pending,), daemon=True)).start()
         assert turn.wait(30)
         reader = graph.Reader()
-        waiting = reader.export([pending], {}), str(pa.snapshot())
+        waiting = reader.sizes([[pending]]), str(pa.snapshot())
         turn.notify()
     awake.get(timeout=30)
-    woken = reader.export([pending], {}), str(pa.snapshot())
+    woken = reader.sizes([[pending]]), str(pa.snapshot())
     orders.put(None)
     thread.join()
-    assert "Negative" in waiting[0] and LEFT_OUT not in waiting[1]
+    assert waiting[0] == [(1, 1)] and LEFT_OUT not in waiting[1]
     assert woken[0] is None and LEFT_OUT in woken[1]
 
 

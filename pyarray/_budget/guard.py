@@ -28,13 +28,7 @@ _POLL = 0.002
 _TURN = 0.1
 _HOLDERS = 5
 # An error raised inside these would be lost, and logging from inside a logger can deadlock.
-_DELICATE = (
-    "pyarray._inspection",
-    "pyarray._diagnosis.recorder",
-    "structlog",
-    "logging",
-    __name__,
-)
+_DELICATE = ("pyarray._inspection", "structlog", "logging", __name__)
 
 _armed: list["Guard"] = []
 

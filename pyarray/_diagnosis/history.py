@@ -13,8 +13,9 @@ LEAST_BYTES = 128 << 10
 # Healthy code drifts by a few KiB a step.
 _LEAST_BYTES_A_STEP = 8 << 10
 _UNMARKED_STEPS = 32
-# Bytes can look flat while Metal's cap on the number of buffers comes near.
-LEAST_ARRAYS = 32
+# Bytes can look flat while Metal's cap on the number of buffers comes near. A few steps that each
+# keep a small result are far from it, so the count rises with the steps, up to a point.
+LEAST_ARRAYS, _LEAST_ARRAYS_A_STEP, _ARRAYS_THAT_ALWAYS_COUNT = 32, 3, 100
 _LEAST_NODES = 8
 # A program that evaluates nothing can build this much on its way to its first evaluation.
 _LEAST_NODES_WHILE_LAZY = 1000
@@ -75,10 +76,15 @@ class History:
         when, now = [self.times[i] for i in indices], self.times[len(values) - 1]
         if self.stepped:
             return now - when[-1] <= max((b - a for a, b in pairwise(when)), default=0) + 1
-        return self.is_recent(self.times[indices[0] - 1], when[-1], now)
+        pause = _PAUSE if self.dated else _PAUSE_BY_THE_CLOCK
+        return now - when[-1] <= (when[-1] - self.times[indices[0] - 1]) * pause
 
-    def is_recent(self, first: float, last: float, now: float) -> bool:
-        return now - last <= (last - first) * (_PAUSE if self.dated else _PAUSE_BY_THE_CLOCK)
+    def as_seen(self, series: Series, figure: str) -> list[int]:
+        """The figure in each sample, less a closing one that only repeats the last look."""
+        is_repeat = series.groups[-1] and all(group.seen for group in series.groups[-1])
+        if is_repeat and self.times[-2:-1] == [series.last[0].seen]:
+            return series[figure][:-1]
+        return series[figure]
 
     def beyond_doubt(self, figure: str) -> int:
         """Growth in a total with nothing else to vouch for it.
@@ -96,7 +102,7 @@ class History:
 
     def more_nodes(self, series: Series) -> int:
         """The pending operations that it has gained, even if the program ended by running them."""
-        values = series["pending_nodes"]
+        values = self.as_seen(series, "pending_nodes")
         read = [all(g.pending_nodes is not None for g in now) for now in series.groups]
         for i in range(1, len(values)):
             if not read[i]:  # It is taken to be as it was.
@@ -112,7 +118,8 @@ class History:
 
     def more_buffers(self, series: Series) -> bool:
         """Whether it has gained bytes or arrays again and again. In a run it may have stopped."""
-        least_arrays = min(LEAST_ARRAYS, max(2, self.steps // 2)) if self.stepped else LEAST_ARRAYS
+        by_steps = _LEAST_ARRAYS_A_STEP * (self.steps or _UNMARKED_STEPS)
+        least_arrays = min(_ARRAYS_THAT_ALWAYS_COUNT, max(LEAST_ARRAYS, by_steps))
         arrays = series["arrays"]
         if self.is_lazy:  # Building a model is no growth.
             arrays = [count - lazy for count, lazy in zip(arrays, series["pending"], strict=True)]

@@ -188,7 +188,7 @@ def _closing(last: Sample, witnesses: dict[Any, list[probe.Life]], end: Sample) 
             groups.append(later)
         else:
             lasted = [life for life in witnesses[group.key] if not 0 < life.died <= final]
-            groups.append(replace(group, lives=dates(lasted)))
+            groups.append(replace(group, lives=group.lives and dates(lasted), seen=last.ticks))
     for group in remaining.values():
         # Any others have only changed their holder, or have become garbage since.
         if group.lives and group.lives[0][0] > (last.ticks or 0) and group.via[0] != "cycle":

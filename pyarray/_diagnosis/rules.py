@@ -69,16 +69,19 @@ def _excuse(history: History, series: Series) -> str | None:
     if history.more_nodes(series) and not history.growth(series["arrays"], 1, few=True):
         return None  # The same arrays have ever longer graphs.
     if not history.multiplies(series, "arrays"):
-        return "is in use" if history.goes_on(series["buffer_bytes"]) else "levelled off"
-    found, arrays = survivors.lives(series), series["arrays"]
+        is_growing = history.goes_on(history.as_seen(series, "buffer_bytes"))
+        return "is in use" if is_growing else "levelled off"
+    arrays = history.as_seen(series, "arrays")
+    if all(group.lives is None for group in series.last):  # The probe did not see them made.
+        return None if history.goes_on(arrays) else "levelled off"
     if survivors.are_used(series):
         return "is in use"
-    if not found:
-        return "was given back" if survivors.first_eviction(series) else "levelled off"
-    if not history.is_recent(found[0].born, found[-1].born, history.times[-1]):
+    if not survivors.lives(series):
+        return "was given back"
+    if not history.goes_on(arrays) or not survivors.are_recent(series, history.times[-1]):
         return "levelled off"
     if (evicting := survivors.first_eviction(series)) is not None:
-        since = [arrays[evicting]] * evicting + arrays[evicting:]
+        since = [series["arrays"][evicting]] * evicting + arrays[evicting:]
         if not history.growth(since, 2, few=True):
             return "levelled off"
     rounds = trend.rise(arrays) if history.is_lazy else survivors.rounds(series)

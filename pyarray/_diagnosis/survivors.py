@@ -34,6 +34,15 @@ def are_used(series: Series) -> bool:
     return bool(older) and 2 * len(used) >= len(older)
 
 
+def are_recent(series: Series, now: int) -> bool:
+    """Whether they were born until late: the wait since is at most half of the time they took."""
+    found = lives(series)
+    seen = max(group.seen or now for group in series.groups[-1])
+    # A few entries at long intervals are not late for being one or two intervals ago.
+    pause = max(1 / 2, 2 / max(1, rounds(series) - 1))
+    return seen - found[-1].born <= (found[-1].born - found[0].born) * pause
+
+
 def first_eviction(series: Series) -> int | None:
     """The first sample in which the holder has lost its oldest array, as a bounded cache does."""
     oldest = None

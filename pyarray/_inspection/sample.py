@@ -55,6 +55,8 @@ class Group:
     """Whether no line of the user's led to `site`."""
     lives: list[tuple[int, ...]] | None = None
     """For some of the arrays: the tick of birth, the evaluations by then, the tick of last use."""
+    seen: int | None = None
+    """In a closing sample, the earlier tick that these figures are from."""
 
     @property
     def key(self) -> Key:

@@ -29,6 +29,8 @@ _WITNESSES = 16
 # A function or two is traced for most programs' first shapes, and is not worth a search.
 _FEW_TRACES = 2
 
+_LEAST_UNOWNED = 64 << 10
+
 Traced = list[tuple[Any, int, int, Calls]]
 
 
@@ -50,6 +52,7 @@ class Surveyor:
         self.witnesses: dict[Key, list[probe.Life]] = {}
         """Those of the latest sample, which go on changing."""
         self._too_deep: Key | None = None
+        self._unowned, self._may_miss_arrays = 0, False
 
     def survey(self, first: Roots | None = None) -> Survey:
         # Our references would make another thread's scope skip these arrays, so it waits.
@@ -59,7 +62,7 @@ class Surveyor:
 
     def _survey(self, young: list[Any], first: Roots) -> Survey:
         host = process.host_bytes()
-        arrays = probe.recorded() if self.hurry else probe.instances(mx.array)
+        arrays = self._arrays()
         arrays[:] = sorted(filter(is_live, arrays), key=probe.order)
         retraced = _retraced()
         finder = Finder(
@@ -72,10 +75,23 @@ class Surveyor:
         paths = list(map(finder.paths.to, finder.found))
         buffers = buffers_of(finder.found)
         totals = _totals(paths, buffers, host)
+        if totals.unowned_bytes > self._unowned * 5 // 4 + _LEAST_UNOWNED:
+            self._unowned, self._may_miss_arrays = totals.unowned_bytes, True
         compiled = [_compiled(body, entries, finder) for body, entries in retraced.items()]
         sample = Sample(totals, self._group(finder, paths, buffers), compiled)
         sample.lost_captures = probe.lost_captures()
         return Survey(sample, finder.found, paths, buffers)
+
+    def _arrays(self) -> list[mx.array]:
+        """A scan of the heap takes longer than all the rest, so a hurried survey avoids it."""
+        if not self.hurry:
+            return probe.instances(mx.array)
+        if self._may_miss_arrays:  # Such as the one that a DLPack capsule makes for itself.
+            known = len(probe.recorded())
+            for array in probe.instances(mx.array):
+                probe.remember(array)
+            self._may_miss_arrays = len(probe.recorded()) > known
+        return probe.recorded()
 
     def _group(self, finder: Finder, paths: list[Path], buffers: Buffers) -> list[Group]:
         paths = list(map(folded, paths + list(map(finder.paths.to, finder.opaque))))
@@ -93,7 +109,8 @@ class Surveyor:
             group.pending = len(lazy)
             group.site, group.in_library = site_of(lazy or arrays.values())
             self.witnesses[key] = _witnesses(list(arrays.values()))
-            group.lives = dates(self.witnesses[key])
+            if len(self.witnesses[key]) >= min(2, len(arrays)):
+                group.lives = dates(self.witnesses[key])
             groups.append(group)
             if lazy:
                 pending[key] = group, lazy
