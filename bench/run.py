@@ -38,8 +38,8 @@ def program(script: Path, *launcher: str) -> Callable[[], float]:
 
 def rows() -> Iterator[Row]:
     programs = [
-        ("2 million tiny lazy operations", TINY_OPERATIONS, 1.5, 7),
-        ("decode", DECODE, 1.1, 5),
+        ("2 million tiny lazy operations", TINY_OPERATIONS, 1.2, 7),
+        ("decode", DECODE, 1.02, 5),
     ]
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "program.py")

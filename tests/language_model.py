@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -56,6 +57,8 @@ def serving(folder, command, *options):
         port = unused.getsockname()[1]
     arguments = [*command, "--model", folder / "model", "--host", "127.0.0.1", "--port", port]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell that runs the tests in the background has them ignore SIGINT.
+    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     local = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def complete(prompt, **settings):

@@ -239,3 +239,10 @@ def test_an_array_that_only_a_library_or_garbage_holds_is_freed(kind, monkeypatc
         cycle.append(cycle)
         del cycle
     assert not has_data(re.Scanner.cache[0]) and scope.result.skipped == ()
+
+
+def test_the_error_finds_its_array_among_thousands_of_freed_ones():
+    arrays = [pa.Array([i], name=f"row {i}") for i in range(2000)]
+    pa.free(arrays)
+    with pytest.raises(pa.FreedArrayError, match="'row 1234'"):
+        core.eval(mx.exp(arrays[1234]))

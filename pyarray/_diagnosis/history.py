@@ -112,9 +112,16 @@ class History:
         ran_at_the_end = not self.stepped and self.times[peak] >= self.times[-1] * 3 / 4
         if never_read_again or (ran_at_the_end and values[-1] < values[peak]):
             values = values[: peak + 1]
-        has_weight = not self.is_lazy or self.unowned
-        least = _LEAST_NODES if has_weight else _LEAST_NODES_WHILE_LAZY
-        return self.growth(values, least, noisy=True)
+        if not self.is_lazy or self.unowned:
+            return self.growth(values, _LEAST_NODES, noisy=True)
+        is_building = self.multiplies(series, "pending")
+        return 0 if is_building else self.growth(values, _LEAST_NODES_WHILE_LAZY)
+
+    def deepens(self, series: Series) -> bool:
+        """Whether its graphs grow, and not only because it has more arrays with one each."""
+        pairs = zip(series["pending_nodes"], series["pending"], strict=True)
+        depths = [nodes / arrays for nodes, arrays in pairs if nodes and arrays]
+        return bool(self.more_nodes(series)) and max(depths) > 2 * depths[0]
 
     def more_buffers(self, series: Series) -> bool:
         """Whether it has gained bytes or arrays again and again. In a run it may have stopped."""
@@ -205,8 +212,10 @@ class History:
             for found in self._growing_together(parts, depth + 1)
         ]
         # In a whole run, a script's variables appear one after another with no leak at all.
+        in_thread = leaves[0].last[0].via[0] == "thread"
+        is_object = depth > (1 if in_thread else 0)
         if (
-            (depth or (self.stepped and not below))
+            (is_object or (self.stepped and not below))
             and len(branches) > 1
             and self._is_growing(series := join(leaves))
         ):

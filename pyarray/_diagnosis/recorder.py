@@ -182,8 +182,11 @@ def _closing(last: Sample, witnesses: dict[Any, list[probe.Life]], end: Sample) 
     """
     final, groups = probe.counters()[1], []
     remaining = {group.key: group for group in end.groups}
+    by_oldest = {group.oldest: group for group in end.groups if group.oldest}
     for group in last.groups:
         later = remaining.pop(group.key, None)
+        if not later and group.is_nameless:  # Such as a comprehension's list. It has a name now.
+            later = by_oldest.get(group.oldest)
         if later and later.arrays + later.opaque >= group.arrays + group.opaque:
             groups.append(later)
         else:
@@ -191,7 +194,7 @@ def _closing(last: Sample, witnesses: dict[Any, list[probe.Life]], end: Sample) 
             groups.append(replace(group, lives=group.lives and dates(lasted), seen=last.ticks))
     for group in remaining.values():
         # Any others have only changed their holder, or have become garbage since.
-        if group.lives and group.lives[0][0] > (last.ticks or 0) and group.via[0] != "cycle":
+        if group.oldest > (last.ticks or 0) and group.via[0] != "cycle":
             groups.append(group)
     fuller = end if end.totals.active_bytes >= last.totals.active_bytes else last
     pool = max(end.totals.pool_bytes, last.totals.pool_bytes)

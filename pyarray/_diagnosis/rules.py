@@ -66,9 +66,11 @@ def _excuse(history: History, series: Series) -> str | None:
     """Why a holder that grew in a run is no leak, or None if its arrays are survivors."""
     if not history.dated or history.multiplies(series, "opaque") or history.promoted(series):
         return None
-    if history.more_nodes(series) and not history.growth(series["arrays"], 1, few=True):
-        return None  # The same arrays have ever longer graphs.
+    if history.deepens(series):
+        return None
     if not history.multiplies(series, "arrays"):
+        if history.more_nodes(series):
+            return None
         is_growing = history.goes_on(history.as_seen(series, "buffer_bytes"))
         return "is in use" if is_growing else "levelled off"
     arrays = history.as_seen(series, "arrays")
@@ -114,7 +116,13 @@ def _held(history: History, fork: int | None, series: Series) -> Finding:
     for via, (kind, fix) in _CROSSINGS.items():
         if via in crossed:
             return finding(kind, fix)
-    if nodes and buffers <= max(LEAST_BYTES, trend.rise(history.total("unowned_bytes"))):
+    # Evaluating does not help a holder whose arrays would then be large themselves.
+    is_lazy = history.deepens(series) or not arrays or nbytes < LEAST_BYTES
+    if (
+        nodes
+        and is_lazy
+        and buffers <= max(LEAST_BYTES, trend.rise(history.total("unowned_bytes")))
+    ):
         detail = counted(nodes, "pending operation", signed=True)
         return finding(LeakKind.PENDING_GRAPH, _evaluate([series]), nodes * _NODE_BYTES, detail)
     if widened := history.promoted(series):
@@ -287,14 +295,16 @@ def _findings(history: History) -> tuple[list[Finding], list[tuple[Series, str]]
             graphs.append((finding, series))
         else:
             findings.append(finding)
-            if history.multiplies(series, "opaque") or history.more_nodes(series):
+            if history.multiplies(series, "opaque") or history.multiplies(series, "pending"):
                 owners.append(finding)
     findings += _cycles(history)
     if cache := _buffer_cache(history):
         findings = _with_cache(findings, cache, resized)
 
     # Memory that no array owns goes to the growing graphs and opaque holders, or else to traces.
-    is_claimed = graphs or owners or any(history.more_nodes(series) for series, _ in excused)
+    is_claimed = (
+        graphs or owners or any(history.multiplies(series, "pending") for series, _ in excused)
+    )
     retraces = list(_retraces(history, 0 if is_claimed else history.unowned))
     if not is_claimed and not retraces:
         graphs = list(_unread_graphs(history))

@@ -51,9 +51,13 @@ def leaves_of(samples: list[Sample]) -> list[Series]:
     for i, sample in enumerate(samples):
         now = {group.key: group for group in sample.groups}
         gone = {_ending(group): key for key, group in before.items() if key not in now}
+        nameless = {
+            g.oldest: k for k, g in before.items() if k not in now and g.is_nameless and g.oldest
+        }
         for group in sample.groups:
             if (key := group.key) not in leaves:
-                old = gone.pop(_ending(group), None)
+                old = gone.pop(_ending(group), None) or nameless.pop(group.oldest, None)
+                old = old if old in leaves else None
                 moved = old and before[old].arrays <= group.arrays
                 leaves[key] = leaves.pop(old) if old and moved else Series([[] for _ in samples])
             leaves[key].groups[i].append(group)

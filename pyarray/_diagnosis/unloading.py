@@ -80,7 +80,7 @@ class Release:
         start, length, life = self._places[max(0, index)]
         is_view = array.nbytes < (buffer_size(array) or 0) or array.nbytes == length
         return (
-            start <= address < start + length and is_view and bool(life and life.used > self._began)
+            start <= address < start + length and is_view and bool(life and life.used >= self._began)
         )
 
     def _problem(self) -> str | None:

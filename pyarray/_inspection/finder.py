@@ -25,7 +25,8 @@ from .buffers import buffer_size
 from .roots import Roots, root
 
 RANDOM_STATE = root("mx.random.state")
-UNKNOWN = root("<C code or an unfinished expression>", "unknown")
+_UNSEEN = "C code or an unfinished expression"
+UNKNOWN = root(f"<{_UNSEEN}>", "unknown")
 _UNSEARCHED = root(UNKNOWN[0].text, "unknown")
 
 _LARGE = 4096
@@ -215,7 +216,7 @@ class Finder:
         held, dead = garbage.split(self._young, self.walk.parents, self._ours, old_too=not young)
         if not young:
             holders = (obj for obj in held if not is_array(obj))
-            self._visit([(root(f"<{type_name(obj)} held by C code>"), obj) for obj in holders])
+            self._visit([(root(f"<{type_name(obj)} in {_UNSEEN}>"), obj) for obj in holders])
         heads = [min(cycle, key=_rank) for cycle in garbage.cycles_above(self.arrays, dead)]
         self._visit([(root(f"<cycle>{_title(head)}", "cycle"), head) for head in heads])
         dead_ids = set(map(id, dead))

@@ -13,11 +13,11 @@ from typing import Any
 import mlx.core as mx
 
 from pyarray._base.notebook import LAST_ERROR, is_history, shell
-from pyarray._base.sources import is_ours, is_plumbing, is_users
+from pyarray._base.sources import cite, is_ours, is_plumbing, is_users
 from pyarray._cpython.frames import loop_variables, stack
 from pyarray._holders.paths import Path, Step, type_name
 from pyarray._lifetime import pins
-from pyarray._native.probe import other_threads, variables
+from pyarray._native.probe import being_built, other_threads, variables
 
 from .code import code_of
 
@@ -85,6 +85,16 @@ def _loops_last(found: Roots, codes: list[CodeType]) -> Iterator[Roots]:
         yield [entry for entry, is_in in zip(found, in_loop, strict=True) if is_in is wanted]
 
 
+def _being_built() -> Roots:
+    """Such as the list of a comprehension that is running, which has no variable yet."""
+    frames = [f for f in stack(sys._getframe(1)) if not is_plumbing(f.f_code.co_filename)]
+    return [
+        (root(f"<{type_name(obj)} being built at {cite(f.f_code.co_filename, f.f_lineno)}>"), obj)
+        for f in frames
+        for obj in being_built(f)
+    ]
+
+
 def _module_code(space: Any) -> list[CodeType]:
     """The top-level code that is running in these globals."""
     frames = chain(*map(stack, [sys._getframe(1), *other_threads().values()]))
@@ -106,6 +116,7 @@ def near() -> Iterator[Roots]:
         yield from _loops_last(found, _module_code(space))
     yield from _frames(is_users)
     yield from (of_namespace(module) for module in _modules() if _is_users(module))
+    yield _being_built()
     yield [(root(f"{var.name}.get()"), value) for var, value in contextvars.copy_context().items()]
     yield [(root(label), holder) for label, holder in pins.kept_alive()]
     for (step,), value in history:

@@ -62,6 +62,16 @@ class Group:
     def key(self) -> Key:
         return self.path, self.via
 
+    @property
+    def oldest(self) -> int:
+        """The tick of its first birth, or 0."""
+        return self.lives[0][0] if self.lives else 0
+
+    @property
+    def is_nameless(self) -> bool:
+        """Whether no variable leads to it, though it is no garbage."""
+        return self.path[0].startswith("<") and self.via[0] != "cycle"
+
     def __post_init__(self) -> None:
         if not 0 < len(self.path) == len(self.via) == len(self.fanout) < 100:
             raise ValueError("it is damaged: a group's path, via and fanout differ in length")

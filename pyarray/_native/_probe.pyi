@@ -187,6 +187,9 @@ def all_but_tuples(generation: int, /) -> list[Any]:
 def variables(frame: FrameType, /) -> dict[str, Any]:
     """A copy of the frame's variables. The frame and its `locals()` stay as they are."""
 
+def being_built(frame: FrameType, /) -> list[Any]:
+    """The lists and dicts in the unfinished expressions of one of this thread's frames."""
+
 def other_threads() -> dict[int, FrameType]:
     """The innermost frame of every other thread."""
 

@@ -58,7 +58,8 @@ static inline bool frame_is_resumable(Frame *frame) {
 static inline PyObject *frame_slot(Frame *frame, int index) {
 #if PY_VERSION_HEX >= 0x030E0000
     _PyStackRef slot = frame->localsplus[index];
-    return PyStackRef_IsNull(slot) ? NULL : PyStackRef_AsPyObjectBorrow(slot);
+    bool is_empty = PyStackRef_IsNull(slot) || PyStackRef_IsTaggedInt(slot);
+    return is_empty ? NULL : PyStackRef_AsPyObjectBorrow(slot);
 #else
     return frame->localsplus[index];
 #endif
@@ -90,4 +91,15 @@ static inline Frame *running_frame(PyObject *object) {
         return NULL;
     }
     return (Frame *)&((PyGenObject *)object)->gi_iframe;
+}
+
+// How many slots are in use, the stack of unfinished expressions included. While the frame is
+// calling C code, older Pythons do not say, and only its variables count.
+static inline int frame_slots_in_use(Frame *frame) {
+#if PY_VERSION_HEX >= 0x030E0000
+    int known = frame->stackpointer ? (int)(frame->stackpointer - frame->localsplus) : 0;
+#else
+    int known = frame->stacktop;
+#endif
+    return Py_MAX(known, frame_code(frame)->co_nlocalsplus);
 }

@@ -20,6 +20,23 @@ static PyObject *py_variables(PyObject *Py_UNUSED(module), PyObject *args) {
     return variables;
 }
 
+static PyObject *py_being_built(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyFrameObject *object;
+    if (!PyArg_ParseTuple(args, "O!", &PyFrame_Type, &object)) return NULL;
+    PyObject *found = PyList_New(0);
+    // Only a frame that waits for a Python function is sure to have a stack in good order.
+    Frame *frame = frame_innermost(PyThreadState_Get());
+    while (frame && frame->previous != object->f_frame) frame = frame_caller(frame);
+    if (!frame) return found;
+    frame = object->f_frame;
+    for (int i = frame_code(frame)->co_nlocalsplus; found && i < frame_slots_in_use(frame); i++) {
+        PyObject *value = frame_slot(frame, i);
+        bool is_container = value && (PyList_CheckExact(value) || PyDict_CheckExact(value));
+        if (is_container && PyList_Append(found, value) < 0) Py_CLEAR(found);
+    }
+    return found;
+}
+
 // Not `sys._current_frames`, in which a collection can deadlock Python 3.11.
 static PyObject *py_other_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     int collecting = PyGC_Disable();
@@ -61,6 +78,7 @@ static PyObject *py_call_together(PyObject *Py_UNUSED(module), PyObject *functio
 
 PyMethodDef thread_functions[] = {
     {"variables", py_variables, METH_VARARGS, NULL},
+    {"being_built", py_being_built, METH_VARARGS, NULL},
     {"other_threads", py_other_threads, METH_NOARGS, NULL},
     {"call_unless_moved", py_call_unless_moved, METH_VARARGS, NULL},
     {"call_together", py_call_together, METH_VARARGS, NULL},

@@ -1,0 +1,55 @@
+"""mlx-lm's own commands, unmodified, raise no false alarm."""
+
+import json
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from conftest import pyarray
+from language_model import VOCABULARY, serving
+
+COMMANDS = {
+    "generate": "generate --model model --prompt w1 --max-tokens 600 --temp 1 --seed 0",
+    "lora": "lora --model model --train --data data --iters 40 --batch-size 1 --num-layers 1",
+    "convert": "convert --hf-path model --mlx-path quantized -q",
+}
+
+
+def report_in(stderr):
+    return json.loads(next(line for line in stderr.splitlines() if '"pyarray.report"' in line))
+
+
+@pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
+def test_a_command_has_no_finding(language_model, command):
+    result = pyarray("run", "--json", "-m", "mlx_lm", *command.split(), cwd=language_model)
+    assert result.returncode == 0, result.stderr
+    report = report_in(result.stderr)
+    assert report["findings"] == [] and report["holders"]
+
+
+@pytest.mark.parametrize(
+    ("requests", "options", "found"),
+    [(11, [], 0), (40, [], 0), (40, ["--prompt-cache-size", 1000], 1)],
+)
+def test_the_server_has_a_finding_only_if_its_cache_is_far_from_its_bound(
+    language_model, requests, options, found
+):
+    choices = random.Random(0)
+    prompts = [
+        " ".join(choices.choices(VOCABULARY[2:], k=choices.randint(5, 200)))
+        for _ in range(requests)
+    ]
+    command = ["-m", "pyarray", "run", "--json", "-m", "mlx_lm", "server"]
+    with (
+        ThreadPoolExecutor(1) as reader,
+        serving(language_model, command, *options) as (server, ask),
+    ):
+        stderr = reader.submit(server.stderr.read)
+        ask(prompts, max_tokens=4)
+        server.send_signal(signal.SIGINT)
+        findings = report_in(stderr.result(120))["findings"]
+    assert [finding["kind"] for finding in findings] == ["growing_container"] * found
+    for finding in findings:
+        assert "prompt_cache" in finding["holder"] and finding["holder"].count("[*]") < 5
+        assert finding["site"].startswith("mlx_lm/")

@@ -1,0 +1,182 @@
+"""The verdicts, on made-up samples."""
+
+import pytest
+from conftest import MIB
+
+from pyarray._diagnosis.rules import diagnose
+from pyarray._diagnosis.timeline import Timeline
+from pyarray._inspection.sample import Compiled, Group, Memory, Occasion, Request, Sample
+
+LOOKS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 18, 22, 27, 33, 41, 51, 63, 78, 97]
+TICKS = 10  # For each evaluation.
+
+
+def entries(born, *, size=MIB, used=None, name="history", library=False, nodes=0):
+    """A list with an array from each of these evaluations."""
+    born = list(born)
+    chosen = sorted({born[i * (len(born) - 1) // 15] for i in range(16)})
+    group = Group((name, "[*]"), ("", ""), (1, len(born)), len(born), site="job.py:5")
+    group.buffer_bytes = 0 if nodes else size * len(born)
+    group.nbytes, group.elements = size * len(born), size * len(born) // 4
+    group.pending, group.pending_nodes = len(born) if nodes else 0, nodes * len(born)
+    group.lives = [(n * TICKS, n, (used or n) * TICKS) for n in chosen]
+    group.in_library = library
+    return group
+
+
+def pending(now, nodes, *path, via=None):
+    group = Group(path, via or ("",) * len(path), (1,) * len(path), 1, 0, 4, 1, 1, nodes)
+    group.site, group.lives = "job.py:9", [(now * TICKS, now, now * TICKS)]
+    return group
+
+
+def run(at, evaluations=100, ended=True):
+    """`at(n)` gives the groups after `n` evaluations, and may add a dict of other facts."""
+
+    def sample(now, occasion):
+        groups = at(now) if now else []
+        facts = groups.pop() if groups and isinstance(groups[-1], dict) else {}
+        held, unowned = sum(g.buffer_bytes for g in groups), facts.pop("unowned", 0)
+        active = held + unowned
+        totals = Memory(0, held, 0, unowned, active, facts.pop("cache", 0), active, 0, 0)
+        facts = {"lost_captures": 0} | facts
+        return Sample(
+            totals, groups, occasion=occasion, ticks=now * TICKS, evaluations=now, **facts
+        )
+
+    samples = [sample(0, Occasion.START)]
+    samples += [sample(now, Occasion.EVALUATION) for now in LOOKS if now < evaluations]
+    if ended:
+        samples += [sample(evaluations, Occasion.CLOSING), sample(evaluations, Occasion.END)]
+    return diagnose(samples, Timeline())
+
+
+def kinds(report):
+    return [finding.kind for finding in report.findings]
+
+
+@pytest.mark.parametrize("ended", [True, False])
+def test_survivors_are_a_leak_even_if_the_run_was_killed(ended):
+    (finding,) = run(lambda n: [entries(range(n))], ended=ended).findings
+    assert (finding.kind, finding.holder, finding.site) == (
+        "growing_container",
+        "history[*]",
+        "job.py:5",
+    )
+    assert finding.bytes == (100 if ended else 97) * MIB
+
+
+def test_a_leak_that_began_after_the_last_look_but_one_is_found():
+    report = run(lambda n: [entries(range(80, n))] if n > 80 else [])
+    assert kinds(report) == ["growing_container"]
+
+
+@pytest.mark.parametrize(
+    ("born", "options", "note"),
+    [
+        (range, {"used": 99}, "100.0 MiB and is in use"),
+        (lambda n: range(min(n, 40)), {}, "40.0 MiB and levelled off"),
+        (lambda n: range(max(0, n - 90), n), {}, "90.0 MiB and levelled off"),
+        (lambda n: range(0, n, 10), {"library": True}, "10.0 MiB and was filled too few times"),
+    ],
+)
+def test_growth_for_a_good_reason_is_a_note_with_its_size(born, options, note):
+    report = run(lambda n: [entries(born(n), **options)])
+    assert report.findings == [] and f"history[*] grew by {note}" in report.notes[0]
+
+
+def test_a_holder_that_drops_less_than_it_gains_is_a_leak():
+    assert kinds(run(lambda n: [entries(range(n // 3, n))])) == ["growing_container"]
+
+
+def test_a_librarys_holder_that_goes_on_growing_is_a_leak():
+    assert kinds(run(lambda n: [entries(range(n), library=True)])) == ["growing_container"]
+
+
+@pytest.mark.parametrize(("evaluations", "found"), [(20, []), (100, ["growing_container"])])
+def test_many_buffers_count_though_they_are_tiny(evaluations, found):
+    assert kinds(run(lambda n: [entries(range(n), size=4)], evaluations)) == found
+
+
+def test_one_missing_eval_is_one_finding_whose_fix_names_every_holder():
+    def at(n):
+        return [
+            pending(n, 50 * n, "model", ".weight", via=("", "module")),
+            pending(n, 9 * n, "optimizer", ".state", "['step']", via=("", "", "dict")),
+            pending(n, 2 * n, "caches", "[*]", ".values"),
+            {"unowned": n * MIB},
+        ]
+
+    (finding,) = run(at).findings
+    assert (finding.kind, finding.holder) == ("pending_graph", "model.weight")
+    assert finding.bytes == pytest.approx(100 * MIB, rel=0.05)
+    assert finding.fix.endswith("mx.eval(model, optimizer.state, [x.values for x in caches])")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "found"),
+    [
+        (lambda n: 633, []),
+        (lambda n: 5 * (n % 20), []),
+        (lambda n: 5 * n if n < 100 else 0, ["pending_graph"]),
+        (lambda n: 5000 * n if n < 30 else None, ["pending_graph"]),
+    ],
+    ids=["steady", "evaluated now and then", "evaluated at the very end", "too large to read"],
+)
+def test_pending_graphs(nodes, found):
+    assert kinds(run(lambda n: [pending(n, nodes(n), "total")])) == found
+
+
+@pytest.mark.parametrize(("size", "kind"), [(4, "pending_graph"), (MIB, "growing_container")])
+def test_lazy_entries_are_a_pending_graph_only_if_evaluating_them_would_help(size, kind):
+    report = run(lambda n: [entries(range(n), size=size, nodes=3), {"unowned": n * MIB}])
+    assert kinds(report) == [kind] and report.findings[0].bytes >= 100 * MIB
+
+
+def test_a_bounded_cache_of_lazy_entries_is_no_finding():
+    def at(n):
+        return [entries(range(max(0, n - 90), n), nodes=2), {"unowned": min(n, 90) * MIB}]
+
+    assert run(at).findings == []
+
+
+def test_a_large_buffer_cache_comes_first_with_the_line_that_fills_it():
+    def at(n):
+        asked = [("job.py:1", 9 * MIB), ("job.py:2", n << 14), ("job.py:3", n << 14)]
+        requests = [Request(site, size, False) for site, size in asked]
+        return [entries(range(n), size=1 << 15), {"cache": n * 4 * MIB, "requests": requests}]
+
+    report = run(at)
+    assert kinds(report) == ["buffer_cache", "growing_container"]
+    assert report.findings[0].site == "job.py:2"
+
+
+def test_a_buffer_cache_that_fills_with_a_few_sizes_is_no_finding():
+    def at(n):
+        return [{"cache": int(64 * MIB * (1 - 0.9**n)), "requests": [Request("a.py:1", n, False)]}]
+
+    assert run(at).findings == []
+
+
+@pytest.mark.parametrize(
+    ("traces", "facts", "found"),
+    [
+        (lambda n: n, {}, ["compile_retrace"]),
+        (lambda n: n, {"unowned": MIB}, ["compile_retrace"]),
+        (lambda n: n, {"unowned": MIB, "lost_captures": 1}, ["compile_capture"]),
+        (lambda n: int(12 * (1 - 0.9**n)), {}, []),
+    ],
+    ids=["retraced", "with a constant", "with lost weights", "a few shapes"],
+)
+def test_traces(traces, facts, found):
+    def at(n):
+        compiled = Compiled("encode", "job.py:1", traces(n), 50 * traces(n), "job.py:7", False)
+        return [{key: n * each for key, each in facts.items()} | {"compiled": [compiled]}]
+
+    report = run(at)
+    assert kinds(report) == found and all(f.site == "job.py:7" for f in report.findings)
+
+
+def test_growth_that_no_rule_explains_is_said_unless_it_is_work_in_flight():
+    assert kinds(run(lambda n: [{"unowned": n * MIB}])) == ["unexplained"]
+    assert kinds(run(lambda n: [{"unowned": n * MIB, "in_flight": True}], ended=False)) == []
