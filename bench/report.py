@@ -37,7 +37,8 @@ def recording(path: Path) -> None:
         print(json.dumps(header), file=file)
         for second in range(DAY):
             sample["sample"]["seconds"] = scope["seconds"] = mark["seconds"] = second
-            for line in (sample, scope, mark)[bool(second % 5) :]:
+            sample["sample"].update(occasion="evaluation", ticks=second, evaluations=second)
+            for line in (scope, mark) if second % 5 else (sample, scope, mark):
                 print(json.dumps(line), file=file)
 
 

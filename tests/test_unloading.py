@@ -92,6 +92,8 @@ def test_an_unload_that_frees_passes_and_nothing_is_kept():
     model = load()
     gone = weakref.ref(model)
     with assert_released(model):
+        mx.eval(model(mx.ones(512)))
+        mx.synchronize()
         del model
         assert gone() is None
         replacement = load()  # It reuses the very same buffers.

@@ -170,6 +170,11 @@ def spelled(path: Path) -> str:
     return "".join(step.text for step in path)
 
 
+def pattern(path: Path) -> str:
+    """What stands for this path and its siblings."""
+    return "".join(step.pattern or step.text for step in path)
+
+
 def folded(path: Path) -> Path:
     """The path with each long repetition as one step, so that it is the same at any depth."""
     if len(path) <= _LEAST_REPEATS:

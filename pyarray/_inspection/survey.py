@@ -11,7 +11,7 @@ from pyarray._arrays import graph
 from pyarray._base.sources import cite
 from pyarray._cpython import collector, garbage, process
 from pyarray._cpython.locking import lock
-from pyarray._holders.paths import Path, folded
+from pyarray._holders.paths import Path, folded, pattern
 from pyarray._native import probe
 
 from .buffers import Buffers, buffers_of
@@ -163,7 +163,7 @@ def _compiled(body: CodeType, entries: Traced, finder: Finder) -> Compiled:
     holders = Counter({f"{body.co_name}()": 0})
     for function in functions:
         if id(function) in finder.walk.parents:
-            holders["".join(_key(folded(finder.paths.to(function)))[0])] += 1
+            holders[pattern(folded(finder.paths.to(function)))] += 1
     holder = max(sorted(holders), key=holders.__getitem__)
     call = max(zip(traces, map(site_of_calls, calls), strict=True), key=lambda pair: pair[0])[1]
     return Compiled(holder, _definition(body), sum(traces), sum(operations), *call)

@@ -43,7 +43,7 @@ class _AllPaths(Finder):
         return found
 
 
-def keepers(arrays: list[mx.array]) -> list[tuple[object, str]]:
+def keepers(arrays: list[mx.array]) -> list[tuple[Any, str]]:
     """What keeps the buffers of these arrays without holding them, each with how."""
     ours = set(map(id, arrays))
     others = [array for array in everything() if id(array) not in ours]

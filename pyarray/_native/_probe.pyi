@@ -106,6 +106,8 @@ class Life:
     """How many evaluations came before its birth."""
     died: int
     """One more than the evaluations that came before its death, or 0."""
+    ended: int
+    """The tick of its death, or 0."""
 
 def life(array: mx.array, /) -> Life | None: ...
 def traced() -> list[tuple[Any, int, int, _Calls]]:

@@ -10,7 +10,7 @@ enum { LARGE_BYTES = 16 << 10, MOST_LOGGED = 2048 };
 
 struct Life {
     PyObject_HEAD
-    unsigned long long born, evaluation, used, died;
+    unsigned long long born, evaluation, used, died, ended;
 };
 
 typedef struct {
@@ -36,7 +36,10 @@ int note_use(PyObject *array) {
 
 void note_death(Birth *birth) {
     if (birth->captured) lost_captures++;
-    if (birth->life) birth->life->died = evaluations + 1;
+    if (birth->life) {
+        birth->life->died = evaluations + 1;
+        birth->life->ended = ticks;
+    }
     Py_CLEAR(birth->life);
 }
 
@@ -100,6 +103,7 @@ PyTypeObject LifeType = {
         {"evaluation", T_ULONGLONG, offsetof(Life, evaluation), READONLY, NULL},
         {"used", T_ULONGLONG, offsetof(Life, used), READONLY, NULL},
         {"died", T_ULONGLONG, offsetof(Life, died), READONLY, NULL},
+        {"ended", T_ULONGLONG, offsetof(Life, ended), READONLY, NULL},
         {NULL, 0, 0, 0, NULL},
     },
 };
