@@ -9,8 +9,9 @@ import mlx.core as mx
 
 import pyarray as pa
 import pyarray.core as core
+from pyarray._cpython.process import resident_bytes
 
-from .measure import Row, compare, per_call
+from .measure import Row, compare, peak_row, per_call
 
 CALLS = 20_000
 
@@ -27,6 +28,18 @@ def importing(modules: str) -> Callable[[], float]:
     compileall.compile_dir(pa.__path__[0], quiet=1)  # As installing does.
     code = f"import time; t = time.perf_counter(); import {modules}; print(time.perf_counter() - t)"
     return lambda: float(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def bounded(plain: mx.array, tracked: pa.Array) -> Row:
+    sizes = []
+    with pa.scope(include_untracked=True):
+        for pairs in (50_000, 5_000_000):
+            for _ in range(pairs):
+                plain + plain
+                tracked + tracked
+            sizes.append(resident_bytes())
+    work = "The process after ten million operations in a scope, against after 100,000"
+    return peak_row(work, sizes[1:], sizes[:1])
 
 
 def rows() -> Iterator[Row]:
@@ -51,6 +64,7 @@ def rows() -> Iterator[Row]:
             return raw()
 
     yield compare("Plain `x + x` in an `include_untracked` scope", in_a_scope, raw, 1.1, 41)
+    yield bounded(plain, tracked)
     work = "`import pyarray`, against importing mlx.core, numpy and structlog"
     yield compare(work, importing("pyarray"), importing("mlx.core, numpy, structlog"), 1.2)
     ours, theirs = importing("pyarray, structlog"), importing("mlx.core, numpy, structlog")

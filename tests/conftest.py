@@ -1,10 +1,12 @@
 import gc
+import io
 import subprocess
 import sys
 import textwrap
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import pytest
@@ -12,6 +14,7 @@ import structlog
 
 import pyarray as pa
 from pyarray._arrays import registry
+from pyarray._commands import cli
 from pyarray._config import settings
 from pyarray._native import probe
 
@@ -21,8 +24,14 @@ mx.eval(mx.random.state[0])  # Made on first use, which would fall into some tes
 collected = None
 
 
+def pytest_collection_modifyitems(items):
+    """Real models come last: their imports make the heap several times slower to search."""
+    items.sort(key=lambda item: bool(item.get_closest_marker("model")))
+
+
 def leftovers():
-    return mx.get_active_memory(), len(probe.instances(mx.array))
+    """Changes if a test leaves arrays behind: each refers to its class."""
+    return mx.get_active_memory(), sys.getrefcount(mx.array), sys.getrefcount(pa.Array)
 
 
 @pytest.fixture(autouse=True)
@@ -118,6 +127,14 @@ def python(*args, **options):
 
 def pyarray(*args, **options):
     return python("-m", "pyarray", *args, **options)
+
+
+def command(*args):
+    """`pyarray`, in this process, for the commands that run no program."""
+    out, err = io.StringIO(), io.StringIO()
+    with redirect_stdout(out), redirect_stderr(err), mock.patch("sys.argv", ["", *map(str, args)]):
+        status = cli.main()
+    return subprocess.CompletedProcess(args, status, out.getvalue(), err.getvalue())
 
 
 def run_code(code, **options):

@@ -219,6 +219,7 @@ def test_a_tracked_holder_is_followed_but_not_kept_alive():
     assert before - active() == about(MIB)
 
 
+@pytest.mark.once
 def test_type_checkers_see_array_and_core(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "user.py").write_text(

@@ -178,6 +178,7 @@ def test_a_bad_size_is_refused(size):
         pa.budget(size)
 
 
+@pytest.mark.once
 def test_it_warns_as_pending_graphs_near_metals_cap_on_buffers():
     result = run_code(
         """

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from conftest import MIB, ROOT, about, plain_megabyte, pyarray, python
+from conftest import MIB, ROOT, about, command, plain_megabyte, pyarray, python
 
 import pyarray as pa
 
@@ -66,9 +66,9 @@ def test_run_behaves_as_python_does(script, program, ending):
 
 
 def test_the_installed_command_reports_after_an_exception(script):
-    command = Path(sys.executable).with_name("pyarray")
+    installed = Path(sys.executable).with_name("pyarray")
     result = subprocess.run(
-        [command, "run", script(LEAK + "1 / 0")], capture_output=True, text=True
+        [installed, "run", script(LEAK + "1 / 0")], capture_output=True, text=True
     )
     assert result.returncode == 1
     assert "growing_container  +20.0 MiB" in result.stderr
@@ -114,7 +114,7 @@ def test_in_version_1_a_gap_before_the_end_is_no_plateau_unless_seen(tmp_path, l
     ending = {"seconds": last["seconds"] + 0.04, "step": last["step"], "worked": True}
     lines.append({"sample": (first if let_go else last) | ending | {"released": let_go}})
     (path := tmp_path / "r.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    assert len(json.loads(pyarray("show", "--json", path).stdout)["findings"]) == findings
+    assert len(json.loads(command("show", "--json", path).stdout)["findings"]) == findings
 
 
 @pytest.mark.parametrize("kept", ["block()", "{'audio': block()}"])
@@ -170,13 +170,13 @@ def test_scopes_free_as_usual_under_run(script):
 def test_a_forked_child_leaves_the_report_to_its_parent(script):
     result = pyarray("run", "-o", "r.jsonl", script("if os.fork():\n    os.wait()\n"))
     assert result.stderr.count("pyarray:") == 1
-    assert pyarray("show", "r.jsonl").returncode == 0
+    assert command("show", "r.jsonl").returncode == 0
 
 
 def test_a_killed_process_leaves_a_recording_that_explains_it(script):
     result = pyarray("run", "-o", "r.jsonl", script(LEAK + "os.kill(os.getpid(), 9)"))
     assert result.returncode == -signal.SIGKILL
-    shown = pyarray("show", "--fail-on-leak", "r.jsonl")
+    shown = command("show", "--fail-on-leak", "r.jsonl")
     assert (shown.returncode, shown.stderr) == (1, "")
     assert "growing_container" in shown.stdout and "history[*]" in shown.stdout
 
@@ -207,7 +207,7 @@ def test_record_and_mark_from_code(tmp_path):
     (finding,) = recording.report.findings
     assert finding.bytes_per_step == about(MIB)
     assert '"mark":"step 19"' in (tmp_path / "r.jsonl").read_text()
-    assert pyarray("show", tmp_path / "r.jsonl").stdout == f"{recording.report}\n"
+    assert command("show", tmp_path / "r.jsonl").stdout == f"{recording.report}\n"
 
 
 def test_a_program_that_watches_itself_can_be_run(script):
@@ -232,21 +232,21 @@ def test_a_full_disk_does_not_break_the_program():
 
 def test_stored_files_show_and_diff():
     recording, snapshot = SAMPLES / "recording-1.jsonl", SAMPLES / "snapshot-1.json"
-    (finding,) = json.loads(pyarray("show", "--json", recording).stdout)["findings"]
+    (finding,) = json.loads(command("show", "--json", recording).stdout)["findings"]
     assert (finding["kind"], finding["holder"]) == ("growing_container", "history[*]")
     assert (finding["bytes_per_step"], finding["site"]) == (MIB, "job.py:5")
-    assert "3.0 MiB        3 arrays  history[*]" in pyarray("show", snapshot).stdout
-    assert "+5.0 MiB       +5 arrays  history[*]" in pyarray("diff", snapshot, recording).stdout
+    assert "3.0 MiB        3 arrays  history[*]" in command("show", snapshot).stdout
+    assert "+5.0 MiB       +5 arrays  history[*]" in command("diff", snapshot, recording).stdout
 
 
 def test_a_cut_off_last_line_is_a_warning_and_a_damaged_middle_a_refusal(tmp_path):
     lines = (SAMPLES / "recording-1.jsonl").read_text().splitlines()
     (tmp_path / "cut").write_bytes("\r\n".join(lines).encode("utf-8-sig")[:-40])
-    result = pyarray("show", tmp_path / "cut")
+    result = command("show", tmp_path / "cut")
     assert (result.returncode, "growing_container" in result.stdout) == (0, True)
     assert "is cut off" in result.stderr
     (tmp_path / "damaged").write_text("\n".join([*lines[:2], "{", *lines[2:]]))
-    assert "line 3 is damaged" in pyarray("show", tmp_path / "damaged").stderr
+    assert "line 3 is damaged" in command("show", tmp_path / "damaged").stderr
 
 
 @pytest.mark.parametrize(
@@ -263,6 +263,6 @@ def test_a_cut_off_last_line_is_a_warning_and_a_damaged_middle_a_refusal(tmp_pat
 )
 def test_mistakes_get_one_line(script, arguments, message):
     script("print('ran')")
-    result = pyarray(*arguments)
+    result = (pyarray if "run" in arguments else command)(*arguments)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert message in result.stderr

@@ -129,6 +129,7 @@ REFUSALS = {
 
 @pytest.mark.parametrize("refusal", REFUSALS)
 @pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.once
 def test_a_disk_that_refuses_loses_no_earlier_file(tmp_path, writer, refusal):
     (tmp_path / "file").write_text("earlier")
     sample = os.path.join(os.path.dirname(__file__), "samples", "recording-1.jsonl")

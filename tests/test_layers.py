@@ -28,6 +28,10 @@ def nodes(folder):
     return (node for file in folder.glob("*.py") for node in ast.walk(ast.parse(file.read_text())))
 
 
+def with_subfolders(folder):
+    return {file.parent for file in folder.rglob("*.py")}
+
+
 def imported(folder):
     package = ".".join(folder.relative_to(ROOT).parts)
     for node in nodes(folder):
@@ -41,13 +45,18 @@ def imported(folder):
 @pytest.mark.parametrize("folder", sorted(PACKAGE.glob("_[a-z]*/")), ids=lambda path: path.name)
 def test_a_layer_imports_only_from_those_before_it(folder):
     (row,) = (i for i, names in enumerate(LAYERS) if folder.name in names)
-    used = {name[1] for name in imported(folder) if name[0] == "pyarray"}
+    used = {
+        name[1]
+        for part in with_subfolders(folder)
+        for name in imported(part)
+        if name[0] == "pyarray"
+    }
     assert used <= {folder.name, *(name for names in LAYERS[:row] for name in names)}
 
 
 def test_only_two_layers_lean_on_the_interpreter():
     leaning = set()
-    for folder in (PACKAGE, *PACKAGE.glob("*/")):
+    for folder in with_subfolders(PACKAGE):
         names = {part for name in imported(folder) for part in name}
         names |= {node.attr for node in nodes(folder) if isinstance(node, ast.Attribute)}
         if names & INTERNALS:

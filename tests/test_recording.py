@@ -13,7 +13,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 import pytest
-from conftest import MIB, ROOT, about, plain_megabyte, pyarray, run_code
+from conftest import MIB, ROOT, about, command, plain_megabyte, run_code
 
 import pyarray as pa
 from pyarray._inspection.survey import Surveyor
@@ -291,6 +291,7 @@ def test_a_recording_never_goes_into_a_file_that_took_its_descriptor(tmp_path):
     assert '"occasion":"end"' in (tmp_path / "r.jsonl").read_text()
 
 
+@pytest.mark.once
 def test_its_own_memory_stays_bounded(monkeypatch):
     from pyarray._diagnosis import schedule
 
@@ -303,7 +304,7 @@ def test_its_own_memory_stays_bounded(monkeypatch):
 
 
 def test_a_stored_recording_of_version_2_opens_whole():
-    result = pyarray("show", "--json", ROOT / "tests" / "samples" / "recording-2.jsonl")
+    result = command("show", "--json", ROOT / "tests" / "samples" / "recording-2.jsonl")
     report = json.loads(result.stdout)
     assert [(f["kind"], f["holder"], f["site"]) for f in report["findings"]] == [
         ("growing_container", "history[*]", "job.py:5")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
-from conftest import MIB, ROOT, megabyte, plain_megabyte, pyarray, python
+from conftest import MIB, ROOT, command, megabyte, plain_megabyte, pyarray, python
 from playwright.sync_api import sync_playwright
 
 import pyarray as pa
@@ -33,7 +33,7 @@ def open_report(tmp_path):
     problems = []
 
     def open_report(*files):
-        result = pyarray("report", *files, "-o", path := tmp_path / "report.html")
+        result = command("report", *files, "-o", path := tmp_path / "report.html")
         assert result.returncode == 0, result.stderr
         page = browser.new_page()
         page.on("console", lambda message: problems.append(message.text))
@@ -114,9 +114,9 @@ def test_names_stay_text_in_the_page_the_terminal_and_the_trace(tmp_path, open_r
         assert SHOWN in column(page, 1)[0]
         assert any(SHOWN[:15] in text for text in texts(page, ".slicetext"))
         assert page.locator("td b, h1 i, .pa-name b, tspan[style*=bold]").count() == 0
-        assert SHOWN in pyarray("show", file).stdout
+        assert SHOWN in command("show", file).stdout
     assert any(text.startswith("</script><b>") for text in texts(page, ".y2tick"))
-    pyarray("export", path, "-o", tmp_path / "t.json")
+    command("export", path, "-o", tmp_path / "t.json")
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert {event["name"] for event in events if event["ph"] in "Xi"} == {SHOWN}
 

@@ -3,8 +3,8 @@
 import pytest
 from conftest import MIB
 
-from pyarray._diagnosis.rules import diagnose
 from pyarray._diagnosis.timeline import Timeline
+from pyarray._diagnosis.verdict import diagnose
 from pyarray._inspection.sample import Compiled, Group, Memory, Occasion, Request, Sample
 
 LOOKS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 18, 22, 27, 33, 41, 51, 63, 78, 97]

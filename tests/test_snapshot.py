@@ -209,6 +209,7 @@ def test_an_oversized_file_is_refused(tmp_path):
         pa.load_snapshot(tmp_path / "a.json")
 
 
+@pytest.mark.once
 def test_a_pending_chain_of_a_million_nodes_is_measured():
     result = run_code(
         """

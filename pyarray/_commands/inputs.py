@@ -13,8 +13,8 @@ from pyarray._base.errors import BadValueError
 from pyarray._diagnosis import journal
 from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.report import LeakReport
-from pyarray._diagnosis.rules import diagnose
 from pyarray._diagnosis.timeline import Entry
+from pyarray._diagnosis.verdict import diagnose
 from pyarray._inspection import storage
 from pyarray._inspection.sample import Sample
 from pyarray._inspection.snapshot import Diff, Snapshot, difference

@@ -20,6 +20,9 @@ _LEAST_NODES = 8
 # A program that evaluates nothing can build this much on its way to its first evaluation.
 _LEAST_NODES_WHILE_LAZY = 1000
 LEAST_ROUNDS = 4
+# A library's caches are mostly bounded, and one that is still filling looks like a leak. So growth
+# that no line of the user's leads to must come this many times.
+LEAST_ROUNDS_IN_A_LIBRARY = 12
 # Growth has stopped once it has paused for this share of the time that it took. Samples taken by
 # the clock, in a recording of version 1, can miss more of it.
 _PAUSE, _PAUSE_BY_THE_CLOCK = 1 / 3, 2

@@ -9,12 +9,13 @@ import mlx.core as mx
 
 from pyarray._base.errors import BadTypeError, BadValueError
 from pyarray._inspection import roots, sites
+from pyarray._inspection.finder import Hurry
 from pyarray._inspection.survey import Surveyor
 from pyarray._native import probe
 
 from .report import LeakReport
-from .rules import diagnose
 from .timeline import Point, Timeline
+from .verdict import diagnose
 
 Ignore = str | Iterable[object]
 
@@ -39,7 +40,7 @@ def find_leaks(
     exempt = [(roots.root(_IGNORED), obj) for obj in ignored if not isinstance(obj, str)]
     mx.synchronize()
     mx.clear_cache()
-    surveyor, samples = Surveyor(), []
+    surveyor, samples = Surveyor(Hurry(for_any_array=True)), []
     try:
         sites.start_recording(surveyor, None)
         for _ in range(warmup):

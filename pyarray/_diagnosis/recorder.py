@@ -24,9 +24,9 @@ from pyarray._native import probe
 
 from .journal import Samples, Writer
 from .report import LeakReport
-from .rules import diagnose
 from .schedule import Schedule
 from .timeline import Mark, Point, Span, Timeline
+from .verdict import diagnose
 
 # A look that cannot be taken now is tried again after this many ticks.
 _LATER = 256

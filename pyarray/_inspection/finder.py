@@ -49,7 +49,11 @@ def _matter(arrays: list[mx.array]) -> bool:
 class Hurry:
     """What repeated searches remember, so that they seldom need to walk the whole heap."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, for_any_array: bool = False) -> None:
+        self.for_any_array = for_any_array
+        """Whether even a small or a new array is worth a long search."""
+        self.wants_opaque = False
+        """Whether to walk on once every array is named, for what holds memory with no array."""
         self.places: list[Callable[[], Roots]] = [roots.library_frames]
         """Where else to look for what the user's variables do not reach."""
         self.paths = Table[Path]()
@@ -60,7 +64,7 @@ class Hurry:
         """Most strays are values in the middle of an expression, and are gone by the next time."""
         self._searches_to_skip -= 1
         old = [array for array in strays if self.paths.get(array) is _UNSEARCHED]
-        if self._searches_to_skip >= 0 or not _matter(old):
+        if self._searches_to_skip >= 0 or not (strays if self.for_any_array else _matter(old)):
             return False
         self._walks += 1
         self._searches_to_skip = 2 ** (self._walks - 1) - 1
@@ -83,7 +87,6 @@ class Finder:
         *,
         exhaustive: bool = False,
     ) -> None:
-        self._young, self._ours = young, [arrays, *others]
         self.arrays = arrays
         self.found: list[mx.array] = []
         """The arrays in the order of their naming, best names first."""
@@ -91,6 +94,8 @@ class Finder:
         """Objects that keep a buffer alive with no array object in between."""
         self._capsules: list[object] = []
         self._missing = {*map(id, arrays), *(id(entry[0]) for entry in others)}
+        self._keys = [a for a in arrays if a.shape == (2,) and a.dtype == mx.uint32]
+        self._young, self._ours = young, [arrays, self._keys, *others]
         self._exhaustive = exhaustive
         self._opens_large = True
         self._namespaces: list[Any] = []
@@ -104,7 +109,7 @@ class Finder:
 
     def search(self, first: Roots) -> None:
         """Look wherever it takes to name every array."""
-        self._search_near(first, [])
+        self._search_near(first, None)
         if self._unfinished():
             self._name_garbage(young=True)
         self._search_far([])
@@ -112,8 +117,8 @@ class Finder:
     def search_quickly(self, first: Roots, hurry: Hurry) -> None:
         """Look where arrays usually are, and further only for those that are worth the time."""
         self._opens_large = False
-        self._search_near(first, hurry.places)
-        self._opens_large = _matter(self._left())
+        self._search_near(first, hurry)
+        self._opens_large = hurry.for_any_array or _matter(self._left())
         self._open_large()
         if self._unfinished() and self._opens_large:
             self._name_garbage(young=True)
@@ -127,20 +132,25 @@ class Finder:
                 hurry.paths.set(array, path := hurry.paths.get(array) or _UNSEARCHED)
                 self._visit([(path, array)])
 
-    def _search_near(self, first: Roots, places: list[Callable[[], Roots]]) -> None:
+    def _search_near(self, first: Roots, hurry: Hurry | None) -> None:
         for group in chain([first], roots.near()):
             self._visit(group)
+            if hurry and not hurry.wants_opaque and len(self._missing) <= len(self._random_keys()):
+                break
         while classes := list(filter(roots.is_users_class, self._namespaces)):
             self._namespaces = [n for n in self._namespaces if not roots.is_users_class(n)]
             self._visit([entry for cls in classes for entry in roots.of_namespace(cls)])
         if not self._exhaustive:
-            keys = [a for a in self._left() if (a.dtype, a.shape) == (mx.uint32, (2,))]
-            if len(keys) <= threading.active_count():
-                self._visit([(RANDOM_STATE, key) for key in keys])
-        for place in places:
+            self._visit([(RANDOM_STATE, key) for key in self._random_keys()])
+        for place in hurry.places if hurry else ():
             if self._unfinished():
                 self._visit(place())
         self._pair_dlpack()
+
+    def _random_keys(self) -> list[mx.array]:
+        """Each thread has one, which only MLX's own code holds."""
+        keys = [key for key in self._keys if id(key) in self._missing]
+        return keys if len(keys) <= threading.active_count() else []
 
     def _search_far(self, fruitful: list[Callable[[], Roots]]) -> None:
         for place in self._far_places() if self._unfinished() else ():

@@ -77,6 +77,8 @@ class Surveyor:
         totals = _totals(paths, buffers, host)
         if totals.unowned_bytes > self._unowned * 5 // 4 + _LEAST_UNOWNED:
             self._unowned, self._may_miss_arrays = totals.unowned_bytes, True
+        if self.hurry:
+            self.hurry.wants_opaque = totals.unowned_bytes > _LEAST_UNOWNED
         compiled = [_compiled(body, entries, finder) for body, entries in retraced.items()]
         sample = Sample(totals, self._group(finder, paths, buffers), compiled)
         sample.lost_captures = probe.lost_captures()

@@ -1,0 +1,1 @@
+"""One small rule for each kind of growth."""
