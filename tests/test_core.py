@@ -1,4 +1,5 @@
 import copy
+import functools
 import importlib
 import pickle
 from types import ModuleType
@@ -100,6 +101,16 @@ def test_functions_are_values_as_mlxs_are():
     assert Layer().activation(mx.array(0.0)).item() == 0
     assert Layer().compiled(mx.array(0.0)).item() == 1
     assert copy.deepcopy(mx.tanh) is pickle.loads(pickle.dumps(mx.tanh)) is mx.tanh
+
+
+def test_a_returned_function_can_be_decorated():
+    def double(v):
+        """Twice."""
+        return v * 2
+
+    function = functools.wraps(double)(mx.compile(double))
+    assert (function.__doc__, function.__wrapped__) == ("Twice.", double)
+    assert function(mx.array(2)).item() == 4 and pa.Array.sum.__doc__ == mlx.core.array.sum.__doc__
 
 
 def test_an_older_array_passed_through_a_transform_is_not_the_scopes():

@@ -200,6 +200,7 @@ def test_a_training_loop(compiled):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("clean", [False, True])
+@pytest.mark.once
 def test_a_recorded_training_loop(compiled, clean):
     with pa.record() as recording:
         step, _ = training(compiled, evaluate_total=clean)

@@ -64,7 +64,13 @@ HOLDERS = {
 }
 
 
-@pytest.mark.parametrize("build", HOLDERS.values(), ids=HOLDERS)
+@pytest.mark.parametrize(
+    "build",
+    [
+        pytest.param(build, id=name, marks=[pytest.mark.once] if name == "deep dicts" else [])
+        for name, build in HOLDERS.items()
+    ],
+)
 def test_every_verb_copes(build):
     called.clear()
     with pa.scope() as scope:

@@ -51,6 +51,7 @@ def test_find_leaks_names_the_kind_the_holder_and_the_line(name):
 
 
 @cases
+@pytest.mark.once
 def test_find_leaks_passes_the_fix(name):
     assert findings_of(name, fixed=True) == []
 
@@ -66,5 +67,6 @@ def test_a_recording_names_the_same(name):
 
 
 @cases
+@pytest.mark.once
 def test_a_recording_passes_the_fix(name):
     assert report_of_a_recording(name, fixed=True).findings == []

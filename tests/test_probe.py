@@ -219,20 +219,6 @@ def test_a_record_keeps_no_code_alive_once_its_array_is_gone():
         assert code() is None
 
 
-def test_deep_recursion_fails_where_it_would_unwatched():
-    def depth(level=0):
-        try:
-            mx.negative(x)
-            return depth(level + 1)
-        except RecursionError:
-            return level
-
-    x = mx.ones(1)
-    unwatched = depth()
-    with watching(stacks=True), pa.scope(include_untracked=True):
-        assert depth() == unwatched
-
-
 def test_a_subclass_that_runs_code_as_it_dies_is_not_brought_back():
     swept = []
 
@@ -304,3 +290,24 @@ def test_memory_stays_bounded(stacks):
             x + x
             tracked + tracked
         assert sys.getallocatedblocks() - before < 1000
+
+
+@pytest.mark.parametrize(
+    "start", ["mx.compile(work)(mx.ones(1))", "ThreadPoolExecutor().submit(work).result()"]
+)
+def test_the_first_scope_can_be_anywhere(start):
+    result = run_code(
+        f"""
+        from concurrent.futures import ThreadPoolExecutor
+        import mlx.core as mx, pyarray as pa
+
+        def work(x=None):
+            with pa.scope(include_untracked=True) as scope:
+                made = mx.ones(1)
+            print(len(scope.result.freed + scope.result.skipped))
+            return x
+
+        {start}
+        """
+    )
+    assert (result.stdout, result.stderr) == ("1\n", "")

@@ -239,14 +239,14 @@ def test_an_error_from_the_programs_signal_handler_reaches_it(monkeypatch):
 def test_a_program_near_its_recursion_limit_goes_as_deep():
     def depth(level=0):
         try:
-            mx.eval(x)
+            mx.eval(mx.negative(x))
             return depth(level + 1)
         except RecursionError:
             return level
 
     x = mx.ones(1)
     unwatched = depth()
-    with pa.record():
+    with pa.record(), pa.scope(include_untracked=True):
         assert depth() == unwatched
 
 

@@ -64,6 +64,7 @@ def test_assert_no_leaks_prints_the_findings():
         assert_no_leaks(lambda: history.append(plain_megabyte()), steps=4)
 
 
+@pytest.mark.once
 def test_the_markers(tmp_path):
     (tmp_path / "test_user.py").write_text(USERS_TESTS)
     output = python("-m", "pytest", "-v", "--strict-markers", cwd=tmp_path).stdout

@@ -54,7 +54,7 @@ class Hurry:
         """Whether even a small or a new array is worth a long search."""
         self.wants_opaque = False
         """Whether to walk on once every array is named, for what holds memory with no array."""
-        self.places: list[Callable[[], Roots]] = [roots.library_frames]
+        self.places: list[Callable[[], Roots]] = [roots.mlx_frames]
         """Where else to look for what the user's variables do not reach."""
         self.paths = Table[Path]()
         """What became of the arrays that no root reached."""
@@ -172,9 +172,9 @@ class Finder:
         return [array for array in self.arrays if id(array) in self._missing]
 
     def _far_places(self) -> Iterator[Callable[[], Roots]]:
+        yield roots.mlx_frames
         yield from (partial(roots.of_namespace, module) for module in roots.mlx_modules())
         yield roots.library_frames
-        yield roots.standard_frames
         yield lambda: [(root("sys.modules"), sys.modules)]
         yield lambda: [(root("get_ipython()"), part) for part in held_by(shell())]
         while self._namespaces:

@@ -7,14 +7,14 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import mlx.core as mx
 
 from pyarray._base.notebook import LAST_ERROR, is_history, shell
 from pyarray._base.sources import cite, is_ours, is_plumbing, is_users
-from pyarray._cpython.frames import loop_variables, stack
+from pyarray._cpython.frames import loop_variables, package_of, stack
 from pyarray._holders.paths import Path, Step, type_name
 from pyarray._lifetime import pins
 from pyarray._native.probe import being_built, other_threads, variables
@@ -58,8 +58,8 @@ def of_callable(function: Any) -> Roots:
     return _namespace(found | {name: function.__globals__.get(name) for name in code.co_names})
 
 
-def _frames(wanted: Callable[[str], bool]) -> Iterator[Roots]:
-    """The variables of each frame whose file is wanted, outermost first."""
+def _frames(wanted: Callable[[FrameType], bool]) -> Iterator[Roots]:
+    """The variables of each frame that is wanted, outermost first."""
     threads = {thread.ident: thread.name for thread in threading.enumerate()}
     main = threading.main_thread().ident
     # Sorted, so that a name does not depend on which thread is looking.
@@ -72,7 +72,7 @@ def _frames(wanted: Callable[[str], bool]) -> Iterator[Roots]:
         before = () if ident == main else (Step(name, f"thread {name!r}", "thread *", "thread"),)
         for frame in reversed(stacks[ident]):
             code = frame.f_code
-            if wanted(code.co_filename) and code.co_name != "<module>":
+            if wanted(frame) and code.co_name != "<module>":
                 prefix = f" -> {code.co_name}() -> " if before else f"{code.co_name}() -> "
                 yield from _loops_last(_namespace(variables(frame), prefix, before), [code])
 
@@ -114,7 +114,7 @@ def near() -> Iterator[Roots]:
             found = [entry for entry in found if not is_history(entry[0][0].text)]
             history += [(root(name), space[name]) for name in ("__", "___") if name in space]
         yield from _loops_last(found, _module_code(space))
-    yield from _frames(is_users)
+    yield from _frames(lambda frame: is_users(frame.f_code.co_filename))
     yield from (of_namespace(module) for module in _modules() if _is_users(module))
     yield _being_built()
     yield [(root(f"{var.name}.get()"), value) for var, value in contextvars.copy_context().items()]
@@ -124,14 +124,17 @@ def near() -> Iterator[Roots]:
     yield [(root(f"sys.{name}", "exception"), getattr(sys, name, None)) for name in LAST_ERROR]
 
 
+def mlx_frames() -> Roots:
+    """Those of libraries that use MLX, and not of a test runner or a web framework."""
+    return list(chain.from_iterable(_frames(lambda frame: frame.f_globals.get("mx") is mx)))
+
+
 def library_frames() -> Roots:
-    return [entry for roots in _frames(lambda file: not is_plumbing(file)) for entry in roots]
-
-
-def standard_frames() -> Roots:
-    """Such as a thread pool's. Not those that launched the program, which only hold its globals."""
-    frames = _frames(lambda file: is_plumbing(file) and not is_ours(file) and "runpy" not in file)
-    return [entry for roots in frames for entry in roots]
+    """Not those that launched the program, which only hold its globals."""
+    groups = _frames(
+        lambda frame: not is_ours(frame.f_code.co_filename) and package_of(frame) != "runpy"
+    )
+    return list(chain.from_iterable(groups))
 
 
 def mlx_modules() -> list[ModuleType]:

@@ -64,8 +64,8 @@ static int visit_elements(PyObject *array, PyObject *temporaries, visitproc visi
 // What a holder holds out of the collector's sight.
 static int each_hidden(PyObject *holder, PyObject *temporaries, visitproc visit, void *context) {
     if (is_numpy(holder)) {
-        return visit_base(holder, visit, context) ? -1
-                                                  : visit_elements(holder, temporaries, visit, context);
+        if (visit_base(holder, visit, context)) return -1;
+        return visit_elements(holder, temporaries, visit, context);
     }
     Frame *frame = running_frame(holder);
     for (int i = 0; frame && i < frame_code(frame)->co_nlocalsplus; i++) {

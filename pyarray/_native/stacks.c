@@ -29,8 +29,8 @@ void stack_release(Stack *stack) {
 int stack_capture(PyThreadState *state, Stack **result) {
     Frame *frames[MAX_DEPTH];
     int depth = 0;
-    for (Frame *frame = frame_innermost(state); frame && depth < MAX_DEPTH; frame = frame_caller(frame)) {
-        frames[depth++] = frame;
+    for (Frame *at = frame_innermost(state); at && depth < MAX_DEPTH; at = frame_caller(at)) {
+        frames[depth++] = at;
     }
     Stack *earlier = latest_depth ? latest[latest_depth - 1] : NULL, *stack = NULL;
     int level = 0;

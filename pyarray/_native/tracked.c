@@ -3,7 +3,7 @@
 
 #include "probe.h"
 
-#include <structmember.h>
+#include <stddef.h>
 
 typedef struct {
     PyObject_HEAD
@@ -73,9 +73,9 @@ static PyObject *function_call(PyObject *self, PyObject *const *args, size_t fla
     PyObject *result = PyObject_Vectorcall(((Function *)self)->wrapped, args, flags, names);
     Py_XDECREF(first);
     if (!result) {
-        if (PyErr_ExceptionMatches(PyExc_RuntimeError) || PyErr_ExceptionMatches(PyExc_ValueError)) {
-            explain_error(self, args, count);
-        }
+        bool may_be_ours = PyErr_ExceptionMatches(PyExc_RuntimeError) ||
+                           PyErr_ExceptionMatches(PyExc_ValueError);
+        if (may_be_ours) explain_error(self, args, count);
     } else if (Py_IS_TYPE(result, PlainArray)) {
         if (adopt(result, Py_REFCNT(result) == 1) < 0) Py_CLEAR(result);
     } else if (Py_IS_TYPE(result, MlxFunction) || Py_IS_TYPE(result, MlxTransform)) {
@@ -111,17 +111,21 @@ static void function_dealloc(PyObject *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
+// What it has not been given, as by `functools.wraps`, comes from the function that it wraps.
 static PyObject *function_getattr(PyObject *self, PyObject *name) {
-    PyObject *value = PyObject_GenericGetAttr(self, name);
-    if (value || !PyErr_ExceptionMatches(PyExc_AttributeError)) return value;
+    PyObject *wrapped = ((Function *)self)->wrapped, *value = PyObject_GenericGetAttr(self, name);
+    if (value == Py_None && !PyUnicode_CompareWithASCIIString(name, "__doc__")) {
+        Py_DECREF(value);  // That was this class's.
+    } else if (value || !PyErr_ExceptionMatches(PyExc_AttributeError)) {
+        return value;
+    }
     PyErr_Clear();
-    return PyObject_GetAttr(((Function *)self)->wrapped, name);
+    if (!PyUnicode_CompareWithASCIIString(name, "__wrapped__")) return Py_NewRef(wrapped);
+    return PyObject_GetAttr(wrapped, name);
 }
 
-static PyObject *function_repr(PyObject *self) { return PyObject_Repr(((Function *)self)->wrapped); }
-
-static PyObject *function_doc(PyObject *self, void *Py_UNUSED(closure)) {
-    return PyObject_GetAttrString(((Function *)self)->wrapped, "__doc__");
+static PyObject *function_repr(PyObject *self) {
+    return PyObject_Repr(((Function *)self)->wrapped);
 }
 
 static PyObject *function_reduce(PyObject *self, PyObject *Py_UNUSED(none)) {
@@ -138,12 +142,6 @@ static PyObject *method_get(PyObject *self, PyObject *instance, PyObject *Py_UNU
     return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
 }
 
-static PyGetSetDef function_properties[] = {
-    {"__doc__", function_doc, NULL, NULL, NULL},
-    {"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, NULL, NULL},
-    {NULL, NULL, NULL, NULL, NULL},
-};
-
 PyTypeObject FunctionType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "pyarray._native._probe.Function",
@@ -159,10 +157,9 @@ PyTypeObject FunctionType = {
     .tp_getattro = function_getattr,
     .tp_repr = function_repr,
     .tp_descr_get = function_get,
-    .tp_getset = function_properties,
-    .tp_members = (PyMemberDef[]){
-        {"__wrapped__", T_OBJECT, offsetof(Function, wrapped), READONLY, NULL},
-        {NULL, 0, 0, 0, NULL},
+    .tp_getset = (PyGetSetDef[]){
+        {"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, NULL, NULL},
+        {NULL, NULL, NULL, NULL, NULL},
     },
     .tp_methods = (PyMethodDef[]){
         {"__reduce__", function_reduce, METH_NOARGS, NULL},
@@ -176,7 +173,6 @@ PyTypeObject MethodType = {
     .tp_base = &FunctionType,
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_METHOD_DESCRIPTOR,
     .tp_descr_get = method_get,
-    .tp_getset = function_properties,
 };
 
 static void tracked_dealloc(PyObject *array) { forget_and_destroy(array); }

@@ -30,7 +30,8 @@ int call_watchers(bool evaluated) {
     uint64_t earliest = UINT64_MAX;
     tracing.quiet = true;
     for (Py_ssize_t i = 0; !status && i < PyList_GET_SIZE(wishes); i++) {
-        status = call_watcher(PyTuple_GET_ITEM(PyList_GET_ITEM(wishes, i), 1), evaluated, &earliest);
+        PyObject *callback = PyTuple_GET_ITEM(PyList_GET_ITEM(wishes, i), 1);
+        status = call_watcher(callback, evaluated, &earliest);
     }
     tracing.quiet = false;
     alarm_at = status ? ticks + RETRY_TICKS : earliest;
