@@ -355,3 +355,15 @@ def test_an_array_that_another_threads_call_only_borrows_is_not_freed(cls):
                 start_the_call(thread)
             result = scope.result
     assert has_data(a) and "another thread" in result.skipped[0].reason
+
+
+def test_freeing_gives_a_thread_no_random_state():
+    counts = []
+
+    def work():
+        before = len(pa.live_arrays())
+        pa.free(mx.ones(1))
+        counts.append(len(pa.live_arrays()) - before)
+
+    on_thread(work)
+    assert counts == [0]

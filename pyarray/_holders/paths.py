@@ -64,10 +64,31 @@ def _item(key: object) -> Step:
     return Step(key if type(key) is str else text, f"[{text}]", "" if is_field else "[*]", "dict")
 
 
-def _steps(obj: Any) -> Iterator[tuple[Step, object]]:
-    """The named ways out of `obj`, best first."""
-    cls = type(obj)
+class _Layout(NamedTuple):
+    """What a class says of its instances."""
+
+    dotted: bool
+    """Whether items read as attributes, as an `nn.Module`'s do."""
+    fields: tuple[str, ...]
+    slots: list[tuple[str, Any]]
+
+
+def _layout(cls: type) -> _Layout:
     namespaces = namespaces_of(cls)
+    slots = [
+        (name, slot)
+        for namespace in namespaces
+        for name, slot in list(namespace.items())
+        if type(slot) is MemberDescriptorType
+        or (type(slot) is GetSetDescriptorType and name == "__dict__")
+    ]
+    fields = next((n["_fields"] for n in namespaces if type(n.get("_fields")) is tuple), ())
+    return _Layout(any("__getattr__" in namespace for namespace in namespaces), fields, slots)
+
+
+def _steps(obj: Any, layout: _Layout) -> Iterator[tuple[Step, object]]:
+    """The named ways out of `obj`, best first."""
+    cls, (dotted, fields, slots) = type(obj), layout
     if frame := (obj if cls is FrameType else frame_of(obj)):
         for name, value in variables(frame).items():
             yield Step(name, f" -> {frame.f_code.co_name}() -> {name}", "", "frame"), value
@@ -83,14 +104,11 @@ def _steps(obj: Any) -> Iterator[tuple[Step, object]]:
     elif issubclass(cls, set | frozenset):
         yield from ((Step("member", "{...}", "{*}"), value) for value in referents(obj))
     elif issubclass(cls, dict):
-        # An `nn.Module` is a dict whose items read as attributes.
-        dotted = any("__getattr__" in namespace for namespace in namespaces)
         for key, value in list(dict.items(obj)):
             yield _attribute(key, "module") if dotted and type(key) is str else _item(key), value
         yield from ((Step("key", "{key}", "{*}"), key) for key in list(dict.keys(obj)))
     for base in (list, tuple, deque):
         if issubclass(cls, base):
-            fields = next((n["_fields"] for n in namespaces if type(n.get("_fields")) is tuple), ())
             via = "deque" if base is deque else ""
             for i, value in enumerate(list(base.__iter__(obj))):
                 yield (
@@ -99,21 +117,13 @@ def _steps(obj: Any) -> Iterator[tuple[Step, object]]:
                     else Step(str(i), f"[{i}]", "[*]", via),
                     value,
                 )
-    if cls is not list and cls is not tuple and cls is not dict:
-        for namespace in namespaces:
-            yield from _attributes(obj, namespace)
-
-
-def _attributes(obj: object, namespace: dict[str, Any]) -> Iterator[tuple[Step, object]]:
-    for name, slot in list(namespace.items()):
-        is_member = type(slot) is MemberDescriptorType
-        if is_member or (name == "__dict__" and type(slot) is GetSetDescriptorType):
-            with suppress(AttributeError):  # An empty slot.
-                if name == "__dict__":
-                    for key, value in list(slot.__get__(obj).items()):
-                        yield _attribute(key) if type(key) is str else _item(key), value
-                elif name != "tb_frame":
-                    yield _attribute(name), slot.__get__(obj)
+    for name, slot in slots:
+        with suppress(AttributeError):  # An empty slot.
+            if name == "__dict__":
+                for key, value in list(slot.__get__(obj).items()):
+                    yield _attribute(key) if type(key) is str else _item(key), value
+            elif name != "tb_frame":
+                yield _attribute(name), slot.__get__(obj)
 
 
 class Paths:
@@ -122,6 +132,7 @@ class Paths:
     def __init__(self, walk: Walk) -> None:
         self._parents = walk.parents
         self._paths: dict[int, Path] = {}
+        self._layouts: dict[int, _Layout] = {}
         self._exits: dict[int, dict[int, Step]] = {}
 
     def name_root(self, root: object, name: str | Path | None) -> None:
@@ -148,10 +159,17 @@ class Paths:
             owners.append(owner)
         for owner in reversed(owners):
             if id(owner) not in self._exits:
-                self._exits[id(owner)] = {id(v): step for step, v in reversed(list(_steps(owner)))}
+                self._exits[id(owner)] = self._exits_of(owner)
             if step := self._exits[id(owner)].get(id(obj)):
                 return (*self._paths[id(owner)], self._crossing(step, owners))
         return self._paths[id(parent)]
+
+    def _exits_of(self, owner: object) -> dict[int, Step]:
+        """The best step to each thing that it holds, by id."""
+        if (key := id(type(owner))) not in self._layouts:
+            self._layouts[key] = _layout(type(owner))
+        steps = list(_steps(owner, self._layouts[key]))
+        return {id(value): step for step, value in reversed(steps)}
 
     def _crossing(self, step: Step, owners: list[object]) -> Step:
         for owner in owners:

@@ -28,7 +28,7 @@ def overwrite(
     if in_transform():
         return dict.fromkeys(range(len(arrays)), TRANSFORM)
     check_support()
-    key: mx.array = mx.random.state[0]  # type: ignore[index]
+    key = _random_key(arrays)
     reasons = {}
     for index, viewed in probe.overwrite(arrays, values, classes, key, all_or_none).items():
         if arrays[index] is key:
@@ -36,3 +36,14 @@ def overwrite(
         else:
             reasons[index] = VIEW if viewed else UNSEEN
     return reasons
+
+
+def _random_key(arrays: list[mx.array]) -> mx.array | None:
+    """This thread's random state, if it can be among the arrays.
+
+    Asking for it makes one, and MLX can abort as it drops the key of a thread that ends just before
+    the interpreter does.
+    """
+    if any(array.nbytes == 8 and array.dtype == mx.uint32 for array in arrays):
+        return mx.random.state[0]  # type: ignore[index,no-any-return]
+    return None

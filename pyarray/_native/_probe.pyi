@@ -168,7 +168,7 @@ def overwrite(
     arrays: list[mx.array],
     values: list[mx.array] | None,
     classes: list[type] | None,
-    spared: mx.array,
+    spared: mx.array | None,
     all_or_none: bool,
     /,
 ) -> dict[int, bool]:
