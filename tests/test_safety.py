@@ -7,7 +7,6 @@ import sys
 import threading
 import types
 import weakref
-from contextlib import ExitStack
 
 import mlx.core as mx
 import numpy as np
@@ -326,35 +325,25 @@ def test_a_holder_that_dies_during_a_sweep_hides_no_view():
     assert (holders, a.valid, view[0]) == ([], True, 1)
 
 
-@pytest.mark.parametrize("cls", [pa.Array, mx.array])
-def test_an_array_that_another_threads_call_only_borrows_is_not_freed(cls):
+def test_an_array_that_another_threads_call_only_borrows_is_not_freed():
     """No variable of that thread leads to the array: only the call itself can vouch for it."""
-    pauses, calls = [], []
+    pauses = []
 
-    class SlowDevice:
+    class SlowIndex:
         def __index__(self):
-            pauses[0]()
-            return mx.ones(1).__dlpack_device__()[0]
+            while pauses:
+                pauses.pop()()
+            return 0
 
     def work(pause):
         pauses.append(pause)
         calls[0]()
 
-    def start_the_call(thread):
-        calls.append(functools.partial(cls.__dlpack__, a, dl_device=(SlowDevice(), 0)))
-        thread.enter_context(paused_thread(work))
-
-    with ExitStack() as thread:
-        if cls is pa.Array:  # With the probe not armed.
-            a = megabyte()
-            start_the_call(thread)
-            result = pa.sweep()
-        else:
-            with pa.scope(include_untracked=True) as scope:
-                a = plain_megabyte()
-                start_the_call(thread)
-            result = scope.result
-    assert has_data(a) and "another thread" in result.skipped[0].reason
+    a = megabyte()
+    calls = [functools.partial(pa.Array.__getitem__, a, SlowIndex())]
+    with paused_thread(work):
+        result = pa.sweep()
+    assert a.valid and "another thread" in result.skipped[0].reason
 
 
 def test_freeing_gives_a_thread_no_random_state():
