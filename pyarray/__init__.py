@@ -23,6 +23,7 @@ from ._lifetime import assignment as _assignment  # noqa: F401
 from ._lifetime.pins import pin, pinned, unpin
 from ._lifetime.scope import scope, scoped
 from ._lifetime.sweep import SweepResult, free, sweep
+from ._peaks.estimate import estimate
 from ._reporters import charts as _charts  # noqa: F401
 from ._reporters import displays as _displays  # noqa: F401
 from ._reporters.log import log_arrays
@@ -43,6 +44,7 @@ __all__ = [
     "compact",
     "configure",
     "declare",
+    "estimate",
     "find_leaks",
     "free",
     "from_value",

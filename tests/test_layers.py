@@ -14,6 +14,7 @@ LAYERS = [
     ["_arrays"],
     ["_lifetime"],
     ["_inspection"],
+    ["_peaks"],
     ["_diagnosis"],
     ["_config"],
     ["_budget"],

@@ -7,7 +7,6 @@ import _thread
 import io
 import threading
 from functools import partial
-from types import FrameType
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -19,11 +18,6 @@ from pyarray._native import probe
 
 # MLX's export recurses once a node: 100,000 nodes overflow an ordinary stack.
 _STACK_BYTES = 1 << 30
-_WAITING_MODULES = ("threading", "queue", "selectors", "concurrent.futures.thread")
-
-
-def _is_waiting(top: FrameType) -> bool:
-    return top.f_globals.get("__name__") in _WAITING_MODULES and top.f_code.co_name != "run"
 
 
 class Size(NamedTuple):
@@ -35,9 +29,7 @@ class Size(NamedTuple):
 
 class Reader:
     def __init__(self) -> None:
-        tops = probe.other_threads()
-        self._waiting = {ident: top for ident, top in tops.items() if _is_waiting(top)}
-        self._blocked = bool(threads.using_mlx(tops.keys() - self._waiting.keys()))
+        self._waiting, self._blocked = threads.waiting_and_busy()
 
     def sizes(self, groups: list[list[mx.array]]) -> list[Size] | None:
         """What each group's graph adds to those before it, or None if that is not safe to read."""

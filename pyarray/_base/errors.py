@@ -14,7 +14,7 @@ class PinError(PyArrayError):
 
 
 class InUseError(PyArrayError, RuntimeError):
-    """Replacing an array's buffer now would be unsafe."""
+    """Replacing an array's buffer, or reading its graph, would be unsafe now."""
 
 
 class BadValueError(PyArrayError, ValueError):
@@ -31,6 +31,10 @@ class BadFileError(PyArrayError, ValueError):
 
 class MissingExtraError(PyArrayError, ImportError):
     """An optional package is not installed."""
+
+
+class MissingCompilerError(PyArrayError, RuntimeError):
+    """The model of MLX's evaluation could not be compiled."""
 
 
 class ConfigError(PyArrayError, ValueError):

@@ -39,8 +39,8 @@ def read(path: str, ignore: Iterable[str] = ()) -> Snapshot | LeakReport:
         if kind == "snapshot":
             return storage.build(Snapshot, data)
         header = storage.build(_Header, data)
-        samples, timeline = journal.read(lines, header.version)
-    return replace(diagnose(samples, timeline, ignore), rank=header.rank)
+        samples, timeline, peak = journal.read(lines, header.version)
+    return replace(diagnose(samples, timeline, ignore), rank=header.rank, peak=peak)
 
 
 def expand(paths: list[str]) -> list[str]:

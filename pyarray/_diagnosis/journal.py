@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from pyarray._base import ranks
 from pyarray._inspection import storage
 from pyarray._inspection.sample import Occasion, Sample
+from pyarray._peaks.records import Peak
 
 from .timeline import Entry, Mark, Point, Span, Timeline
 
@@ -130,9 +131,12 @@ class _Activity:
     released: bool
 
 
-def read(lines: Iterable[dict[str, Any]], version: int) -> tuple[list[Sample], Timeline]:
-    unread, timeline = Samples[_Unread](), Timeline()
+def read(
+    lines: Iterable[dict[str, Any]], version: int
+) -> tuple[list[Sample], Timeline, Peak | None]:
+    unread, timeline, peak = Samples[_Unread](), Timeline(), None
     for line in lines:
+        peak = line.get("peak", peak)
         for entry in entries(line):
             timeline.add(entry)
             if isinstance(entry, Point):
@@ -142,7 +146,7 @@ def read(lines: Iterable[dict[str, Any]], version: int) -> tuple[list[Sample], T
     samples = [replace(storage.build(Sample, data), ticks=ticks) for ticks, data in unread]
     if version == 1:
         samples = _from_version_1(samples, [storage.build(_Activity, data) for _, data in unread])
-    return samples, timeline
+    return samples, timeline, None if peak is None else storage.build(Peak, peak)
 
 
 def _from_version_1(samples: list[Sample], activity: list[_Activity]) -> list[Sample]:

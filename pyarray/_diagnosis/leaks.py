@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -12,6 +13,7 @@ from pyarray._inspection import roots, sites
 from pyarray._inspection.finder import Hurry
 from pyarray._inspection.survey import Surveyor
 from pyarray._native import probe
+from pyarray._peaks.watch import PeakWatch
 
 from .report import LeakReport
 from .timeline import Point, Timeline
@@ -41,8 +43,9 @@ def find_leaks(
     mx.synchronize()
     mx.clear_cache()
     surveyor, samples = Surveyor(Hurry(for_any_array=True)), []
+    peaks = PeakWatch(lambda: roots.of_callable(step))
     try:
-        sites.start_recording(surveyor, None)
+        sites.start_recording(surveyor, None, peaks.before)
         for _ in range(warmup):
             _call(step)
         for done in range(steps + 1):
@@ -59,7 +62,7 @@ def find_leaks(
         probe.unwatch(surveyor)
     patterns = [pattern for pattern in ignored if isinstance(pattern, str)]
     timeline = Timeline("steps", [Point(sample.step, sample.totals) for sample in samples])
-    return diagnose(samples, timeline, [*patterns, _IGNORED])
+    return replace(diagnose(samples, timeline, [*patterns, _IGNORED]), peak=peaks.peak())
 
 
 def _is_sampled(done: int, steps: int) -> bool:

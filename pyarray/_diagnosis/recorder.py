@@ -21,6 +21,8 @@ from pyarray._inspection.sample import Occasion, Sample
 from pyarray._inspection.survey import Surveyor, dates
 from pyarray._lifetime.sweep import SweepResult
 from pyarray._native import probe
+from pyarray._peaks.records import Peak
+from pyarray._peaks.watch import PeakWatch
 
 from .journal import Samples, Writer
 from .report import LeakReport
@@ -49,6 +51,8 @@ class Recorder:
     def __enter__(self) -> Self:
         probe.make_ready()
         _watch_forks()
+        self._peaks, self._explanations = PeakWatch(), 0
+        self._written_peak: Peak | None = None
         self._writer = Writer(self._path) if self._path is not None else None
         self._samples, self._timeline = Samples[Sample](), Timeline()
         self._surveyor, self._schedule = Surveyor(), Schedule()
@@ -62,7 +66,7 @@ class Recorder:
         self._surveyor.hurry = Hurry()
         _active.append(self)
         events.observers.append(self._observe)
-        sites.start_recording(self, self._on_moment)
+        sites.start_recording(self, self._on_moment, self._peaks.before)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -73,7 +77,7 @@ class Recorder:
                 finally:
                     self._stop()
         self.report = diagnose(self._samples, self._timeline, self._ignore)
-        self.report.rank = ranks.rank()
+        self.report.rank, self.report.peak = ranks.rank(), self._peaks.peak()
         if self._failed:
             self.report.notes.append("Some samples are missing: there was no memory to take them.")
         if _children() != self._children:
@@ -89,8 +93,10 @@ class Recorder:
 
     def _on_moment(self, evaluated: bool) -> int:
         """The probe calls this on the program's thread. Returns the tick for the next call."""
-        ticks, evaluations, _ = probe.counters()
-        ticks, evaluations = ticks - self._first_tick, evaluations - self._first_evaluation
+        if self._peaks.explanations != self._explanations:
+            self._write_peak()
+        ticks, evaluations = self._progress()
+        ticks -= self._first_tick
         occasion = self._schedule.occasion(ticks, evaluations, evaluated=evaluated)
         if occasion and not self._look_if_free(occasion):
             return self._first_tick + ticks + _LATER
@@ -147,6 +153,15 @@ class Recorder:
             self._timeline.add(Point(sample.seconds, sample.totals))
             if self._writer:
                 self._writer.write({"sample": sample})
+        self._write_peak()
+
+    def _write_peak(self) -> None:
+        """The last one written holds. It changes also when what it held is used after all."""
+        with lock:
+            self._explanations = self._peaks.explanations
+            if self._writer and (peak := self._peaks.peak()) != self._written_peak:
+                self._writer.write({"peak": peak})
+                self._written_peak = peak
 
     def _seconds(self) -> float:
         return round(time.perf_counter() - self._began, 6)

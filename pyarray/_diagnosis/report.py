@@ -10,6 +10,7 @@ from pyarray._base.views import Plotted, Shown
 from pyarray._inspection import wording
 from pyarray._inspection.census import Record
 from pyarray._inspection.sample import Group, Held, Holder, Memory
+from pyarray._peaks.records import Peak
 
 from .timeline import Timeline
 
@@ -89,6 +90,8 @@ class LeakReport(Plotted):
     rank: int | None = None
     at_exit: list[Held] = field(default_factory=list)
     """What was still held when a recorded program ended."""
+    peak: Peak | None = None
+    """None if MLX allocated nothing, or the recording is from before pyarray explained peaks."""
     _groups: list[Group] = field(default_factory=list, compare=False)
     _timeline: Timeline = field(default_factory=Timeline, compare=False)
 
@@ -96,6 +99,8 @@ class LeakReport(Plotted):
         blocks = list(map(repr, self.findings)) or [f"No lasting growth in {self.period}."]
         if self.transient:
             blocks.append("\n".join(["Transient, given back:", *wording.holders(self.transient)]))
+        if self.peak:
+            blocks.append(repr(self.peak))
         rows = wording.holders(self.holders)
         at_exit = wording.holders(self.at_exit)
         largest = [(held.holder, held.bytes) for held in self.holders[: len(self.at_exit)]]

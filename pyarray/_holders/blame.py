@@ -11,7 +11,7 @@ from pyarray._base.sources import is_plumbing, is_users
 from pyarray._cpython.frames import package_of, stack
 from pyarray._native import probe
 
-from .paths import Paths, spelled, type_name
+from .paths import Path, Paths, spelled, type_name
 from .walk import Walk
 
 Named = list[tuple[str, object]]
@@ -40,6 +40,29 @@ def holder_of(target: object, first: Named) -> str | None:
             # A container says more than a variable does, but a closure or a frame says less.
             return variable if not path or (variable and " -> " in path) else path
     return None
+
+
+def paths_to_modules(ids: set[int]) -> dict[int, Path]:
+    """The way from a variable to each `nn.Module` that is still at one of these addresses."""
+    walk, found = Walk(_held_unless_huge), dict[int, Path]()
+    paths = Paths(walk)
+    walk.parents[id(shell())] = None
+    for roots in _variables() if ids else ():
+        for name, holder in roots:
+            if id(holder) not in walk.parents:
+                paths.name_root(holder, name)
+        for obj in islice(walk.visit(holder for _, holder in roots), _MAX_OBJECTS):
+            if id(obj) in ids and issubclass(type(obj), dict):
+                found[id(obj)] = paths.to(obj)
+                if len(found) == len(ids):
+                    return found
+    return found
+
+
+def _held_unless_huge(obj: object) -> list[Any]:
+    """No model is kept in a vocabulary or a data set."""
+    held = probe.held_by(obj)
+    return held if len(held) < _MAX_OBJECTS // 20 else []
 
 
 def _variables() -> Iterator[Named]:

@@ -31,6 +31,10 @@ class Step(NamedTuple):
     via: str = ""
     """What kind of holder the step leaves: one that people overlook, or how `mx.eval` sees it."""
 
+    @property
+    def general(self) -> str:
+        return self.pattern or self.text
+
 
 Path = tuple[Step, ...]
 
@@ -190,7 +194,7 @@ def spelled(path: Path) -> str:
 
 def pattern(path: Path) -> str:
     """What stands for this path and its siblings."""
-    return "".join(step.pattern or step.text for step in path)
+    return "".join(step.general for step in path)
 
 
 def folded(path: Path) -> Path:
@@ -198,7 +202,7 @@ def folded(path: Path) -> Path:
     if len(path) <= _LEAST_REPEATS:
         return path
     whole = [step for step in path if step is not _GAP]
-    patterns = [step.pattern or step.text for step in whole]
+    patterns = [step.general for step in whole]
     steps, start = [], 0
     while start < len(whole):
         unit, end = _repetition(patterns, start)

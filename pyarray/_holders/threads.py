@@ -22,6 +22,7 @@ _HOUSEKEEPING = {"IPython", "ipykernel", "debugpy", "pydevd", "tqdm", "logging",
 _MLX = {"mlx", "pyarray", "nanobind"}
 # Any job or array can arrive through a queue or an event loop.
 _INBOXES = {"queue", "_queue", "asyncio"}
+_WAITING_MODULES = ("threading", "queue", "selectors", "concurrent.futures.thread")
 _MAX_OBJECTS = 2000
 
 
@@ -108,3 +109,14 @@ def using_mlx(idents: Iterable[int] | None = None) -> dict[str, list[FrameType]]
         if thread is threading.main_thread() or _may_use_mlx(frames):
             found[thread.name if thread else str(ident)] = frames
     return found
+
+
+def _is_waiting(top: FrameType) -> bool:
+    return top.f_globals.get("__name__") in _WAITING_MODULES and top.f_code.co_name != "run"
+
+
+def waiting_and_busy() -> tuple[dict[int, FrameType], bool]:
+    """The other threads that wait, by innermost frame, and whether one of the rest may use MLX."""
+    tops = other_threads()
+    waiting = {ident: top for ident, top in tops.items() if _is_waiting(top)}
+    return waiting, bool(using_mlx(tops.keys() - waiting.keys()))

@@ -1,5 +1,6 @@
 """Where arrays are made, from the calls that the probe recorded."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from types import CodeType
 from typing import NamedTuple
@@ -7,11 +8,13 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from pyarray._base.sources import cite, is_plumbing, is_users
+from pyarray._cpython.frames import stack
 from pyarray._native import probe
 
 from .sample import Request
 
 Calls = list[tuple[CodeType, int]]
+Before = Callable[[list[mx.array], bool], Callable[[bool], None] | None]
 
 _MOST_REQUESTS = 32
 
@@ -23,13 +26,15 @@ class Site(NamedTuple):
     """Whether no line of the user's did."""
 
 
-def start_recording(token: Hashable, callback: Callable[[bool], int | None] | None) -> None:
+def start_recording(
+    token: Hashable, callback: Callable[[bool], int | None] | None, before: Before | None = None
+) -> None:
     """Have the probe note stacks and uses, until `probe.unwatch(token)`."""
     probe.make_ready()
     probe.watch(token, True, None)
     for array in probe.instances(mx.array):
         probe.remember(array)
-    probe.watch(token, True, callback)
+    probe.watch(token, True, callback, before)
 
 
 def site_of_calls(calls: Calls) -> Site:
@@ -40,6 +45,11 @@ def site_of_calls(calls: Calls) -> Site:
     if users is None or users == lines[0]:
         return Site(cite(*lines[0]), users is None)
     return Site(f"{cite(*lines[0])}, called from {cite(*users)}")
+
+
+def running_site() -> str | None:
+    calls = [(frame.f_code, frame.f_lineno) for frame in stack(sys._getframe())]
+    return site_of_calls(calls).text
 
 
 def site_of(arrays: Iterable[mx.array]) -> Site:

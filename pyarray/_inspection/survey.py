@@ -54,17 +54,18 @@ class Surveyor:
         self._too_deep: Key | None = None
         self._unowned, self._may_miss_arrays = 0, False
 
-    def survey(self, first: Roots | None = None) -> Survey:
+    def survey(self, first: Roots | None = None, *, grouped: bool = True) -> Survey:
+        """Unless `grouped`, the sample has only its totals."""
         # Our references would make another thread's scope skip these arrays, so it waits.
         with lock, collector.paused():
             young = garbage.young_objects()
-            return probe.quietly(partial(self._survey, young, first or []))
+            return probe.quietly(partial(self._survey, young, first or [], grouped))
 
-    def _survey(self, young: list[Any], first: Roots) -> Survey:
+    def _survey(self, young: list[Any], first: Roots, grouped: bool) -> Survey:
         host = process.host_bytes()
         arrays = self._arrays()
         arrays[:] = sorted(filter(is_live, arrays), key=probe.order)
-        retraced = _retraced()
+        retraced = _retraced() if grouped else {}
         finder = Finder(
             young, arrays, [entry for entries in retraced.values() for entry in entries]
         )
@@ -80,7 +81,7 @@ class Surveyor:
         if self.hurry:
             self.hurry.wants_opaque = totals.unowned_bytes > _LEAST_UNOWNED
         compiled = [_compiled(body, entries, finder) for body, entries in retraced.items()]
-        sample = Sample(totals, self._group(finder, paths, buffers), compiled)
+        sample = Sample(totals, self._group(finder, paths, buffers) if grouped else [], compiled)
         sample.lost_captures = probe.lost_captures()
         return Survey(sample, finder.found, paths, buffers)
 
@@ -98,7 +99,7 @@ class Surveyor:
     def _group(self, finder: Finder, paths: list[Path], buffers: Buffers) -> list[Group]:
         paths = list(map(folded, paths + list(map(finder.paths.to, finder.opaque))))
         groups, pending, self.witnesses = [], {}, {}
-        for key, indices in _by_pattern(paths).items():
+        for key, indices in by_pattern(paths).items():
             steps = zip(*(paths[i] for i in indices), strict=False)
             fanout = tuple(len(set(map(id, same))) for same in steps)[: len(key[0])]
             group = Group(*key, fanout)
@@ -172,10 +173,10 @@ def _compiled(body: CodeType, entries: Traced, finder: Finder) -> Compiled:
 
 
 def _key(steps: Path) -> Key:
-    return tuple([step.pattern or step.text for step in steps]), tuple([step.via for step in steps])
+    return tuple([step.general for step in steps]), tuple([step.via for step in steps])
 
 
-def _by_pattern(paths: list[Path]) -> dict[Key, list[int]]:
+def by_pattern(paths: list[Path]) -> dict[Key, list[int]]:
     """Too many patterns are cut shorter, until few enough are left."""
     depth = max(map(len, paths), default=0)
     while True:

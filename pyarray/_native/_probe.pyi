@@ -78,12 +78,20 @@ def address(array: mx.array, /) -> int:
 # Watching. The clock ticks at each birth and each evaluation.
 
 def watch(
-    token: Hashable, recording: bool, callback: Callable[[bool], int | None] | None, /
+    token: Hashable,
+    recording: bool,
+    callback: Callable[[bool], int | None] | None,
+    before: Callable[[list[mx.array], bool], Callable[[bool], None] | None] | None = None,
+    /,
 ) -> None:
     """Arm the probe. For a recording it also notes stacks, uses and traces.
 
     The callback gets True after each evaluation, on its thread. It gets False after the first
     birth, and after one at the tick that it last returned. An error comes from the program's call.
+
+    `before` gets the arrays that are about to be evaluated, or none if data is about to be copied
+    into MLX, and whether the caller may ignore an error and try another way. What it returns is
+    called afterwards, with whether the call succeeded.
     """
 
 def unwatch(token: Hashable, /) -> None:
@@ -108,6 +116,22 @@ class Life:
     """One more than the evaluations that came before its death, or 0."""
     ended: int
     """The tick of its death, or 0."""
+    captured: bool
+    """Whether a compiled function has it as a constant, and so uses it unseen."""
+
+@final
+class Stack:
+    @property
+    def calls(self) -> _Calls: ...
+    @property
+    def module(self) -> int:
+        """The id that the innermost `nn.Module` among the callers had, or 0."""
+
+def send_origins(hook: object, /) -> None:
+    """While recording, pass each new array and its `Stack` to this capsule's function."""
+
+def gradients() -> int:
+    """How often `grad` and its like have run while the probe was armed."""
 
 def life(array: mx.array, /) -> Life | None: ...
 def traced() -> list[tuple[Any, int, int, _Calls]]:

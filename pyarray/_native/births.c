@@ -85,7 +85,9 @@ static int record_new(PyObject *array, Kind kind) {
     birth->tracked = kind == TRACKED;
     if (!in_detail || kind == STRAY) return 0;
     tracing.births++;
-    return log_birth(array, stack);
+    int status = log_birth(array, stack);
+    if (!status && (birth = birth_of(array))) note_origin(array, birth->stack);
+    return status;
 }
 
 int note_birth(PyObject *array) { return record_new(array, PLAIN); }
@@ -97,6 +99,7 @@ int note_stray(PyObject *array) { return record_new(array, STRAY); }
 int note_update(PyObject *array) {
     Stack *stack = NULL;
     if (stack_capture(PyThreadState_Get(), &stack) < 0) return -1;
+    note_origin(array, stack);
     Birth *birth = birth_of(array);
     if (birth) {
         Stack *earlier = birth->stack;

@@ -21,7 +21,7 @@ static Hook *hooks;
 static Py_ssize_t hook_count;
 static Map originals;  // By function.
 
-static int each_array(PyObject *tree, int (*action)(PyObject *), bool only_new, int depth) {
+int each_array(PyObject *tree, int (*action)(PyObject *), bool only_new, int depth) {
     // What MLX only passed on has a reference from somewhere else too.
     if (only_new && Py_REFCNT(tree) > 1) return 0;
     if (Py_IS_TYPE(tree, PlainArray) || Py_IS_TYPE(tree, TrackedArray)) return action(tree);
@@ -57,10 +57,24 @@ static inline PyObject *call_mlx(PyObject *function, PyObject *const *args, size
     return ((vectorcallfunc)map_get(&originals, function))(function, args, count, names);
 }
 
+static inline Py_ssize_t count_of(size_t flags, PyObject *names) {
+    // nanobind keeps flags of its own in the upper bits.
+    return (Py_ssize_t)(uint32_t)flags + (names ? PyTuple_GET_SIZE(names) : 0);
+}
+
+// Calls what makes MLX allocate: an evaluation of the arguments, or else a copy of them.
+static PyObject *call_allocating(vectorcallfunc call, PyObject *function, PyObject *const *args,
+                                 size_t count, PyObject *names, bool evaluates) {
+    PyObject *endings = begin_allocation(args, evaluates ? count_of(count, names) : 0, false);
+    if (!endings) return NULL;
+    PyObject *result = call(function, args, count, names);
+    if (end_allocation(endings, result ? 0 : -1) < 0) Py_CLEAR(result);
+    return result;
+}
+
 static int note_uses(PyObject *const *args, size_t flags, PyObject *names) {
     if (!recording || tracing.quiet) return 0;
-    // nanobind keeps flags of its own in the upper bits.
-    Py_ssize_t count = (Py_ssize_t)(uint32_t)flags + (names ? PyTuple_GET_SIZE(names) : 0);
+    Py_ssize_t count = count_of(flags, names);
     for (Py_ssize_t i = 0; i < count; i++) {
         if (each_array(args[i], note_use, false, 0) < 0) return -1;
     }
@@ -105,12 +119,25 @@ static int follow(PyObject *function) {
     return 0;
 }
 
-static PyObject *on_construction(PyObject *function, PyObject *const *args, size_t count,
-                                 PyObject *names) {
+static PyObject *construct(PyObject *function, PyObject *const *args, size_t count,
+                           PyObject *names) {
     PyObject *result = call_mlx(function, args, count, names);
     if (!result) return NULL;
     int status = note_birth(args[0]);
     return finish(result, status ? status : note_uses(args, count, names));
+}
+
+static PyObject *on_construction(PyObject *function, PyObject *const *args, size_t count,
+                                 PyObject *names) {
+    PyObject *data = count_of(count, names) > 1 ? args[1] : NULL;
+    if (!data || PyLong_Check(data) || PyFloat_Check(data) || is_array(data)) {
+        return construct(function, args, count, names);
+    }
+    return call_allocating(construct, function, args, count, names, false);
+}
+
+static PyObject *on_copy(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
+    return call_allocating(on_call, function, args, count, names, false);
 }
 
 static PyObject *on_update(PyObject *function, PyObject *const *args, size_t count,
@@ -122,6 +149,7 @@ static PyObject *on_update(PyObject *function, PyObject *const *args, size_t cou
 // `vjp` and its like, under which a compiled function runs its body and keeps no trace.
 static PyObject *on_tracing(PyObject *function, PyObject *const *args, size_t count,
                             PyObject *names) {
+    gradients++;
     tracing.depth++;
     PyObject *result = on_call(function, args, count, names);
     tracing.depth--;
@@ -131,14 +159,14 @@ static PyObject *on_tracing(PyObject *function, PyObject *const *args, size_t co
 // Passing an array to `eval` is no use of it.
 
 static PyObject *on_eval(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
-    PyObject *result = call_mlx(function, args, count, names);
+    PyObject *result = call_allocating(call_mlx, function, args, count, names, true);
     if (result && note_evaluation(false) < 0) Py_CLEAR(result);
     return result;
 }
 
 static PyObject *on_async_eval(PyObject *function, PyObject *const *args, size_t count,
                                PyObject *names) {
-    PyObject *result = call_mlx(function, args, count, names);
+    PyObject *result = call_allocating(call_mlx, function, args, count, names, true);
     if (result && note_evaluation(true) < 0) Py_CLEAR(result);
     return result;
 }
@@ -149,7 +177,7 @@ static PyObject *on_async_eval(PyObject *function, PyObject *const *args, size_t
 static PyObject *on_read(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
     if (note_uses(args, count, names) < 0) return NULL;
     PyObject *first = PyVectorcall_NARGS(count) ? Py_NewRef(args[0]) : NULL;
-    PyObject *result = call_mlx(function, args, count, names);
+    PyObject *result = call_allocating(call_mlx, function, args, count, names, true);
     Py_XDECREF(first);
     if (result && note_evaluation(false) < 0) Py_CLEAR(result);
     return result;
@@ -158,9 +186,13 @@ static PyObject *on_read(PyObject *function, PyObject *const *args, size_t count
 int on_getbuffer(PyObject *array, Py_buffer *view, int flags) {
     if (note_uses(&array, 1, NULL) < 0) return -1;
     Py_INCREF(array);
-    int status = mlx_getbuffer(array, view, flags);
+    // NumPy ignores an error from here, and calls `__array__` next.
+    PyObject *endings = begin_allocation(&array, 1, true);
+    int exported = endings ? mlx_getbuffer(array, view, flags) : -1;
+    int status = endings ? end_allocation(endings, exported) : -1;
     Py_DECREF(array);
-    if (!status && (status = note_evaluation(false)) < 0) PyBuffer_Release(view);
+    if (!status) status = note_evaluation(false);
+    if (status && !exported) PyBuffer_Release(view);
     return status;
 }
 
@@ -182,8 +214,9 @@ static PyObject *on_transform(PyObject *transform, PyObject *args, PyObject *kwa
     Parts found = {.count = 0};
     MlxTransform->tp_traverse(transform, add_part, &found);
     bool has_state = found.count == 4, counts = recording && has_state && !tracing.depth;
-    PyObject *arguments[] = {args, kwargs ? kwargs : Py_None};
-    if (note_uses(arguments, 2, NULL) < 0) return NULL;
+    PyObject *arguments[] = {args, kwargs ? kwargs : Py_None, has_state ? found.parts[1] : Py_None};
+    if (note_uses(arguments, 3, NULL) < 0) return NULL;
+    if (!has_state) gradients++;
 
     uint64_t births = tracing.births;
     if (counts) tracing.compiling_since = ticks + 1;
@@ -196,7 +229,9 @@ static PyObject *on_transform(PyObject *transform, PyObject *args, PyObject *kwa
     // Only a body that ran has made arrays by now.
     uint64_t operations = counts ? tracing.births - births : 0;
     int status = operations ? note_trace(transform, operations) : 0;
+    tracing.returns_gradients = !has_state;
     if (!status) status = each_new_array(result, note_birth);
+    tracing.returns_gradients = false;
     if (!status && has_state && !is_array(found.parts[2])) {
         status = each_array(found.parts[2], note_birth, false, 0);
     }
@@ -243,7 +278,7 @@ static const struct {
 } roles[] = {
     {"call", on_call},       {"construction", on_construction}, {"update", on_update},
     {"tracing", on_tracing}, {"eval", on_eval},                 {"async_eval", on_async_eval},
-    {"read", on_read},       {NULL, NULL},
+    {"read", on_read},       {"copy", on_copy},                 {NULL, NULL},
 };
 
 static int add_hook(PyObject *entry, Hook *table, Py_ssize_t *count) {

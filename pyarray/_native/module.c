@@ -42,7 +42,8 @@ static int fill(PyObject *module) {
         if (PyModule_AddFunctions(module, *group) < 0) return -1;
     }
     if (PyModule_AddType(module, &OwnerType) < 0 || PyModule_AddType(module, &FunctionType) < 0 ||
-        PyModule_AddType(module, &MethodType) < 0 || PyModule_AddType(module, &LifeType) < 0) {
+        PyModule_AddType(module, &MethodType) < 0 || PyModule_AddType(module, &LifeType) < 0 ||
+        PyModule_AddType(module, &StackType) < 0) {
         return -1;
     }
     if (!(finished = owner_new()) || !(unowned = owner_new()) || !(strays = owner_new()) ||

@@ -8,6 +8,7 @@
 
 #include "frames.h"
 #include "map.h"
+#include "origin.h"
 
 // module.c: MLX's and NumPy's classes, and `Array`.
 
@@ -20,9 +21,12 @@ static inline bool is_array(PyObject *object) { return PyObject_TypeCheck(object
 
 typedef struct Stack Stack;
 
+extern PyTypeObject StackType;
+
 int stack_capture(PyThreadState *state, Stack **stack);
-void stack_release(Stack *stack);
 PyObject *stack_as_list(const Stack *stack);
+
+static inline void stack_release(Stack *stack) { Py_XDECREF((PyObject *)stack); }
 
 // births.c and owners.c: a record of each array, in a ring of its owner's.
 
@@ -76,22 +80,26 @@ extern getbufferproc mlx_getbuffer;
 
 int arm(void);
 void disarm(void);
+int each_array(PyObject *tree, int (*action)(PyObject *), bool only_new, int depth);
 int each_new_array(PyObject *result, int (*action)(PyObject *));
 int on_getbuffer(PyObject *array, Py_buffer *view, int flags);
 
 // watchers.c: the program's clock, which ticks at each birth and each evaluation.
 
 extern bool recording;
-extern uint64_t ticks, evaluations, alarm_at;
+extern uint64_t ticks, evaluations, gradients, alarm_at;
 
 int call_watchers(bool evaluated);
 int note_evaluation(bool is_async);
+PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, bool may_be_ignored);
+int end_allocation(PyObject *endings, int status);
 
 // usage.c: what a recording needs beyond births.
 
 typedef struct {
     bool quiet;                // pyarray itself is at work, and that is no part of the program.
     int depth;                 // Of transforms.
+    bool returns_gradients;    // The arrays being noted are the results of one.
     uint64_t births;           // On this thread.
     uint64_t compiling_since;  // The tick at which the outermost transform began, if compiled.
 } Tracing;
@@ -99,6 +107,7 @@ typedef struct {
 extern _Thread_local Tracing tracing;
 extern PyTypeObject LifeType;
 
+void note_origin(PyObject *array, Stack *stack);
 int note_use(PyObject *array);
 void note_death(Birth *birth);
 int log_birth(PyObject *array, Stack *stack);

@@ -39,6 +39,7 @@ _ROLES = {
     **dict.fromkeys(["__init__", "__setstate__"], "construction"),
     **dict.fromkeys(["__setitem__", *(f"__i{name}__" for name in _IN_PLACE.split())], "update"),
     **dict.fromkeys(["vjp", "jvp", "export_function"], "tracing"),
+    **dict.fromkeys(["asarray", "from_dlpack"], "copy"),
     "eval": "eval",
     "async_eval": "async_eval",
     **dict.fromkeys(_READS.split(), "read"),

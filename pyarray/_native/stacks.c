@@ -7,23 +7,28 @@
 enum { MAX_DEPTH = 128 };
 
 struct Stack {
+    PyObject_HEAD
     Stack *caller;
     PyCodeObject *code;
     int offset;
-    Py_ssize_t users;
+    const void *module;  // Only its address: the stack must not keep a model alive.
 };
 
-// The latest stack, outermost call first. Its innermost call has one user for being here.
+// The latest stack, outermost call first. Its innermost call has a reference for being here.
 static Stack *latest[MAX_DEPTH];
 static int latest_depth;
 
-void stack_release(Stack *stack) {
-    while (stack && !--stack->users) {
-        Stack dead = *stack;
-        PyMem_Free(stack);
-        Py_DECREF(dead.code);
-        stack = dead.caller;
-    }
+static void stack_dealloc(Stack *stack) {
+    Stack dead = *stack;
+    PyObject_Free(stack);
+    Py_DECREF(dead.code);
+    stack_release(dead.caller);
+}
+
+// An `nn.Module` is a kind of dict, and is the first argument of its methods.
+static const void *module_of(Frame *frame) {
+    PyObject *first = frame_code(frame)->co_argcount ? frame_variable(frame, 0) : NULL;
+    return first && PyDict_Check(first) && !PyDict_CheckExact(first) ? first : NULL;
 }
 
 int stack_capture(PyThreadState *state, Stack **result) {
@@ -36,24 +41,27 @@ int stack_capture(PyThreadState *state, Stack **result) {
     int level = 0;
     for (; level < depth; level++) {
         Frame *frame = frames[depth - 1 - level];
-        Stack call = {stack, frame_code(frame), frame_offset(frame), 0};
+        PyCodeObject *code = frame_code(frame);
+        int offset = frame_offset(frame);
+        const void *module = module_of(frame);
         Stack *known = level < latest_depth ? latest[level] : NULL;
-        if (!known || known->caller != stack || known->code != call.code ||
-            known->offset != call.offset) {
-            if (!(known = PyMem_Malloc(sizeof(Stack)))) break;
-            *known = call;
-            Py_INCREF(call.code);
-            if (stack) stack->users++;
+        if (!known || known->caller != stack || known->code != code || known->offset != offset ||
+            known->module != module) {
+            if (!(known = PyObject_New(Stack, &StackType))) break;
+            known->caller = (Stack *)Py_XNewRef((PyObject *)stack);
+            known->code = (PyCodeObject *)Py_NewRef(code);
+            known->offset = offset;
+            known->module = module;
+        } else {
+            Py_INCREF(known);
         }
+        Py_XDECREF(stack);  // Its callee now refers to it, so this frees nothing.
         latest[level] = stack = known;
     }
     latest_depth = level;
-    if (stack) stack->users += level == depth ? 2 : 1;
+    if (level == depth) Py_XINCREF(stack);
     stack_release(earlier);
-    if (level < depth) {
-        PyErr_NoMemory();
-        return -1;
-    }
+    if (level < depth) return -1;
     *result = stack;
     return 0;
 }
@@ -69,3 +77,26 @@ PyObject *stack_as_list(const Stack *stack) {
     }
     return calls;
 }
+
+static PyObject *get_calls(PyObject *stack, void *Py_UNUSED(closure)) {
+    return stack_as_list((Stack *)stack);
+}
+
+static PyObject *get_module(PyObject *object, void *Py_UNUSED(closure)) {
+    const Stack *stack = (Stack *)object;
+    while (stack && !stack->module) stack = stack->caller;
+    return PyLong_FromVoidPtr(stack ? (void *)stack->module : NULL);
+}
+
+PyTypeObject StackType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "pyarray._native._probe.Stack",
+    .tp_basicsize = sizeof(Stack),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_dealloc = (destructor)stack_dealloc,
+    .tp_getset = (PyGetSetDef[]){
+        {"calls", get_calls, NULL, NULL, NULL},
+        {"module", get_module, NULL, NULL, NULL},
+        {NULL, NULL, NULL, NULL, NULL},
+    },
+};

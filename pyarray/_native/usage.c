@@ -11,6 +11,7 @@ enum { LARGE_BYTES = 16 << 10, MOST_LOGGED = 2048 };
 struct Life {
     PyObject_HEAD
     unsigned long long born, evaluation, used, died, ended;
+    char captured;
 };
 
 typedef struct {
@@ -23,14 +24,25 @@ _Thread_local Tracing tracing;
 static Map compiled;  // By function.
 static uint64_t lost_captures;
 static PyObject *birth_log;
+static OriginHook origin_hook;
+
+// With no array, the origins are forgotten. Either can run Python code.
+void note_origin(PyObject *array, Stack *stack) {
+    if (!origin_hook || (array && !(stack && recording))) return;
+    OriginKind kind = tracing.returns_gradients ? ORIGIN_GRADIENT : ORIGIN_PLAIN;
+    origin_hook(array, (PyObject *)stack, kind);
+}
 
 int note_use(PyObject *array) {
     Birth *birth = birth_of(array);
     // Such as a transform's stand-in for its argument. Its first use is the nearest to its birth.
     if (!birth) return Py_IS_TYPE(array, PlainArray) ? note_stray(array) : 0;
     birth->used = ticks;
-    if (birth->life) birth->life->used = ticks;
     if (birth->order < tracing.compiling_since) birth->captured = true;
+    if (birth->life) {
+        birth->life->used = ticks;
+        birth->life->captured = birth->captured;
+    }
     return 0;
 }
 
@@ -104,6 +116,7 @@ PyTypeObject LifeType = {
         {"used", T_ULONGLONG, offsetof(Life, used), READONLY, NULL},
         {"died", T_ULONGLONG, offsetof(Life, died), READONLY, NULL},
         {"ended", T_ULONGLONG, offsetof(Life, ended), READONLY, NULL},
+        {"captured", T_BOOL, offsetof(Life, captured), READONLY, NULL},
         {NULL, 0, 0, 0, NULL},
     },
 };
@@ -116,6 +129,7 @@ static PyObject *py_life(PyObject *Py_UNUSED(module), PyObject *array) {
         birth->life->born = birth->order;
         birth->life->evaluation = birth->evaluation;
         birth->life->used = birth->used;
+        birth->life->captured = birth->captured;
     }
     return Py_NewRef(birth->life);
 }
@@ -146,7 +160,18 @@ static PyObject *py_log_births(PyObject *Py_UNUSED(module), PyObject *log) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_send_origins(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    origin_hook = (OriginHook)PyCapsule_GetPointer(capsule, ORIGIN_CAPSULE);
+    return origin_hook ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_gradients(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    return PyLong_FromUnsignedLongLong(gradients);
+}
+
 PyMethodDef usage_functions[] = {
+    {"send_origins", py_send_origins, METH_O, NULL},
+    {"gradients", py_gradients, METH_NOARGS, NULL},
     {"life", py_life, METH_O, NULL},
     {"traced", py_traced, METH_NOARGS, NULL},
     {"lost_captures", py_lost_captures, METH_NOARGS, NULL},

@@ -1,5 +1,5 @@
-// Calling Python at the moments that a program's own work defines: after each evaluation, and
-// after as many births as a watcher asks for.
+// Calling Python at the moments that a program's own work defines: around each call that makes MLX
+// allocate, after each evaluation, and after as many births as a watcher asks for.
 
 #include "probe.h"
 
@@ -7,10 +7,18 @@
 enum { RETRY_TICKS = 1024 };
 
 bool recording;
-uint64_t ticks, evaluations, alarm_at = UINT64_MAX;
+uint64_t ticks, evaluations, gradients, alarm_at = UINT64_MAX;
 
 static uint64_t async_evaluations;
-static PyObject *watchers;  // Each token's wish for a recording, and its callback or None.
+static PyObject *watchers;  // Each token's wish for a recording, and its two callbacks or None.
+static _Thread_local PyObject *gathered;
+
+// A program near its recursion limit must not fail any sooner for being watched.
+static int unless_too_deep(int status) {
+    if (!status || PyErr_Occurred() != PyExc_RecursionError) return status;
+    PyErr_Clear();
+    return 0;
+}
 
 static int call_watcher(PyObject *callback, bool evaluated, uint64_t *earliest) {
     if (callback == Py_None) return 0;
@@ -36,11 +44,60 @@ int call_watchers(bool evaluated) {
     tracing.quiet = false;
     alarm_at = status ? ticks + RETRY_TICKS : earliest;
     Py_DECREF(wishes);
-    // A program near its recursion limit must not fail any sooner for being watched.
-    if (status && PyErr_Occurred() == PyExc_RecursionError) {
-        PyErr_Clear();
-        return 0;
+    return unless_too_deep(status);
+}
+
+static int gather(PyObject *array) { return PyList_Append(gathered, array); }
+
+static int call_before(PyObject *callback, PyObject *arrays, bool may_be_ignored,
+                       PyObject *endings) {
+    if (callback == Py_None) return 0;
+    PyObject *ending = PyObject_CallFunctionObjArgs(callback, arrays,
+                                                    may_be_ignored ? Py_True : Py_False, NULL);
+    int status = !ending ? -1 : ending == Py_None ? 0 : PyList_Append(endings, ending);
+    Py_XDECREF(ending);
+    return unless_too_deep(status);
+}
+
+// Tells the watchers that the arrays in `args` are about to be evaluated, or with none that data is
+// about to be copied in. Returns what to pass to `end_allocation`, or NULL if a watcher refuses.
+PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, bool may_be_ignored) {
+    if (tracing.quiet || !watchers || !PyDict_GET_SIZE(watchers)) Py_RETURN_NONE;
+    tracing.quiet = true;
+    PyObject *wishes = PyDict_Values(watchers), *endings = PyList_New(0), *arrays = PyList_New(0);
+    int status = wishes && endings && arrays ? 0 : -1;
+    gathered = arrays;
+    for (Py_ssize_t i = 0; !status && i < count; i++) {
+        status = each_array(args[i], gather, false, 0);
     }
+    for (Py_ssize_t i = 0; !status && i < PyList_GET_SIZE(wishes); i++) {
+        PyObject *callback = PyTuple_GET_ITEM(PyList_GET_ITEM(wishes, i), 2);
+        status = call_before(callback, arrays, may_be_ignored, endings);
+    }
+    tracing.quiet = false;
+    Py_XDECREF(wishes);
+    Py_XDECREF(arrays);
+    if (status && endings) end_allocation(endings, status);
+    return status ? NULL : endings;
+}
+
+// Takes over `endings` and calls each, whatever fails. The first error is the one that stays.
+int end_allocation(PyObject *endings, int status) {
+    PyObject *succeeded = status ? Py_False : Py_True;
+    for (Py_ssize_t i = 0; endings != Py_None && i < PyList_GET_SIZE(endings); i++) {
+        PyObject *type, *error, *trace;
+        PyErr_Fetch(&type, &error, &trace);
+        tracing.quiet = true;
+        PyObject *result = PyObject_CallOneArg(PyList_GET_ITEM(endings, i), succeeded);
+        tracing.quiet = false;
+        Py_XDECREF(result);
+        if (status) {
+            PyErr_Restore(type, error, trace);
+        } else if (!result) {
+            status = unless_too_deep(-1);
+        }
+    }
+    Py_DECREF(endings);
     return status;
 }
 
@@ -59,14 +116,18 @@ static void update_wishes(void) {
         if (PyTuple_GET_ITEM(wish, 0) == Py_True) recording = true;
     }
     alarm_at = PyDict_GET_SIZE(watchers) ? 0 : UINT64_MAX;
-    if (!recording) forget_all_traces();
+    if (recording) return;
+    forget_all_traces();
+    note_origin(NULL, NULL);
 }
 
 static PyObject *py_watch(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *token, *records, *callback;
-    if (!PyArg_ParseTuple(args, "OO!O", &token, &PyBool_Type, &records, &callback)) return NULL;
+    PyObject *token, *records, *callback, *before = Py_None;
+    if (!PyArg_ParseTuple(args, "OO!O|O", &token, &PyBool_Type, &records, &callback, &before)) {
+        return NULL;
+    }
     if (!watchers && !(watchers = PyDict_New())) return NULL;
-    PyObject *wish = PyTuple_Pack(2, records, callback);
+    PyObject *wish = PyTuple_Pack(3, records, callback, before);
     int known = wish ? PyDict_Contains(watchers, token) : -1;
     int status = known < 0 || (!known && arm() < 0) ? -1 : 0;
     if (!status && (status = PyDict_SetItem(watchers, token, wish)) < 0 && !known) disarm();

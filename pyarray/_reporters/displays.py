@@ -19,11 +19,14 @@ from pyarray._inspection.sample import Holder, Memory
 from pyarray._inspection.snapshot import Diff, HeldArray, Snapshot
 from pyarray._inspection.wording import counted, size
 from pyarray._lifetime.sweep import SweepResult, Swept
+from pyarray._peaks.records import Estimate, HeldAtPeak, Peak, Temporary
 
 from .markup import Html, asset, tag
 from .variables import ROWS, Listing, Variable, kind, left_out, traits, variables
 
 Parts = list[Html]
+
+_PEAK_ROWS = 8
 
 
 def _display(cls: type) -> Callable[[Callable[[Any], Parts]], Callable[[Any], Parts]]:
@@ -131,11 +134,45 @@ def _finding(finding: Finding) -> Parts:
     return [tag("div.pa-finding", head, *rows)]
 
 
+def _temporaries(rows: Sequence[Temporary], most: int) -> Parts:
+    shown = [
+        _row("div", size(r.bytes), r.bytes / most, r._what, r._where) for r in rows[:_PEAK_ROWS]
+    ]
+    return shown + _smaller(rows)
+
+
+def _smaller(rows: Sequence[Temporary | HeldAtPeak]) -> Parts:
+    rest = rows[_PEAK_ROWS:]
+    total = size(sum(row.bytes for row in rest))
+    return _notes([f"and {total} in {counted(len(rest), 'smaller one')}"] if rest else [])
+
+
+@_display(Estimate)
+def _estimate(estimate: Estimate) -> Parts:
+    rows = _temporaries(estimate.temporaries, estimate.bytes or 1)
+    return [tag("div", tag("b", estimate._headline)), *rows, *_notes(estimate._notes)]
+
+
+@_display(Peak)
+def _peak(peak: Peak) -> Parts:
+    most = peak.bytes or 1
+    parts = [tag("div.pa-title", peak._headline), *_notes([peak._sums])]
+    for held in peak.held[:_PEAK_ROWS]:
+        parts.append(
+            _row("div", size(held.bytes), held.bytes / most, held.holder, "held", held._note)
+        )
+    parts += _smaller(peak.held) + _temporaries(peak.temporaries, most)
+    advice = tag("div.pa-fact", tag("span.pa-note", "advice"), tag("span.pa-name", peak.advice))
+    return [*parts, advice, *_notes(peak.notes)]
+
+
 def verdict(report: LeakReport) -> Parts:
     found = [part for finding in report.findings for part in _finding(finding)]
     parts = found or [tag("div.pa-finding.pa-clean", f"No lasting growth in {report.period}.")]
     if report.transient:
         parts += [tag("div.pa-title", "Transient, given back"), *holders(report.transient)]
+    if report.peak:
+        parts += _peak(report.peak)
     if report.at_exit:
         parts += [tag("div.pa-title", "Still held at exit"), *holders(report.at_exit)]
     return parts + _notes(report.notes)

@@ -1,0 +1,100 @@
+// A pending graph as plain data. It refers to no array, so it can be kept through an evaluation.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+using Dims = std::vector<int64_t>;
+
+// How an array lies in its buffer. The fields have MLX's meanings.
+struct Layout {
+    Dims strides;
+    int64_t data_size = 0;
+    bool contiguous = false, row = false, column = false;
+};
+
+struct Replay;
+using Rule = void (*)(Replay &);
+
+// A class of primitives. Each rule is null if the backend's table lacks it.
+struct Operation {
+    std::string name;
+    Rule on_cpu, on_metal;
+};
+
+struct Node {
+    uintptr_t id = 0;
+    const Operation *operation = nullptr;  // Null for a leaf: an array that has its data.
+    bool on_gpu = false;
+    const char *dtype = nullptr;
+    int64_t itemsize = 0, size = 0;
+    Dims shape;
+    long uses = 0;  // References from Python and from other nodes, in this graph or not.
+    std::vector<int> inputs;
+    std::vector<int> outputs;  // Itself and its siblings, if it has any.
+    Dims settings;             // What its rule needs of the primitive's state.
+    int buffer = -1;           // These two are for leaves.
+    Layout layout;
+
+    int64_t nbytes() const { return size * itemsize; }
+};
+
+struct LeafBuffer {
+    int64_t bytes;
+    long uses;
+    int node;
+};
+
+// The settings of a convolution.
+enum { GROUPS, FLIPPED, STRIDED, DILATED_KERNEL, DILATED_INPUT, PADDING };
+
+struct Graph {
+    std::vector<Node> nodes;
+    std::vector<LeafBuffer> buffers;
+    std::unordered_map<uintptr_t, int> index;
+    std::vector<int> roots, resident;
+    bool has_placeholder = false;  // Then MLX refuses to evaluate it.
+};
+
+// The order in which MLX's `eval_impl` runs what `roots` need and is not `done`: breadth first from
+// the roots, going deeper once `width` nodes wait, and then reversed. One node stands for siblings.
+inline std::vector<int> evaluation_order(const Graph &graph, const std::vector<int> &roots,
+                                         const std::vector<bool> &done, size_t width) {
+    auto first_sibling = [&](int i) {
+        return graph.nodes[i].outputs.empty() ? i : graph.nodes[i].outputs[0];
+    };
+    std::vector<int> consumers(graph.nodes.size()), unread = roots;
+    while (!unread.empty()) {
+        int i = unread.back();
+        unread.pop_back();
+        if (done[i] || consumers[first_sibling(i)]++) continue;
+        unread.insert(unread.end(), graph.nodes[i].inputs.begin(), graph.nodes[i].inputs.end());
+    }
+
+    using Place = std::pair<const std::vector<int> *, size_t>;
+    std::vector<Place> put_off = {{&roots, 0}};
+    std::vector<int> order;
+    for (size_t next = 0; next < order.size() || !put_off.empty();) {
+        Place place;
+        if (next < order.size()) {
+            place = {&graph.nodes[order[next++]].inputs, 0};
+        } else {
+            place = put_off.back();
+            put_off.pop_back();
+        }
+        for (auto [inputs, j] = place; j < inputs->size(); j++) {
+            int input = (*inputs)[j];
+            if (done[input]) continue;
+            if (order.size() - next >= width) {
+                put_off.emplace_back(inputs, j);
+                break;
+            }
+            if (!--consumers[first_sibling(input)]) order.push_back(input);
+        }
+    }
+    std::reverse(order.begin(), order.end());
+    return order;
+}

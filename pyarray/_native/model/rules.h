@@ -1,0 +1,296 @@
+// The rules of operations that compute, and the table of all rules. Each says which input's buffer
+// an output takes over and what is copied first, as mlx/backend/cpu and mlx/backend/metal do.
+#pragma once
+
+#include <sstream>
+
+#include "views.h"
+
+namespace rules {
+
+inline void fresh(Replay &r) {
+    for (Value *output : r.outputs) r.allocate(*output);
+}
+
+// The output lies as the input does, and in its buffer if that is free. Returns whether it was.
+inline bool follow(Replay &r, Value &input) {
+    bool donated = r.can_donate(input, r.out());
+    if (donated) {
+        r.share(r.out(), input, input.layout);
+    } else {
+        r.allocate(r.out(), input.layout);
+    }
+    return donated;
+}
+
+// The output starts as a copy of the input, and is then worked on in place.
+inline void start_from(Replay &r, Value &input, bool keeps_layout) {
+    if (!keeps_layout || !follow(r, input)) r.dispatches++;
+}
+
+inline void copy_unless(Replay &r, const Value &input, bool is_usable) {
+    if (!is_usable) r.workspace(input->nbytes());
+}
+
+inline bool has_dense_rows(const Value &x) {
+    return x.layout.contiguous && (x->shape.empty() || x.layout.strides.back() == 1);
+}
+
+inline void unary(Replay &r) {
+    if (r.in().layout.contiguous) follow(r, r.in());
+}
+
+inline void full(Replay &r) {
+    if (r.in().layout.data_size > 1) unary(r);
+}
+
+// Two or three inputs of one shape, of which some may be a single value broadcast.
+inline void elementwise(Replay &r) {
+    std::vector<Value *> vectors;
+    for (Value *input : r.inputs) {
+        if (input->layout.data_size != 1) vectors.push_back(input);
+    }
+    auto all = [&](bool Layout::*flag) {
+        auto has_it = [=](Value *x) { return x->layout.*flag; };
+        return std::all_of(vectors.begin(), vectors.end(), has_it);
+    };
+    bool alike = all(&Layout::row) || all(&Layout::column) ||
+                 (r.inputs.size() == 2 && vectors.size() == 1 && all(&Layout::contiguous));
+    for (Value *output : r.outputs) {
+        auto donor = std::find_if(vectors.begin(), vectors.end(), [&](Value *x) {
+            return (alike || x->layout.row) && r.can_donate(*x, *output);
+        });
+        if (donor != vectors.end()) {
+            r.share(*output, **donor, (*donor)->layout);
+        } else if (alike) {
+            r.allocate(*output, (vectors.empty() ? r.in() : *vectors[0]).layout);
+        }
+    }
+}
+
+inline void compiled(Replay &r) {
+    std::vector<Value *> vectors;
+    bool rows = true, columns = true;
+    for (Value *input : r.inputs) {
+        if (input->node->size == 1) continue;
+        vectors.push_back(input);
+        bool is_whole = input->node->shape == r.out()->shape;
+        rows &= is_whole && input->layout.row;
+        columns &= is_whole && input->layout.column;
+    }
+    bool alike = !vectors.empty() && (rows || columns);
+    size_t next = 0;
+    for (Value *x : vectors) {
+        if (next == r.outputs.size()) break;
+        Value &output = r.out(next);
+        bool matches = alike || (x->layout.row && x->node->size == output->size);
+        if (!matches || x->node->itemsize != output->itemsize || !r.is_only_use(*x)) continue;
+        r.share(output, *x, alike ? x->layout : dense(output->shape));
+        next++;
+    }
+    for (; alike && next < r.outputs.size(); next++) r.allocate(r.out(next), vectors[0]->layout);
+}
+
+inline void along_rows(Replay &r) { start_from(r, r.in(), has_dense_rows(r.in())); }
+inline void in_place(Replay &r) { start_from(r, r.in(), r.in().layout.row); }
+inline void sort(Replay &r) { start_from(r, r.in(), r.in().layout.contiguous); }
+
+inline void slice_update(Replay &r) {
+    Value &x = r.in();
+    start_from(r, x, x.layout.contiguous && x.layout.data_size == x->size && x->size > 1);
+}
+
+inline void concatenate(Replay &r) { r.dispatches = r.inputs.size(); }
+inline void pad(Replay &r) { r.dispatches = 2; }
+
+inline void from_dense_inputs(Replay &r) {
+    fresh(r);
+    for (Value *input : r.inputs) copy_unless(r, *input, input->layout.row);
+}
+
+inline void from_dense_rows(Replay &r) {
+    fresh(r);
+    copy_unless(r, r.in(), has_dense_rows(r.in()));
+}
+
+// Only each matrix need be dense, not the batch of them.
+inline void from_dense_matrices(Replay &r) {
+    fresh(r);
+    for (Value *x : r.inputs) {
+        const Dims &shape = x->node->shape, &strides = x->layout.strides;
+        if (shape.size() < 2 || x->layout.data_size == 1) continue;
+        copy_unless(r, *x, strides.back() == 1 && strides.end()[-2] == shape.back());
+    }
+}
+
+// LAPACK overwrites its input.
+inline void factorize(Replay &r) {
+    fresh(r);
+    r.workspace(r.in()->nbytes());
+}
+
+inline void copy_operands_on_cpu(Replay &r) {
+    for (Value *x : {&r.in(0), &r.in(1)}) {
+        const Dims &shape = x->node->shape, &strides = x->layout.strides;
+        if (shape.size() < 2) continue;
+        bool plain = strides.end()[-2] == shape.back() && strides.back() == 1;
+        bool transposed = strides.end()[-2] == 1 && strides.back() == shape.end()[-2];
+        copy_unless(r, *x, plain || transposed);
+    }
+}
+
+inline void matmul_on_cpu(Replay &r) {
+    fresh(r);
+    copy_operands_on_cpu(r);
+}
+
+inline void addmm_on_cpu(Replay &r) {
+    Value &addend = r.in(2);
+    start_from(r, addend, addend.layout.row && addend.layout.data_size > 1);
+    copy_operands_on_cpu(r);
+}
+
+inline void matmul_on_metal(Replay &r) {
+    fresh(r);
+    for (Value *x : {&r.in(0), &r.in(1)}) {
+        const Dims &strides = x->layout.strides;
+        copy_unless(r, *x, strides.size() < 2 || strides.back() == 1 || strides.end()[-2] == 1);
+    }
+}
+
+// The elements of the matrix that has a row for each place of the kernel.
+inline int64_t unfolded(Replay &r) {
+    int64_t channels = std::max<int64_t>(1, r.out()->shape.back());
+    return r.out()->size / channels * (r.in(1)->size / channels) * r.node->settings[GROUPS];
+}
+
+// It unfolds its input in float32, unless it is one that a slow loop handles with no copy.
+inline void convolution_on_cpu(Replay &r) {
+    fresh(r);
+    const Dims &is = r.node->settings;
+    Value &x = r.in(0), &weight = r.in(1);
+    bool is_plain_1d = x->shape.size() == 3 && !is[FLIPPED];
+    if (is[DILATED_KERNEL] || is[DILATED_INPUT] || (is[GROUPS] > 1 && !is_plain_1d)) return;
+    int64_t padded = x->shape.front() * x->shape.back();
+    for (size_t i = 1; i + 1 < x->shape.size(); i++) padded *= x->shape[i] + is.at(PADDING + i - 1);
+    r.workspace(4 * std::max<int64_t>(0, padded));
+    r.workspace(4 * unfolded(r));
+    if (weight->itemsize != 4 || !weight.layout.row || is[GROUPS] > 1 || is[FLIPPED]) {
+        r.workspace(4 * weight->size);
+    }
+    if (r.out()->itemsize != 4) r.workspace(4 * r.out()->size);
+    r.dispatches++;
+}
+
+// It unfolds its input only if no kernel suits the channels, and large 3x3 ones go by Winograd.
+inline void convolution_on_metal(Replay &r) {
+    from_dense_inputs(r);
+    const Dims &is = r.node->settings, &kernel = r.in(1)->shape;
+    int64_t from = kernel.back(), to = kernel.front() / is[GROUPS];
+    bool suits = (from <= 4 || from % 16 == 0) && (to <= 16 || to % 16 == 0);
+    bool is_plain = !is[FLIPPED] && !is[STRIDED] && !is[DILATED_KERNEL] && !is[DILATED_INPUT];
+    bool is_ungrouped_2d = kernel.size() == 4 && is[GROUPS] == 1;
+    if (is_ungrouped_2d && is_plain && kernel[1] == 3 && kernel[2] == 3 && from % 32 == 0 &&
+        to % 32 == 0 && from + to >= 256 && r.in()->size >= 4096 * from) {
+        r.workspace(r.in()->nbytes());  // Padded. Each 6x6 tile then becomes an 8x8 one.
+        r.workspace(r.in()->nbytes() * 64 / 36);
+        r.workspace(r.out()->nbytes() * 64 / 36);
+    } else if (!is_ungrouped_2d && (is[DILATED_INPUT] || !suits)) {
+        r.workspace(r.out()->itemsize * unfolded(r));
+    }
+}
+
+// Rows longer than one block are merged through two buffers of values and two of indices.
+inline void sort_on_metal(Replay &r) {
+    fresh(r);
+    if (r.in()->shape.empty() || r.in()->shape.at(r.node->settings.at(0)) <= 2048) return;
+    for (int64_t itemsize : {r.in()->itemsize, r.in()->itemsize, int64_t{4}, int64_t{4}}) {
+        r.workspace(itemsize * r.in()->size);
+    }
+}
+
+// The scores are never written out.
+inline void attention_on_metal(Replay &r) {
+    fresh(r);
+    for (Value *x : r.inputs) copy_unless(r, *x, x->layout.strides.back() == 1);
+}
+
+// The input's gradient takes the buffer of the input, or else of the gradient that comes in.
+inline void norm_gradient_on_metal(Replay &r) {
+    bool has_weight = !r.in(1)->shape.empty();
+    for (Value *x : {r.inputs.front(), r.inputs.back()}) {
+        if (!x->layout.row || !r.is_only_use(*x)) continue;
+        if (r.out().buffer < 0) {
+            r.share(r.out(), *x, x->layout);
+        } else {
+            has_weight = false;  // The other holds the weight's gradient before it is summed.
+        }
+    }
+    if (has_weight) r.workspace(r.in()->nbytes());
+}
+
+struct Row {
+    const char *primitives;
+    Rule on_cpu, on_metal;  // Null where MLX has no such kernel.
+};
+
+inline const Row TABLE[] = {
+    {"Copy StopGradient Depends", first_inputs, first_inputs},
+    {"CustomTransforms", last_inputs, last_inputs},
+    {"Broadcast BroadcastAxes", broadcast, broadcast},
+    {"Reshape Flatten Unflatten ExpandDims Squeeze", reshape, reshape},
+    {"Transpose", transpose, transpose},
+    {"Slice", slice, slice},
+    {"Split", split, split},
+    {"AsStrided", as_strided, as_strided},
+    {"View", reinterpret, reinterpret},
+    {"Contiguous", contiguous, contiguous},
+    {"Abs ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTanh AsType BitwiseInvert Ceil Conjugate "
+     "ConvertFP8 Cos Cosh Erf ErfInv Exp Expm1 Floor Imag Log Log1p LogicalNot Negative Real Round "
+     "Sigmoid Sign Sin Sinh Sqrt Square Tan Tanh",
+     unary, unary},
+    {"Add ArcTan2 BitwiseBinary DivMod Divide Equal FloorDivide Greater GreaterEqual Less "
+     "LessEqual LogAddExp LogicalAnd LogicalOr Maximum Minimum Multiply NotEqual Power Remainder "
+     "Select Subtract",
+     elementwise, elementwise},
+    {"Compiled", compiled, compiled},
+    {"Full", full, full},
+    {"Arange ArgReduce DynamicSlice Gather GatherAxis Load NumberOfElements RandomBits Recv Reduce "
+     "SearchSorted",
+     fresh, fresh},
+    {"Concatenate", concatenate, concatenate},
+    {"Pad", pad, pad},
+    {"SliceUpdate DynamicSliceUpdate", slice_update, slice_update},
+    {"Hadamard MaskedScatter Scatter ScatterAxis", in_place, in_place},
+    {"Softmax", along_rows, along_rows},
+    {"LogSumExp", from_dense_rows, from_dense_rows},
+    {"Scan", from_dense_inputs, in_place},
+    {"FFT", fresh, from_dense_inputs},
+    {"Sort Partition", sort, sort_on_metal},
+    {"ArgSort ArgPartition", fresh, sort_on_metal},
+    {"Matmul BlockMaskedMM GatherMM SegmentedMM", matmul_on_cpu, matmul_on_metal},
+    {"AddMM", addmm_on_cpu, matmul_on_metal},
+    {"Quantize QuantizedMatmul QQMatmul", from_dense_inputs, from_dense_inputs},
+    {"GatherQMM", from_dense_matrices, from_dense_matrices},
+    {"Convolution", convolution_on_cpu, convolution_on_metal},
+    {"AllReduce Cholesky Inverse", in_place, nullptr},
+    {"AllGather ReduceScatter", from_dense_inputs, nullptr},
+    {"Eig Eigh LUF QRF SVD", factorize, nullptr},
+    {"LayerNorm RMSNorm", nullptr, along_rows},
+    {"LayerNormVJP RMSNormVJP", nullptr, norm_gradient_on_metal},
+    {"RoPE", nullptr, in_place},
+    {"ScaledDotProductAttention", nullptr, attention_on_metal},
+    {"CustomKernel", nullptr, from_dense_inputs},
+};
+
+inline Operation look_up(const std::string &name) {
+    for (const Row &row : TABLE) {
+        std::istringstream words(row.primitives);
+        for (std::string word; words >> word;) {
+            if (word == name) return {name, row.on_cpu, row.on_metal};
+        }
+    }
+    return {name, nullptr, nullptr};
+}
+
+}  // namespace rules

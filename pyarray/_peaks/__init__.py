@@ -1,0 +1,1 @@
+"""Peaks: predicting the memory that an evaluation takes, and explaining the highest."""

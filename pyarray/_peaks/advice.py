@@ -1,0 +1,65 @@
+"""One line on how to lower a peak, from what it was made of."""
+
+from pyarray._inspection.wording import counted, size
+
+from .moment import Moment, temporaries
+from .records import HeldAtPeak, Temporary
+
+# Advice is given only for what is at least this share of the peak.
+_WORTHWHILE = 0.2
+# A buffer that lasts this many operations is waiting for something, and not passing through.
+_LONG_WAIT = 10
+# One step may take a few gradients, as a GAN's does. This many are several steps.
+_MANY_GRADIENTS = 4
+_MANY_BUFFERS = 8
+
+
+def _named(row: Temporary) -> str:
+    return " ".join(filter(None, [row._what, row._where]))
+
+
+def on_evaluation(
+    top: Moment, peak: int, released: int, gradients: int, trains: bool
+) -> str | None:
+    """`gradients` were taken since the evaluation before, and `released` bytes given back by it."""
+    least = _WORTHWHILE * peak
+    passing = [buffer for buffer in top.made if not buffer.is_result]
+    total, inputs = sum(b.bytes for b in passing), sum(b.bytes for b in top.inputs)
+    if min(released, inputs) >= least:
+        return (
+            f"evaluate more often: one pending graph kept {size(inputs)} of inputs until here. "
+            "Call mx.eval on the results of each step"
+        )
+    if total < least:
+        return None
+    if gradients >= _MANY_GRADIENTS:
+        return (
+            f"evaluate more often: {counted(gradients, 'gradient')} waited in one pending graph. "
+            "Call mx.eval on the results of each step"
+        )
+    sliced = temporaries(buffer for buffer in passing if buffer.is_sliced)
+    if sliced and sliced[0].bytes >= least:
+        return f"slice first, since only a slice of the result is used: {_named(sliced[0])}"
+    waiting = [buffer.bytes for buffer in passing if buffer.wait >= _LONG_WAIT]
+    if trains and len(waiting) >= _MANY_BUFFERS // 2 and 2 * sum(waiting) >= total:
+        return (
+            f"checkpoint layers with mx.checkpoint, or use a smaller batch: {size(sum(waiting))} "
+            "of activations waited for the backward pass"
+        )
+    largest = temporaries(passing)[0]
+    if largest.arrays >= _MANY_BUFFERS and not trains:
+        return f"evaluate more often, or chunk the input: MLX ran ahead and held {_named(largest)}"
+    return f"chunk or tile the input of {_named(largest)}"
+
+
+def choose(peak: int, held: list[HeldAtPeak], for_evaluation: str | None) -> str:
+    unused = [row for row in held if row.unused]
+    if unused and sum(row.bytes for row in unused) >= _WORTHWHILE * peak:
+        first = unused[0]
+        return f"drop {first.holder} first: its {size(first.bytes)} was not used then or later"
+    if for_evaluation:
+        return for_evaluation
+    rest = peak - sum(row.bytes for row in held)
+    if rest >= _WORTHWHILE * peak:
+        return f"chunk or tile the work of this line: it took {size(rest)} beyond what was held"
+    return "hold less, or in a smaller dtype: most of this peak was held before the evaluation"

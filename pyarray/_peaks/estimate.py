@@ -1,0 +1,69 @@
+"""Predicting the memory that an evaluation would take."""
+
+from functools import partial
+
+import mlx.core as mx
+
+from pyarray._base.errors import BadValueError, InUseError
+from pyarray._holders import threads
+from pyarray._holders.arguments import holders_only
+from pyarray._holders.walk import is_array
+from pyarray._inspection.census import is_live
+from pyarray._native import probe
+from pyarray._native.model import loader
+
+from . import moment
+from .records import Estimate
+
+
+def estimate(*objs: object, resident: object = ()) -> Estimate:
+    """How far active memory would rise if the arrays under `objs` were evaluated. None is.
+
+    The lazy arrays under `resident`, such as weights not yet loaded, count as evaluated first.
+    """
+    roots, kept = _arrays(objs), _arrays((resident,))
+    probe.refuse_freed([obj for obj in objs if is_array(obj)])
+    model = loader.load()
+    if (graph := _read(model, roots, kept)) is None:
+        return Estimate(0, 0, 0, [], [], "cpu")
+    room = moment.headroom()
+    top = moment.highest(model, graph, room)
+    if top.has_placeholder:
+        raise BadValueError(
+            "Cannot estimate this, since MLX could not evaluate it: it depends on a freed array, "
+            "or on an argument inside compile or vmap. Estimate the result of such a function."
+        )
+    least = min(top.rise, model.rise(graph, room, True, False))
+    rules = "metal" if top.on_metal else "cpu"
+    rows = moment.temporaries(top.made)
+    return Estimate(top.rise, least, top.resident_bytes, rows, top.unknown, rules)
+
+
+def _arrays(objs: tuple[object, ...]) -> list[mx.array]:
+    """First in the order that `mx.eval` takes them, since that decides the order of the work."""
+    holders = holders_only(objs, "estimate")
+    seen, unread = dict[int, object](), holders[::-1]
+    while unread:
+        if id(obj := unread.pop()) in seen:
+            continue
+        seen[id(obj)] = obj
+        if isinstance(obj, dict):
+            unread += reversed(dict.values(obj))
+        elif isinstance(obj, list | tuple):
+            unread += reversed(obj)
+    seen |= {id(array): array for array in probe.arrays_under(holders)}
+    return [obj for obj in seen.values() if isinstance(obj, mx.array) and is_live(obj)]
+
+
+def _read(model: loader.Model, roots: list[mx.array], kept: list[mx.array]) -> loader.Graph | None:
+    waiting, busy = threads.waiting_and_busy()
+    try:
+        # If a waiting thread has woken, or nothing is pending, the careful way decides.
+        graph = probe.call_unless_moved(waiting, partial(model.read, roots, kept, busy))
+        return graph or model.read(roots, kept, True)
+    except BlockingIOError:
+        raise InUseError(
+            "Cannot estimate this now: another thread may be evaluating it, since it is not on "
+            "this thread's default stream. Estimate it on the thread that built it, or while the "
+            "other threads wait."
+        ) from None

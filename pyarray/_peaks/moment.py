@@ -1,0 +1,88 @@
+"""The highest moment of a modelled evaluation, with its buffers named."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from pyarray._holders.blame import paths_to_modules
+from pyarray._holders.paths import pattern, spelled
+from pyarray._inspection.sites import site_of_calls
+from pyarray._native import probe
+from pyarray._native.model.loader import Graph, Model
+
+from .records import Temporary
+
+# Finding a buffer's line takes 10 us, so of a million only the largest get one.
+_MOST_NAMED = 5000
+
+
+class Buffer(NamedTuple):
+    bytes: int
+    operation: str
+    shape: list[int]
+    dtype: str
+    stack: probe.Stack | None
+    wait: int
+    """How many operations run between its making and its last use, or -1 for a result."""
+    is_workspace: bool
+    is_sliced: bool
+    """Whether at most half of it leads to any result."""
+
+    @property
+    def is_result(self) -> bool:
+        return self.wait < 0
+
+
+class Moment(NamedTuple):
+    rise: int
+    resident_bytes: int
+    inputs: list[Buffer]
+    """Those that only the graph held, and had not let go of yet."""
+    made: list[Buffer]
+    unknown: list[str]
+    on_metal: bool
+    has_placeholder: bool
+
+
+def headroom() -> int:
+    return min(mx.get_memory_limit(), 1 << 62) - mx.get_active_memory()
+
+
+def highest(model: Model, graph: Graph, room: int, *, all_on_metal: bool = False) -> Moment:
+    rise, resident, inputs, made, *rest = model.explain(graph, room, False, all_on_metal)
+    return Moment(rise, resident, [*map(Buffer._make, inputs)], [*map(Buffer._make, made)], *rest)
+
+
+def _site(stack: probe.Stack | None) -> str | None:
+    return site_of_calls(stack.calls).text if stack else None
+
+
+def temporaries(buffers: Iterable[Buffer]) -> list[Temporary]:
+    """Those that differ only in the index of their layer are one row. Largest first."""
+    ordered = sorted(buffers, key=lambda buffer: -buffer.bytes)
+    stacks = [buffer.stack if i < _MOST_NAMED else None for i, buffer in enumerate(ordered)]
+    modules = paths_to_modules({stack.module for stack in stacks if stack} - {0})
+    site = functools.cache(_site)
+    groups = defaultdict(list)
+    for buffer, stack in zip(ordered, stacks, strict=True):
+        path = modules.get(stack.module, ()) if stack else ()
+        operation = buffer.operation + (" workspace" if buffer.is_workspace else "")
+        key = operation, tuple(buffer.shape), buffer.dtype, site(stack), pattern(path)
+        groups[key].append((buffer.bytes, path))
+    rows = []
+    for (operation, shape, dtype, line, module), members in groups.items():
+        sizes, paths = zip(*members, strict=True)
+        name = spelled(paths[0]) if len(set(paths)) == 1 else module
+        rows.append(Temporary(operation, shape, dtype, line, name or None, len(sizes), sum(sizes)))
+    return sorted(rows, key=lambda row: -row.bytes)
+
+
+def by_site(buffers: Iterable[Buffer]) -> dict[str | None, list[int]]:
+    """The sizes of the buffers that each line made."""
+    sizes = defaultdict(list)
+    for i, buffer in enumerate(sorted(buffers, key=lambda buffer: -buffer.bytes)):
+        sizes[_site(buffer.stack if i < _MOST_NAMED else None)].append(buffer.bytes)
+    return sizes

@@ -1,0 +1,124 @@
+"""Finding a program's highest evaluation as it runs, and explaining it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from pyarray._cpython.locking import lock
+from pyarray._inspection.finder import Hurry
+from pyarray._inspection.roots import Roots
+from pyarray._inspection.sites import running_site
+from pyarray._inspection.survey import Surveyor
+from pyarray._native import probe
+from pyarray._native.model import loader
+
+from . import advice, moment
+from .gauge import Gauge
+from .holdings import Holdings
+from .records import HeldAtPeak, Peak, Temporary, caveats
+
+# Explaining takes a survey. So a line is explained again only once its peak is this much higher.
+_GROWTH, _LEAST_GROWTH = 1.1, 64 << 10
+_MOST_ROWS = 200
+
+
+class _Explanation(NamedTuple):
+    bytes: int
+    holdings: Holdings
+    inputs: list[HeldAtPeak]
+    temporaries: list[Temporary]
+    advice: str | None
+    notes: list[str]
+
+    def covers(self, peak: int) -> bool:
+        return peak <= max(self.bytes * _GROWTH, self.bytes + _LEAST_GROWTH)
+
+
+class _Progress(NamedTuple):
+    ticks: int
+    gradients: int
+
+
+def _progress() -> _Progress:
+    return _Progress(probe.counters()[0], probe.gradients())
+
+
+class PeakWatch:
+    """Give `before` to the probe. Each graph is copied, and modelled only if it set a record."""
+
+    def __init__(self, first_roots: Callable[[], Roots] = list) -> None:
+        self.explanations = 0
+        self._model, self._first_roots = loader.load_if_possible(), first_roots
+        # Not the recorder's own: peaks depend on timing, and its verdicts must not.
+        self._surveyor = Surveyor(Hurry(for_any_array=True))
+        self._by_site: dict[str | None, _Explanation] = {}
+        self._bytes, self._measured = 0, True
+        self._site: str | None = None
+        self._start = self._previous = _progress()
+
+    def before(self, arrays: list[mx.array], may_be_ignored: bool) -> Callable[[bool], None]:
+        return partial(self._after, Gauge(self._model, arrays), bool(arrays))
+
+    def _after(self, gauge: Gauge, evaluated: bool, succeeded: bool) -> None:
+        peak = gauge.peak_above(self._bytes) if succeeded else None
+        # Under the lock, pyarray is halfway through something.
+        if peak and not lock._is_owned():  # type: ignore[attr-defined]
+            measured, site = gauge.is_measured, running_site()
+            with lock:
+                known = {s: known for s, known in self._by_site.items() if known.covers(peak)}
+                if site not in known:
+                    known[site] = self._explain(gauge, peak)
+                    self.explanations += 1
+                self._by_site, self._site, self._bytes, self._measured = known, site, peak, measured
+        if evaluated and succeeded and (gauge.graph or not self._model):
+            self._previous = _progress()
+
+    def _explain(self, gauge: Gauge, peak: int) -> _Explanation:
+        now, released = _progress(), gauge.active - mx.get_active_memory()
+        survey = self._surveyor.survey(self._first_roots(), grouped=False)
+        if not self._model:
+            holdings = Holdings(survey, ["idle"] * len(survey.arrays), self._previous.ticks)
+            note = f"Naming the temporaries needs a C++ compiler. {loader.HOW_TO_INSTALL}."
+            return _Explanation(peak, holdings, [], [], None, [note])
+        holdings = Holdings(survey, self._model.roles(gauge.graph, survey.arrays), now.ticks + 1)
+        if not gauge.graph:
+            return _Explanation(peak, holdings, [], [], None, [])
+        top = moment.highest(self._model, gauge.graph, gauge.room)
+        inputs = [
+            HeldAtPeak(_graph_holder(site), len(sizes), sum(sizes), False)
+            for site, sizes in moment.by_site(top.inputs).items()
+        ]
+        gradients = now.gradients - self._previous.gradients
+        trains = now.gradients > self._start.gradients
+        text = advice.on_evaluation(top, peak, released, gradients, trains)
+        notes = caveats(top.unknown, top.on_metal)
+        return _Explanation(peak, holdings, inputs, moment.temporaries(top.made), text, notes)
+
+    def peak(self) -> Peak | None:
+        """The highest so far, or None before anything was allocated."""
+        with lock:
+            if not self._bytes:
+                return None
+            found = self._by_site[self._site]
+            held = sorted(found.holdings.rows() + found.inputs, key=lambda row: -row.bytes)
+            held, temporaries = held[:_MOST_ROWS], found.temporaries[:_MOST_ROWS]
+            total = sum(row.bytes for row in held) + sum(row.bytes for row in temporaries)
+            notes = found.notes.copy()
+            if not self._measured:
+                notes.append("This size is not measured: MLX's peak counter was already higher.")
+            return Peak(
+                self._bytes,
+                self._site,
+                held,
+                temporaries,
+                round(min(1.0, total / self._bytes), 3),
+                advice.choose(self._bytes, held, found.advice),
+                self._measured,
+                notes,
+            )
+
+
+def _graph_holder(site: str | None) -> str:
+    return "<pending graph>" + (f", inputs made at {site}" if site else "")
