@@ -12,6 +12,7 @@ GROUPS = [
     "scopes",
     "decode",
     "run",
+    "peaks",
     "batches",
     "serving",
     "report",
