@@ -216,6 +216,8 @@ def test_a_record_keeps_no_code_alive_once_its_array_is_gone():
         gc.collect()
         assert code()
         del array
+        for _ in range(2048):  # The origins of nodes are tidied in batches.
+            mx.ones(1)
         assert code() is None
 
 

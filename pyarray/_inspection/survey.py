@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from pyarray._arrays import graph
+from pyarray._arrays.placeholder import in_transform
 from pyarray._base.sources import cite
 from pyarray._cpython import collector, garbage, process
 from pyarray._cpython.locking import lock
@@ -89,7 +90,8 @@ class Surveyor:
         """A scan of the heap takes longer than all the rest, so a hurried survey avoids it."""
         if not self.hurry:
             return probe.instances(mx.array)
-        if self._may_miss_arrays:  # Such as the one that a DLPack capsule makes for itself.
+        # Such as the one that a DLPack capsule makes for itself, but not a transform's stand-ins.
+        if self._may_miss_arrays and not in_transform():
             known = len(probe.recorded())
             for array in probe.instances(mx.array):
                 probe.remember(array)

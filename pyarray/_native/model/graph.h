@@ -26,7 +26,6 @@ struct Operation {
 };
 
 struct Node {
-    uintptr_t id = 0;
     const Operation *operation = nullptr;  // Null for a leaf: an array that has its data.
     bool on_gpu = false;
     const char *dtype = nullptr;
@@ -54,7 +53,7 @@ enum { GROUPS, FLIPPED, STRIDED, DILATED_KERNEL, DILATED_INPUT, PADDING };
 struct Graph {
     std::vector<Node> nodes;
     std::vector<LeafBuffer> buffers;
-    std::unordered_map<uintptr_t, int> index;
+    std::unordered_map<const void *, int> index;  // By a node's address, and by a leaf's data's.
     std::vector<int> roots, resident;
     bool has_placeholder = false;  // Then MLX refuses to evaluate it.
 };

@@ -173,10 +173,10 @@ PyObject *roles(PyObject *args) {
     static const Graph empty;
     const Graph &graph = capsule == Py_None ? empty : graph_in(capsule);
     return list_of(arrays_in(list), [&](const mx::array *array) {
-        auto found = graph.index.find(array->id());
-        bool is_in_graph = found != graph.index.end();
-        const char *role = is_in_graph || node_of(*array).use_count() > 1 ? "input" : "idle";
-        if (is_in_graph && graph.nodes[found->second].operation) role = "result";
+        bool is_read = graph.index.contains(identity_of(*array).get());
+        const char *role = is_read || node_of(*array).use_count() > 1 ? "input" : "idle";
+        auto found = graph.index.find(node_of(*array).get());
+        if (found != graph.index.end() && graph.nodes[found->second].operation) role = "result";
         return PyUnicode_InternFromString(role);
     });
 }

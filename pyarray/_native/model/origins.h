@@ -9,8 +9,8 @@ class Origins {
 public:
     // Takes a reference to the stack.
     void note(PyObject *array, PyObject *stack, OriginKind kind) {
-        const mx::array &made = unwrap(array);
-        entries.push_back({node_of(made), made.id(), stack, kind});
+        std::shared_ptr<void> made = identity_of(unwrap(array));
+        entries.push_back({made, made.get(), stack, kind});
         Py_INCREF(stack);
         if (entries.size() >= tidy_at) forget(false);
     }
@@ -18,7 +18,7 @@ public:
     void forget(bool all) {
         std::vector<PyObject *> stacks;
         std::erase_if(entries, [&](const Entry &entry) {
-            bool goes = all || entry.node.expired();
+            bool goes = all || entry.identity.expired();
             if (goes) stacks.push_back(entry.stack);
             return goes;
         });
@@ -32,7 +32,7 @@ public:
         std::vector<PyObject *> stacks(graph.nodes.size());
         std::vector<bool> is_gradient(graph.nodes.size());
         for (const Entry &entry : entries) {
-            auto found = graph.index.find(entry.id);
+            auto found = graph.index.find(entry.address);
             if (found == graph.index.end() || stacks[found->second]) continue;
             stacks[found->second] = entry.stack;
             is_gradient[found->second] = entry.kind == ORIGIN_GRADIENT;
@@ -59,10 +59,10 @@ public:
     }
 
 private:
-    // The weak reference keeps no data alive, and keeps the id from being used again.
+    // The weak reference keeps no data alive, and keeps the address from being used again.
     struct Entry {
-        std::weak_ptr<void> node;
-        uintptr_t id;
+        std::weak_ptr<void> identity;
+        const void *address;
         PyObject *stack;
         OriginKind kind;
     };

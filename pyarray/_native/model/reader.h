@@ -27,6 +27,11 @@ inline const std::shared_ptr<void> &node_of(const mx::array &array) {
     return reinterpret_cast<const std::shared_ptr<void> &>(array);
 }
 
+// Its data if it has any, since `grad` puts new nodes on the data of its arguments.
+inline std::shared_ptr<void> identity_of(const mx::array &array) {
+    return array.data_shared_ptr() ? array.data_shared_ptr() : node_of(array);
+}
+
 inline bool is_pending(const mx::array &array) { return array.status() == mx::array::unscheduled; }
 
 // Thrown for a graph that another thread could be taking apart.
@@ -55,7 +60,7 @@ private:
     std::unordered_map<const void *, int> buffers;
 
     int add(const mx::array &array) {
-        auto [entry, is_new] = graph.index.try_emplace(array.id(), graph.nodes.size());
+        auto [entry, is_new] = graph.index.try_emplace(node_of(array).get(), graph.nodes.size());
         if (is_new) {
             graph.nodes.emplace_back();
             unread.emplace_back(&array, entry->second);
@@ -65,7 +70,6 @@ private:
 
     void describe(const mx::array &array, int index) {
         Node node;
-        node.id = array.id();
         node.dtype = name_of(array.dtype());
         node.itemsize = array.itemsize();
         node.size = array.size();
@@ -100,11 +104,12 @@ private:
     void describe_leaf(const mx::array &array, int index, Node &node) {
         graph.has_placeholder |= is_pending(array);
         const auto &data = array.data_shared_ptr();
-        const void *key = data ? static_cast<const void *>(data.get()) : node_of(array).get();
+        const void *key = identity_of(array).get();
         auto [entry, is_new] = buffers.try_emplace(key, graph.buffers.size());
         if (is_new) {
             // Memory on loan from another framework is neither counted nor reused by MLX.
             bool is_mlx = data && data->is_owned() && array.buffer().ptr();
+            graph.index.try_emplace(key, index);
             int64_t bytes = is_mlx ? array.buffer_size() : 0;
             graph.buffers.push_back({bytes, is_mlx ? data.use_count() : NEVER / 2, index});
         }
