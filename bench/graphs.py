@@ -114,7 +114,9 @@ def lstm_training() -> Pending:
 
 
 def gru_forward() -> Pending:
-    return _forward(nn.Sequential(nn.GRU(64, 128), nn.GRU(128, 128)), mx.random.normal((64, 96, 64)))
+    return _forward(
+        nn.Sequential(nn.GRU(64, 128), nn.GRU(128, 128)), mx.random.normal((64, 96, 64))
+    )
 
 
 def convolutional_training() -> Pending:

@@ -6,7 +6,8 @@ from ._arrays.track import track
 from ._base.errors import FreedArrayError, PinError, PyArrayError
 from ._budget.batches import iter_batches, map_batches
 from ._budget.gather import gather_memory
-from ._budget.guard import MemoryBudgetError, budget
+from ._budget.guard import budget
+from ._budget.overrun import MemoryBudgetError
 from ._config import telemetry as _telemetry  # noqa: F401
 from ._config.config import Config
 from ._config.settings import configure

@@ -1,23 +1,30 @@
 import gc
-import operator
 import os
-import signal
-import sys
 import threading
-import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import mlx.core as mx
+import numpy as np
 import pytest
-import structlog
-from conftest import MIB, active, has_data, on_thread, plain_megabyte, pyarray, run_code
+from conftest import (
+    MIB,
+    about,
+    active,
+    has_data,
+    on_thread,
+    paused_thread,
+    plain_megabyte,
+    pyarray,
+    run_code,
+)
 from structlog.testing import capture_logs
 
 import pyarray as pa
-from pyarray._budget import guard
+from pyarray._budget.turns import Turns
 
 LEAK = """\
-import sys, time, mlx.core as mx
+import sys, mlx.core as mx
 print(sys.argv[1:])
 def leak():
     history = []
@@ -33,20 +40,24 @@ def leak(into):
         # Held before it has data, so that no memory goes with the error's traceback.
         into.append(mx.contiguous(mx.ones(MIB // 4)))
         mx.eval(into[-1])
-        time.sleep(0.001)
+
+
+def spike(megabytes):
+    """It needs that much, and leaves a scalar."""
+    return mx.exp(mx.arange(megabytes * MIB // 4, dtype=mx.float32) * -1).sum()
 
 
 def test_a_leak_is_stopped_with_its_holder_named_and_nothing_freed():
-    history, before = [], (mx.get_memory_limit(), signal.getsignal(signal.SIGURG))
+    history, before = [], mx.get_memory_limit()
     with capture_logs() as logs, pytest.raises(MemoryError) as caught, pa.budget("16 MiB"):
         leak(history)
     error = caught.value
     assert isinstance(error, pa.MemoryBudgetError) and error.budget_bytes == 16 * MIB
-    assert 14 <= len(history) < 200 and all(map(has_data, history))
+    assert 15 <= len(history) <= 17 and all(map(has_data, history))
     assert error.snapshot.holders[0].holder.endswith("history[*]")
     assert "history[*]" in str(error) and "history[*]" in logs[0]["holder"]
     assert logs[-1]["event"] == "pyarray.budget"
-    assert (mx.get_memory_limit(), signal.getsignal(signal.SIGURG)) == before
+    assert mx.get_memory_limit() == before
     history.clear()
     assert active() < 2 * MIB
 
@@ -81,7 +92,6 @@ def test_it_checks_on_entry_and_exit_and_uses_the_configured_budget():
         pytest.fail("The block ran.")
     with pa.configure(device_memory="5 MiB", memory_fill_ratio=0.5):
         kept.append(plain_megabyte())  # Configuring arms nothing.
-        time.sleep(0.02)
         kept.pop()
         with pytest.raises(pa.MemoryBudgetError, match=r"budget of 2\.5 MiB"), pa.budget():
             kept.append(plain_megabyte())
@@ -94,7 +104,7 @@ def test_a_handler_has_time_to_clean_up_and_more_growth_raises_again():
             with pytest.raises(pa.MemoryBudgetError) as caught:
                 leak(history)
             sizes.append(caught.value.snapshot.totals.active_bytes)
-            time.sleep(0.05)
+            assert history[0].sum().item() == MIB // 4
         history.clear()
     assert sizes[0] < sizes[1]
 
@@ -113,63 +123,140 @@ def test_a_budget_on_another_thread_raises_there():
     assert caught == ["thread * -> leak() -> into[*]"]
 
 
-def grow_while_the_guard_reports(history):
-    def wait_for_growth(logger, level, event):
-        start, deadline = len(history), time.monotonic() + 1
-        while len(history) == start and time.monotonic() < deadline:
-            time.sleep(0.001)
-        raise structlog.DropEvent
-
-    structlog.configure(processors=[wait_for_growth])
-    leak(history)
+def test_only_the_call_that_goes_over_fails_and_a_pool_goes_on():
+    with pa.budget(active() + 8 * MIB), ThreadPoolExecutor(2) as pool:
+        assert pool.submit(lambda: spike(1).item()).result() > 1
+        assert isinstance(pool.submit(leak, []).exception(), pa.MemoryBudgetError)
+        gc.collect()
+        assert pool.submit(lambda: spike(1).item()).result() == spike(1).item()
 
 
-def grow_twice_in_one_call_to_c(history):
-    history += [mx.arange(4 * MIB), mx.arange(4 * MIB)]
-    list(map(operator.call, [mx.eval, time.sleep, mx.eval], [history[0], 1, history[1]]))
-    leak(history)
+def test_a_guard_starts_no_thread_and_handles_no_signal():
+    code = """
+        import signal, sys, pyarray as pa
+        state = lambda: (len(sys._current_frames()), list(map(signal.getsignal, range(1, 32))))
+        before = state()
+        with pa.budget("1 GiB"):
+            assert state() == before
+            print("same")
+        """
+    assert run_code(code).stdout == "same\n"
 
 
-@pytest.mark.parametrize("grow", [grow_while_the_guard_reports, grow_twice_in_one_call_to_c])
-def test_growth_before_a_thread_gets_its_error_does_not_interrupt_its_handler(grow):
-    history, events = [], []
-
-    def work():
-        try:
-            with pa.budget("8 MiB"):
-                try:
-                    grow(history)
-                except pa.MemoryBudgetError:
-                    for _ in range(100):
-                        time.sleep(0.01)
-                    events.append("cleaned up")
-        except pa.MemoryBudgetError:
-            events.append("interrupted")
-
-    on_thread(work)
-    assert events == ["cleaned up"]
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: mx.array(np.ones(4 * MIB, np.float32)),
+        lambda: mx.arange(4 * MIB).tolist(),
+        lambda: np.array(mx.arange(4 * MIB)),
+        lambda: memoryview(mx.arange(4 * MIB)),
+        lambda: mx.async_eval(mx.arange(4 * MIB)),
+    ],
+)
+def test_each_way_to_allocate_raises_from_the_call(call):
+    with pa.budget(active() + 8 * MIB), pytest.raises(pa.MemoryBudgetError):
+        call()
 
 
-def test_a_thread_started_in_the_block_is_stopped_too():
-    history, stopped = [], threading.Event()
-
-    def work():
-        with pytest.raises(pa.MemoryBudgetError):
-            leak(history)
-        stopped.set()
-
-    with pytest.raises(pa.MemoryBudgetError), pa.budget("8 MiB"):
-        threading.Thread(target=work).start()
-        time.sleep(30)
-    assert stopped.wait(10) and len(history) < 400
+def test_work_in_flight_on_another_stream_is_not_over_the_budget():
+    stream = mx.new_stream(mx.default_device())
+    with pa.budget(active() + 4 * MIB), capture_logs():
+        with mx.stream(stream):
+            total = spike(32)
+        mx.async_eval(total)
+        assert total.item() > 1
 
 
-def test_other_threads_get_few_turns_during_the_snapshot_and_the_usual_ones_after(monkeypatch):
-    during, before, take = [], sys.getswitchinterval(), guard.take
-    monkeypatch.setattr(guard, "take", lambda: during.append(sys.getswitchinterval()) or take())
-    with pytest.raises(pa.MemoryBudgetError), pa.budget("8 MiB"):
+def test_on_pressure_is_told_what_is_needed_and_can_evict_with_mlx():
+    cache, needs = [], []
+
+    def evict(needed):
+        needs.append(needed)
+        assert cache.pop(0).sum().item() == MIB // 4
+
+    with pa.budget(active() + 8 * MIB + MIB // 2, on_pressure=evict):
+        leak(cache)
+    assert len(cache) == 8 and needs[0] == needs[-1] == about(MIB // 2)
+
+
+def test_it_raises_if_evicting_was_not_enough_and_a_callbacks_error_is_the_calls():
+    needs = []
+    with pytest.raises(pa.MemoryBudgetError), pa.budget("8 MiB", on_pressure=needs.append):
         leak([])
-    assert during[0] == pytest.approx(0.1) and sys.getswitchinterval() == before
+    assert len(needs) == 1
+    with pytest.raises(ZeroDivisionError), pa.budget("8 MiB", on_pressure=lambda _: 1 / 0):
+        leak([])
+    with pytest.raises(TypeError, match="must be a function"):
+        pa.budget("8 MiB", on_pressure=[])
+
+
+@pytest.mark.parametrize("counter_was_higher", [False, True])
+def test_a_peak_over_the_budget_is_logged_once(counter_was_higher):
+    mx.reset_peak_memory()
+    mx.eval(spike(64 if counter_was_higher else 1))
+    with capture_logs() as logs, pa.budget(active() + 8 * MIB):
+        for megabytes in (4, 40, 40):
+            mx.eval(spike(megabytes))
+    (event,) = logs
+    assert event["event"] == "pyarray.peak" and "test_budget.py" in event["site"]
+    assert event["peak_bytes"] - active() == pytest.approx(40 * MIB, rel=0.02)
+
+
+@pytest.mark.parametrize("evaluate", [mx.eval, mx.async_eval, mx.array.item, np.array])
+def test_strict_refuses_before_anything_is_allocated_and_the_program_goes_on(evaluate):
+    with pa.budget(active() + 8 * MIB, strict=True), capture_logs() as logs:
+        mx.reset_peak_memory()
+        with pytest.raises(pa.MemoryBudgetError) as caught:
+            evaluate(total := spike(40))
+        assert mx.get_peak_memory() < active() + MIB
+        assert spike(4).item() > 1
+    problem, largest, line = str(caught.value).splitlines()[:3]
+    assert "test_budget.py" in problem and "needs 40.0 MiB" in problem
+    assert "40.0 MiB  Arange float32" in largest
+    assert line.endswith(f"test_budget.py:{spike.__code__.co_firstlineno + 2}")
+    assert [event["event"] for event in logs].count("pyarray.budget") == 1
+    assert total.item() > 1
+
+
+def test_strict_evicts_for_an_evaluation_but_not_for_one_that_could_never_fit():
+    limit, cache = active() + 8 * MIB, [plain_megabyte() for _ in range(6)]
+    with pa.budget(limit, strict=True, on_pressure=lambda _: cache.clear()):
+        with pytest.raises(pa.MemoryBudgetError):
+            mx.eval(spike(40))
+        assert len(cache) == 6
+        assert spike(4).item() > 1 and not cache
+
+
+def test_strict_slows_mlx_down_for_what_fits_only_so():
+    x = plain_megabyte()
+    total = sum(mx.exp(x * -i).sum() for i in range(60))
+    assert pa.estimate(total).bytes > 8 * MIB
+    with pa.budget(limit := active() + 8 * MIB, strict=True):
+        mx.reset_peak_memory()
+        mx.eval(total)
+        assert mx.get_peak_memory() <= limit == mx.get_memory_limit()
+
+
+def test_evaluations_that_do_not_fit_together_take_turns():
+    turns, order, limit = Turns(), [], active() + 8 * MIB
+    waiting, wait = threading.Event(), turns._changed.wait
+    turns._changed.wait = lambda: waiting.set() or wait()
+
+    def first(pause):
+        assert turns.begin_beside_others(6 * MIB, limit)
+        pause()
+        order.append("first ends")
+        turns.end()
+
+    def second():
+        order.append(turns.begin_beside_others(6 * MIB, limit))
+        turns.end()
+
+    with paused_thread(first):
+        (thread := threading.Thread(target=second)).start()
+        assert waiting.wait(30)
+    thread.join()
+    assert order == ["first ends", True]
 
 
 @pytest.mark.parametrize("size", [0, -1, "lots", True])
@@ -182,13 +269,12 @@ def test_a_bad_size_is_refused(size):
 def test_it_warns_as_pending_graphs_near_metals_cap_on_buffers():
     result = run_code(
         """
-        import os, time, mlx.core as mx, pyarray as pa
+        import os, mlx.core as mx, pyarray as pa
         total = sum(range(345_000), mx.array(0))  # The warning is due at 349,300.
         with pa.budget("1 GiB"):
             os.write(2, b"not yet ")
             for _ in range(2):
                 total = sum(range(10_000), total)
-                time.sleep(0.2)
         os._exit(0)
         """
     )
@@ -212,3 +298,14 @@ def test_a_leaking_script_under_run_stops_with_its_holder_named(tmp_path, option
     error = result.stderr.partition("MemoryBudgetError: ")[2]
     assert "over the budget of 32.0 MiB" in error
     assert "leak() -> history[*]" in error.splitlines()[1]
+    assert "held_exception" not in result.stderr and "MemoryBudgetError" not in error
+
+
+def test_run_reports_a_peak_over_its_budget_and_strict_refuses_it(tmp_path):
+    (tmp_path / "job.py").write_text("import mlx.core as mx\nprint(mx.arange(10 << 20).max())")
+    lenient = pyarray("run", "--budget", "8 MiB", "job.py", cwd=tmp_path)
+    assert lenient.returncode == 0 and "40.0 MiB was over the budget of 8.0 MiB" in lenient.stderr
+    strict = pyarray("run", "--budget", "8 MiB", "--strict", "job.py", cwd=tmp_path)
+    assert (strict.returncode, strict.stdout) == (1, "")
+    assert "The evaluation at job.py:2 needs 40.0 MiB" in strict.stderr
+    assert "--strict needs a budget" in pyarray("run", "--strict", "job.py", cwd=tmp_path).stderr

@@ -22,6 +22,7 @@ from pyarray._lifetime.scope import scope
 from pyarray._native.probe import arrays_under
 
 from . import guard
+from .overrun import make_room, over_budget
 
 Progress = Callable[[int, int], object]
 
@@ -80,11 +81,11 @@ class _Joined:
             return
         if self.tree is None:
             needed, budget = sum(part.nbytes for _, part in parts) * self._rows, guard.in_force()
-            if guard.make_room(budget - needed) + needed > budget:
+            if make_room(budget - needed) + needed > budget:
                 problem = (
                     f"The result needs {size(needed)}, too much for a budget of {size(budget)}."
                 )
-                raise guard.over_budget(problem, budget, "Stream it with pa.iter_batches.")
+                raise over_budget(problem, budget, "Stream it with pa.iter_batches.")
             self.tree = tree_map(self._allocate, result)
         wholes: Any = tree_flatten(self.tree)
         expected = [(k, a.dtype, (len(a) // self._rows * rows, *a.shape[1:])) for k, a in wholes]
@@ -146,7 +147,7 @@ class _Job:
         while not per_row or self.done < self.rows:
             budget = guard.in_force()
             mx.synchronize()
-            before = guard.make_room(budget - int(2 * per_row))
+            before = make_room(budget - int(2 * per_row))
             if per_row:
                 sizes = self._plan(budget - before, per_row, sum(sizes))
             if not sizes:
@@ -207,9 +208,7 @@ class _Job:
             f"One row needs {size(needed)}, but only {size(max(0, budget - before))} of the budget "
             f"of {size(budget)} is free."
         )
-        return guard.over_budget(
-            problem, budget, "Hold less, make rows smaller, or raise the budget."
-        )
+        return over_budget(problem, budget, "Hold less, make rows smaller, or raise the budget.")
 
 
 def _side_by_side(count: int) -> list[mx.Stream]:

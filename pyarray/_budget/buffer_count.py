@@ -1,7 +1,5 @@
 """A warning before Metal runs out of buffers, which can happen while bytes look flat."""
 
-import time
-
 from pyarray._arrays import graph
 from pyarray._base.logger import get_logger
 from pyarray._config import device
@@ -9,10 +7,11 @@ from pyarray._cpython import process
 from pyarray._cpython.locking import lock
 from pyarray._inspection.buffers import buffer_size
 from pyarray._inspection.census import everything
+from pyarray._native import probe
 
 _NEAR = 0.7
 _HOST_BYTES = 250  # The least that MLX's record of an array takes.
-_SECONDS = 0.1
+_TICKS = 8192
 
 
 class BufferWatch:
@@ -21,15 +20,18 @@ class BufferWatch:
     def __init__(self) -> None:
         self._cap = device.buffer_cap()
         self._count_at: float = _NEAR * self._cap * _HOST_BYTES
-        self._next = 0.0
-        self.due = False
+        self._next = 0
 
-    def poll(self) -> bool:
-        if not self.due and (now := time.monotonic()) > self._next:
-            self._next, self.due = now + _SECONDS, process.host_bytes() > self._count_at
-        return self.due
+    def on_moment(self, evaluated: bool) -> int:
+        """The probe calls this. Returns the tick for the next call."""
+        if (ticks := probe.counters()[0]) >= self._next:
+            self._next = ticks + _TICKS
+            is_free = not lock._is_owned()  # type: ignore[attr-defined]
+            if is_free and process.host_bytes() > self._count_at:
+                self._count()
+        return self._next
 
-    def count(self) -> None:
+    def _count(self) -> None:
         host = process.host_bytes()  # Before the graph's text, which is large, adds to it.
         with lock:
             arrays = everything()
@@ -38,7 +40,6 @@ class BufferWatch:
             held, inputs = len(arrays) - len(pending), sizes[0].inputs if sizes else 0
         to_go = _NEAR * self._cap - held - inputs
         self._count_at = host + max(to_go, self._cap / 20) * _HOST_BYTES
-        self.due = False
         if to_go <= 0:
             self._count_at = float("inf")
             fix = "evaluate what is pending" if inputs > held else "keep fewer, larger arrays"

@@ -7,10 +7,11 @@ import sys
 from pyarray._base.errors import PyArrayError
 from pyarray._base.text import printable
 
-from . import config, diff, export, report, run, show
+from . import attach, config, diff, export, report, run, show
 
 _COMMANDS = {
     "run": run.main,
+    "attach": attach.main,
     "show": show.main,
     "diff": diff.main,
     "report": report.main,
@@ -26,8 +27,13 @@ def _parser() -> argparse.ArgumentParser:
         "run",
         help="run a program as python does, then report its growth",
         usage="pyarray run [options] (script | -m module) [args ...]",
-        epilog="Send the process SIGUSR1 to log its live memory without stopping it.",
+        epilog="Send the process SIGUSR1 for its live arrays and the report so far.",
         allow_abbrev=False,
+    )
+    attach = commands.add_parser("attach", help="watch a running process for a while, then report")
+    attach.add_argument("pid", type=int, metavar="PID")
+    attach.add_argument(
+        "--for", dest="seconds", type=float, default=30.0, metavar="SECONDS", help="default: 30"
     )
     show = commands.add_parser(
         "show", help="explain a snapshot, a recording or all ranks' recordings"
@@ -40,14 +46,15 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "-o", "--output", default=name, metavar="FILE", help=f"default: {name}"
         )
-    run.add_argument("-o", "--output", metavar="FILE", help="record a timeline as the program goes")
-    for command in (run, show, diff):
+    for command in (run, attach):
+        command.add_argument("-o", "--output", metavar="FILE", help="keep a recording")
+    for command in (run, attach, show, diff):
         command.add_argument("--json", action="store_true", help="report as one line of JSON")
-    for command in (run, show):
+    for command in (run, attach, show):
         command.add_argument(
             "--fail-on-leak", action="store_true", help="exit with 1 if there is a finding"
         )
-    for command in (run, show, report):
+    for command in (run, attach, show, report):
         command.add_argument(
             "--ignore",
             action="append",
@@ -62,8 +69,13 @@ def _parser() -> argparse.ArgumentParser:
         nargs="?",
         const="",
         metavar="SIZE",
-        help="stop the program over SIZE, or the configured budget",
+        help="raise in a call that goes over SIZE, or the configured budget",
     )
+    run.add_argument(
+        "--strict", action="store_true", help="refuse an evaluation that would go over the budget"
+    )
+    run.add_argument("--children", action="store_true", help="also watch the Pythons it starts")
+    show.add_argument("--follow", action="store_true", help="keep showing it as it is recorded")
     show.add_argument("files", nargs="+", metavar="FILE")
     settings = commands.add_parser("config", help="print each setting, its source and the device")
     settings.add_argument("file", nargs="?", metavar="FILE", help="instead of the nearest one")

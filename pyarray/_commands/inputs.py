@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pyarray._base.errors import BadValueError
 from pyarray._diagnosis import journal
@@ -18,6 +19,8 @@ from pyarray._diagnosis.verdict import diagnose
 from pyarray._inspection import storage
 from pyarray._inspection.sample import Sample
 from pyarray._inspection.snapshot import Diff, Snapshot, difference
+
+_NO_TIMELINE = "a snapshot has no timeline. Record one with `pyarray run -o FILE`"
 
 
 @dataclass
@@ -38,8 +41,25 @@ def read(path: str, ignore: Iterable[str] = ()) -> Snapshot | LeakReport:
     with _warning_briefly(), storage.reading(path) as (kind, data, lines):
         if kind == "snapshot":
             return storage.build(Snapshot, data)
-        header = storage.build(_Header, data)
-        samples, timeline, peak = journal.read(lines, header.version)
+        return _judge(data, lines, ignore)
+
+
+def read_recording(path: storage.FilePath, ignore: Iterable[str]) -> LeakReport:
+    """Of a program that may be in the middle of writing a line."""
+    with (
+        warnings.catch_warnings(action="ignore"),
+        storage.reading(path) as (kind, header, lines),
+    ):
+        if kind != "recording":
+            raise ValueError(_NO_TIMELINE)
+        return _judge(header, lines, ignore)
+
+
+def _judge(
+    first: dict[str, Any], lines: Iterable[dict[str, Any]], ignore: Iterable[str]
+) -> LeakReport:
+    header = storage.build(_Header, first)
+    samples, timeline, peak = journal.read(lines, header.version)
     return replace(diagnose(samples, timeline, ignore), rank=header.rank, peak=peak)
 
 
@@ -72,7 +92,7 @@ def timeline_of(path: str) -> Iterator[Entry]:
     """Every entry of a recording, with none thinned out."""
     with _warning_briefly(), storage.reading(path) as (kind, _, lines):
         if kind != "recording":
-            raise ValueError("a snapshot has no timeline. Record one with `pyarray run -o FILE`")
+            raise ValueError(_NO_TIMELINE)
         for line in lines:
             yield from journal.entries(line)
 

@@ -12,6 +12,7 @@ from types import ModuleType
 
 from pyarray._base.sources import is_ours
 from pyarray._budget.guard import Guard
+from pyarray._budget.overrun import MemoryBudgetError
 from pyarray._cpython import compat
 
 _launcher = sys.modules.get("__main__")  # Its globals would be cleared if it were dropped.
@@ -24,27 +25,28 @@ def launch(
     main = sys.modules["__main__"] = compat.new_main_module()
     sys.argv = ["-m" if is_module else target, *arguments]
     endings: list[BaseException] = []
+    if guard:
+        _note_budget_errors_in_threads(endings)
     with _noted(endings), guard or nullcontext():
         with _noted(endings):
             _execute(main, target, is_module)
-        before = guard.errors if guard else 0
         try:
             threading._shutdown()  # type: ignore[attr-defined]
         except KeyboardInterrupt as error:
             return error
-        finally:
-            # From 3.13 on, Python shows an error that arrives here and then drops it.
-            if guard and guard.errors > before:
-                endings.append(SystemExit(1))
-                _wait_for_threads()
     return endings[-1] if endings else None
 
 
-def _wait_for_threads() -> None:
-    """Exiting while a thread is still inside MLX would abort the process."""
-    for thread in threading.enumerate():
-        if not thread.daemon and thread is not threading.current_thread():
-            thread.join()
+def _note_budget_errors_in_threads(endings: list[BaseException]) -> None:
+    """Python exits with 0 after an error that only ends a thread."""
+    show = threading.excepthook
+
+    def on_error(args: threading.ExceptHookArgs) -> None:
+        if issubclass(args.exc_type, MemoryBudgetError):
+            endings.insert(0, SystemExit(1))
+        show(args)
+
+    threading.excepthook = on_error
 
 
 @contextmanager

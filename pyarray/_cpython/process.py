@@ -10,6 +10,14 @@ from typing import Any
 import mlx.core as mx
 
 
+def exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
 def resident_bytes() -> int:
     if sys.platform == "darwin":
         # PROC_PIDTASKINFO fills a proc_taskinfo, whose second field is the resident size.

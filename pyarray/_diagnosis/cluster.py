@@ -37,15 +37,9 @@ class Cluster:
             f" most, then {others}." if others else "."
         )
 
-    def summary(self, report: LeakReport) -> str:
-        found = (
-            f"{f.kind} {size(f.bytes, True)} {f.holder or ''}".strip() for f in report.findings
-        )
-        return "; ".join(found) or "no lasting growth"
-
     def __repr__(self) -> str:
         rows = [
-            printable(f"  rank {r.rank:<3} {size(r.totals.active_bytes):>11}  {self.summary(r)}")
+            printable(f"  rank {r.rank:<3} {size(r.totals.active_bytes):>11}  {r._summary}")
             for r in self.ranks
         ]
         return "\n".join([self.headline, *rows, "", f"Rank {self.worst.rank}:", repr(self.worst)])

@@ -97,7 +97,8 @@ class History:
         values = self.total(figure)
         grown = self.growth(values, self.least_bytes, noisy=True)
         end = (self.end or self.final).totals[figure]
-        lasted = figure == "unowned_bytes" and 2 * end > grown and (self.end or not self.dated)
+        is_settled = not self.end.in_flight if self.end and self.dated else not self.dated
+        lasted = figure == "unowned_bytes" and 2 * end > grown and is_settled
         if self.stepped or lasted:
             return grown
         in_flight = any(sample.in_flight for sample in self.samples)

@@ -1,5 +1,6 @@
 """A recording on disk: one JSON object a line, appended as the program goes."""
 
+import fcntl
 import os
 import re
 import warnings
@@ -44,7 +45,7 @@ class Samples(list[S]):
         self.append(sample)
 
 
-def _for_this_rank(path: storage.FilePath) -> storage.FilePath:
+def for_this_rank(path: storage.FilePath) -> storage.FilePath:
     """`run.rank1.jsonl` for `run.jsonl`, unless the program has put its rank in the name."""
     rank, name = ranks.rank(), Path(path).name
     if rank is None or re.search(rf"(?<!\d)0*{rank}(?!\d)", name):
@@ -56,12 +57,23 @@ def ranked(path: storage.FilePath, rank: object) -> Path:
     return Path(path).with_stem(f"{Path(path).stem}.rank{rank}")
 
 
+def is_being_written(path: storage.FilePath) -> bool:
+    with open(path, "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
+
+
 class Writer:
     """A failure to write never breaks the program that is being recorded."""
 
     def __init__(self, path: storage.FilePath) -> None:
-        self._path = os.path.abspath(_for_this_rank(path))
+        self._path = os.path.abspath(for_this_rank(path))
         self._descriptor: int | None = self._open(os.O_CREAT)
+        with suppress(OSError):  # By this, a reader can tell when the program is gone.
+            fcntl.flock(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         self._identity = os.fstat(self._descriptor)
         self._written, header = 0, storage.header("recording") | ranks.tag()
         # An earlier recording goes only once the disk has shown that it takes more.

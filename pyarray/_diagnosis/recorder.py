@@ -1,13 +1,13 @@
 """Watching a program that has no step function."""
 
 import _thread
-import functools
 import os
 import sys
 import threading
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, Self
 
 import mlx.core as mx
@@ -15,6 +15,7 @@ import mlx.core as mx
 from pyarray._arrays.placeholder import in_transform
 from pyarray._base import events, ranks
 from pyarray._cpython.locking import lock
+from pyarray._holders import work
 from pyarray._inspection import sites, storage
 from pyarray._inspection.finder import Hurry
 from pyarray._inspection.sample import Occasion, Sample
@@ -34,6 +35,11 @@ from .verdict import diagnose
 _LATER = 256
 # Which lines ask for buffers is noted only while MLX's pool has grown by this since the last look.
 _POOL_GROWTH = 256 << 10
+
+UNWATCHED_CHILDREN = (
+    "The program started child processes, which were not watched. `pyarray run --children` "
+    "watches them."
+)
 
 _active: list["Recorder"] = []
 _forks = 0
@@ -73,15 +79,31 @@ class Recorder:
         if self in _active:
             with self._busy:
                 try:
-                    probe.quietly(self._look_at_the_end)
+                    for sample in probe.quietly(self._last_samples):
+                        self._keep(sample)
                 finally:
                     self._stop()
-        self.report = diagnose(self._samples, self._timeline, self._ignore)
-        self.report.rank, self.report.peak = ranks.rank(), self._peaks.peak()
+        self.report = self._diagnose(self._samples)
+
+    def _report_so_far(self) -> LeakReport:
+        """As if the program ended now. This leaves the final verdict as it would have been."""
+        with self._busy:
+            ending = probe.quietly(partial(self._last_samples, wait=False))
+            report = self._diagnose([*self._samples, *ending])
+        return replace(report, at_exit=[], running=True)
+
+    def _diagnose(self, samples: list[Sample]) -> LeakReport:
+        report = diagnose(samples, self._timeline, self._ignore)
+        report.rank, report.peak = ranks.rank(), self._peaks.peak()
         if self._failed:
-            self.report.notes.append("Some samples are missing: there was no memory to take them.")
+            report.notes.append("Some samples are missing: there was no memory to take them.")
         if _children() != self._children:
-            self.report.notes.append("The program started child processes, which were not watched.")
+            report.notes.append(UNWATCHED_CHILDREN)
+        return report
+
+    def _is_free(self) -> bool:
+        """Under the lock, pyarray is halfway through something."""
+        return not lock._is_owned() and not self._busy.locked()  # type: ignore[attr-defined]
 
     def _stop(self) -> None:
         _active.remove(self)
@@ -103,8 +125,7 @@ class Recorder:
         return self._first_tick + self._schedule.alarm
 
     def _look_if_free(self, occasion: Occasion) -> bool:
-        # In a transform the arrays are stand-ins, and under the lock pyarray is halfway through.
-        if lock._is_owned() or in_transform() or self._busy.locked():  # type: ignore[attr-defined]
+        if not self._is_free() or in_transform():  # There the arrays are stand-ins.
             return False
         with self._busy:
             if self not in _active:
@@ -124,28 +145,33 @@ class Recorder:
         return ticks, evaluations - self._first_evaluation
 
     def _look(self, occasion: Occasion) -> Sample:
-        start, seconds = time.perf_counter(), self._seconds()
+        start = time.perf_counter()
         # Waiting for work that the program chose not to wait for could deadlock it.
         earlier, self._async = self._async, probe.counters()[2]
-        in_flight = self._async != earlier and occasion is not Occasion.END
+        in_flight = self._async != earlier
         if not in_flight and occasion is not Occasion.START:
             mx.synchronize()
-        sample = self._surveyor.survey().sample
-        sample.occasion, sample.in_flight = occasion, in_flight
-        sample.seconds, sample.step = seconds, self._steps
-        sample.ticks, sample.evaluations = self._progress()
-        sample.requests, self._births = sites.requests(self._births), []
+        sample, self._births = self._sample(self._surveyor, occasion, in_flight), []
         pool = self._samples[-1].totals.pool_bytes if self._samples else 0
         probe.log_births(self._births if sample.totals.pool_bytes > pool + _POOL_GROWTH else None)
         self._began += time.perf_counter() - start  # The timeline shows the program's own time.
         return sample
 
-    def _look_at_the_end(self) -> None:
-        last, witnesses = self._samples[-1], self._surveyor.witnesses
-        self._surveyor.hurry = None
-        end = self._look(Occasion.END)
-        self._keep(_closing(last, witnesses, end))
-        self._keep(end)
+    def _sample(self, surveyor: Surveyor, occasion: Occasion, in_flight: bool) -> Sample:
+        seconds, in_flight = self._seconds(), in_flight or bool(self._peaks.evaluating)
+        sample = surveyor.survey().sample
+        sample.occasion, sample.in_flight = occasion, in_flight or bool(self._peaks.evaluating)
+        sample.seconds, sample.step = seconds, self._steps
+        sample.ticks, sample.evaluations = self._progress()
+        sample.requests = sites.requests(self._births.copy())
+        return sample
+
+    def _last_samples(self, wait: bool = True) -> list[Sample]:
+        if wait:
+            work.wait(self._peaks.evaluating.copy())
+        in_flight = not wait and probe.counters()[2] != self._async
+        end = self._sample(self._surveyor.thorough(), Occasion.END, in_flight)
+        return [_closing(self._samples[-1], self._surveyor.witnesses, end), end]
 
     def _keep(self, sample: Sample) -> None:
         self._samples.add(sample)
@@ -235,7 +261,7 @@ def _children() -> tuple[int, bool]:
     return _forks, "multiprocessing.popen_fork" in sys.modules
 
 
-@functools.cache
+@cache
 def _watch_forks() -> None:
     def count() -> None:
         global _forks

@@ -9,7 +9,7 @@ from pyarray._base.text import printable
 from pyarray._base.views import Plotted, Shown
 from pyarray._inspection import wording
 from pyarray._inspection.census import Record
-from pyarray._inspection.sample import Group, Held, Holder, Memory
+from pyarray._inspection.sample import Group, Held, Holder, Memory, Sample
 from pyarray._peaks.records import Peak
 
 from .timeline import Timeline
@@ -92,8 +92,18 @@ class LeakReport(Plotted):
     """What was still held when a recorded program ended."""
     peak: Peak | None = None
     """None if MLX allocated nothing, or the recording is from before pyarray explained peaks."""
+    running: bool = False
+    """Whether this is the report so far, of a program that goes on."""
+    child: int | None = None
+    """The process id, in the report of a child under `pyarray run --children`."""
     _groups: list[Group] = field(default_factory=list, compare=False)
+    _samples: list[Sample] = field(default_factory=list, compare=False)
     _timeline: Timeline = field(default_factory=Timeline, compare=False)
+
+    @property
+    def _summary(self) -> str:
+        found = (f"{f.kind} {wording.size(f.bytes, True)} {f.holder or ''}" for f in self.findings)
+        return "; ".join(map(str.strip, found)) or "no lasting growth"
 
     def __repr__(self) -> str:
         blocks = list(map(repr, self.findings)) or [f"No lasting growth in {self.period}."]

@@ -125,5 +125,6 @@ def diagnose(samples: list[Sample], timeline: Timeline, ignore: Iterable[str] = 
         _notes(excused) + wording.notes(final.groups),
         at_exit=[holder for holder in at_exit if holder.bytes >= _LEAST_AT_EXIT],
         _groups=final.groups,
+        _samples=samples,
         _timeline=timeline,
     )

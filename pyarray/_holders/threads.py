@@ -7,7 +7,7 @@ judged by what its code can reach. In doubt, it counts as using MLX.
 import _thread
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
@@ -115,8 +115,9 @@ def _is_waiting(top: FrameType) -> bool:
     return top.f_globals.get("__name__") in _WAITING_MODULES and top.f_code.co_name != "run"
 
 
-def waiting_and_busy() -> tuple[dict[int, FrameType], bool]:
+def waiting_and_busy(idents: Collection[int] | None = None) -> tuple[dict[int, FrameType], bool]:
     """The other threads that wait, by innermost frame, and whether one of the rest may use MLX."""
-    tops = other_threads()
+    tops = {i: top for i, top in other_threads().items() if idents is None or i in idents}
     waiting = {ident: top for ident, top in tops.items() if _is_waiting(top)}
-    return waiting, bool(using_mlx(tops.keys() - waiting.keys()))
+    rest = tops.keys() - waiting.keys()
+    return waiting, bool(rest and using_mlx(rest))

@@ -18,7 +18,7 @@ from pyarray._lifetime import pins
 from pyarray._lifetime.sweep import records
 from pyarray._native import probe
 
-from .buffers import Buffers, buffers_of
+from .buffers import Buffers, buffer_size, buffers_of
 
 
 class Record:
@@ -100,6 +100,11 @@ def add_up(buffers: Buffers) -> Totals:
     active = mx.get_active_memory()
     cache, peak = mx.get_cache_memory(), mx.get_peak_memory()
     return Totals(len(buffers.sizes), held, max(0, active - held), active, cache, peak)
+
+
+def held_bytes() -> int:
+    with lock, collector.paused():
+        return mx.get_array_buffer_size([a for a in everything() if buffer_size(a) is not None])
 
 
 def census() -> tuple[list[ArrayRecord], Totals]:

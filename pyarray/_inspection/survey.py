@@ -1,5 +1,6 @@
 """Taking a sample: every array, its holder and its buffer."""
 
+import copy
 from collections import Counter, defaultdict
 from functools import partial
 from types import CodeType
@@ -54,6 +55,12 @@ class Surveyor:
         """Those of the latest sample, which go on changing."""
         self._too_deep: Key | None = None
         self._unowned, self._may_miss_arrays = 0, False
+
+    def thorough(self) -> "Surveyor":
+        """One with no hurry, whose samples leave this one as it is."""
+        other = copy.copy(self)
+        other.hurry = None
+        return other
 
     def survey(self, first: Roots | None = None, *, grouped: bool = True) -> Survey:
         """Unless `grouped`, the sample has only its totals."""

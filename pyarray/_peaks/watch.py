@@ -1,5 +1,6 @@
 """Finding a program's highest evaluation as it runs, and explaining it."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -50,6 +51,8 @@ class PeakWatch:
 
     def __init__(self, first_roots: Callable[[], Roots] = list) -> None:
         self.explanations = 0
+        self.evaluating = set[int]()
+        """The threads that are inside an evaluation."""
         self._model, self._first_roots = loader.load_if_possible(), first_roots
         # Not the recorder's own: peaks depend on timing, and its verdicts must not.
         self._surveyor = Surveyor(Hurry(for_any_array=True))
@@ -59,9 +62,12 @@ class PeakWatch:
         self._start = self._previous = _progress()
 
     def before(self, arrays: list[mx.array], may_be_ignored: bool) -> Callable[[bool], None]:
-        return partial(self._after, Gauge(self._model, arrays), bool(arrays))
+        gauge = Gauge(self._model, arrays)
+        self.evaluating.add(threading.get_ident())
+        return partial(self._after, gauge, bool(arrays))
 
     def _after(self, gauge: Gauge, evaluated: bool, succeeded: bool) -> None:
+        self.evaluating.discard(threading.get_ident())
         peak = gauge.peak_above(self._bytes) if succeeded else None
         # Under the lock, pyarray is halfway through something.
         if peak and not lock._is_owned():  # type: ignore[attr-defined]

@@ -192,7 +192,7 @@ def cluster(found: Cluster) -> Parts:
             size(active := r.totals.active_bytes),
             active / most,
             f"rank {r.rank}",
-            found.summary(r),
+            r._summary,
         )
         for r in found.ranks
     ]

@@ -175,5 +175,10 @@ class Session:
             self._open = False
             self._retained.clear()
         self._worker.announce(self.name, "disposing")
-        self._worker.pool.submit(self._model.clear).result()
+        try:
+            cleared = self._worker.pool.submit(self._model.clear)
+        except RuntimeError:  # Python is exiting, and has let the worker finish.
+            self._model.clear()
+        else:
+            cleared.result()
         self._worker.announce(self.name, "disposed")

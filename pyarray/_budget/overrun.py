@@ -1,0 +1,58 @@
+"""The error for memory over a budget, and making room before it comes to that."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+import mlx.core as mx
+
+from pyarray._base.errors import PyArrayError
+from pyarray._base.logger import fields, get_logger
+from pyarray._cpython import collector
+from pyarray._holders import work
+from pyarray._inspection import wording
+from pyarray._inspection.census import held_bytes
+from pyarray._inspection.snapshot import Snapshot, take
+
+_HOLDERS = 5
+
+
+class MemoryBudgetError(PyArrayError, MemoryError):
+    """MLX's memory is over the budget, or would be. `snapshot` says who held it."""
+
+    __module__ = "pyarray"
+    snapshot: Snapshot
+    budget_bytes: int
+
+
+def over_budget(problem: str, budget: int, advice: str, *, log: bool = True) -> MemoryBudgetError:
+    """Log the largest holders, and make the error that names them."""
+    snapshot = take()
+    holders, totals = snapshot.holders[:_HOLDERS], snapshot.totals
+    if log:
+        with suppress(Exception):
+            logger = get_logger()
+            for holder in holders:
+                logger.error("pyarray.holder", **fields(dict(holder)))
+            logger.error("pyarray.budget", **fields({"budget_bytes": budget} | dict(totals)))
+    lines = [problem, *wording.holders(holders), wording.totals(totals), advice]
+    error = MemoryBudgetError("\n".join(lines))
+    error.snapshot, error.budget_bytes = snapshot, budget
+    return error
+
+
+def make_room(limit: int, evaluators: Collection[int] | None = None) -> int:
+    """Give back what nothing uses until MLX is within `limit`, and return the memory in use.
+
+    While one of the other `evaluators` is at work, that is only what arrays hold.
+    """
+    level = mx.get_active_memory()
+    if level > limit and (level := _level(evaluators)) > limit:
+        collector.collect()
+        level = _level(evaluators)
+    if mx.get_active_memory() + mx.get_cache_memory() > limit:
+        mx.clear_cache()
+    return level
+
+
+def _level(evaluators: Collection[int] | None) -> int:
+    return mx.get_active_memory() if work.wait(evaluators) else held_bytes()
