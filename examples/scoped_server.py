@@ -1,11 +1,14 @@
-"""mlx-lm's own server with a scope around each request. It takes the server's own options:
+"""mlx-lm's own server, with a scope around each request and a budget that evicts.
 
-    python examples/scoped_server.py --model HuggingFaceTB/SmolLM2-135M-Instruct
+    python examples/scoped_server.py --model HuggingFaceTB/SmolLM2-135M-Instruct --budget "2 GiB"
 
-Whatever a request makes is freed when it ends, even if a hook or a log still refers to it. Needs
-the `examples` extra.
+Whatever a request makes is freed when it ends, even if a hook or a log still refers to it. Near the
+budget, the prompt cache gives way. A request that still would not fit fails, and the others go on.
+It takes the server's own options too. Needs the `examples` extra.
 """
 
+import argparse
+import sys
 from typing import Any
 
 from mlx_lm import server
@@ -14,9 +17,18 @@ import pyarray as pa
 
 
 class ScopedGenerator(server.ResponseGenerator):
+    budget: str | None = None
+
     def _is_batchable(self, *request: Any) -> bool:
-        """A batch mixes the arrays of several requests, so that none could be freed by itself."""
+        """A batch mixes the arrays of several requests, so that none could fail by itself."""
         return False
+
+    def _generate(self) -> None:
+        with pa.budget(self.budget, strict=True, on_pressure=self._evict):
+            super()._generate()
+
+    def _evict(self, needed_bytes: int) -> None:
+        self.prompt_cache.trim_to(n_bytes=self.prompt_cache.nbytes - needed_bytes)
 
     def _serve_single(self, *request: Any) -> None:
         # A request can add to these two, and the next one needs what it added.
@@ -28,5 +40,9 @@ class ScopedGenerator(server.ResponseGenerator):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--budget")
+    ours, sys.argv[1:] = parser.parse_known_args()
+    ScopedGenerator.budget = ours.budget
     server.ResponseGenerator = ScopedGenerator
     server.main()

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -23,6 +24,24 @@ def test_run_explains_the_leaky_example():
     for line in re.findall(r"  (?:made at|fix) .*", (ROOT / "README.md").read_text()):
         assert line in result.stderr
     assert "pyarray: pending_graph" in result.stderr
+
+
+def test_will_it_fit_agrees_with_a_measured_prefill(language_model):
+    code = """
+        import mlx.core as mx
+        from mlx_lm import generate, load
+        model, tokenizer = load("model")
+        generate(model, tokenizer, [i % 1000 for i in range(2500)], max_tokens=1)
+        print(mx.get_peak_memory() / 2**20)
+        """
+    measured = float(run_code(code, cwd=language_model).stdout)
+    config = json.loads((language_model / "model" / "config.json").read_text())
+    (path := language_model / "sized.json").write_text(json.dumps(config | {"dtype": "float32"}))
+    options = ["--prompt-tokens", 2500, "--memory", "256 MiB"]
+    text = python(ROOT / "examples" / "will_it_fit.py", path, *options).stdout
+    assert float(re.search(r"Peak +(\S+) MiB", text)[1]) == pytest.approx(measured, rel=0.1)
+    longest = int(re.search(r"that fits: (\S+) tokens", text)[1].replace(",", ""))
+    assert "2,500 tokens fit" in text and 2500 < longest < 2500 * 256 / measured * 2
 
 
 @pytest.mark.model

@@ -29,11 +29,15 @@ def test_a_command_has_no_finding(language_model, command):
 
 
 @pytest.mark.parametrize(
-    ("requests", "options", "found"),
-    [(11, [], 0), (40, [], 0), (40, ["--prompt-cache-size", 1000], 1)],
+    ("requests", "options", "ending", "found"),
+    [
+        (11, [], signal.SIGINT, 0),
+        (60, [], signal.SIGTERM, 0),
+        (60, ["--prompt-cache-size", 1000], signal.SIGTERM, 1),
+    ],
 )
 def test_the_server_has_a_finding_only_if_its_cache_is_far_from_its_bound(
-    language_model, requests, options, found
+    language_model, requests, options, ending, found
 ):
     choices = random.Random(0)
     prompts = [
@@ -47,7 +51,7 @@ def test_the_server_has_a_finding_only_if_its_cache_is_far_from_its_bound(
     ):
         stderr = reader.submit(server.stderr.read)
         ask(prompts, max_tokens=4)
-        server.send_signal(signal.SIGINT)
+        server.send_signal(ending)
         findings = report_in(stderr.result(120))["findings"]
     assert [finding["kind"] for finding in findings] == ["growing_container"] * found
     for finding in findings:

@@ -1,7 +1,12 @@
 """The recipe in examples/scoped_server.py, on mlx-lm's server with four clients at once."""
 
-from conftest import ROOT
-from language_model import serving
+import json
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPException
+
+import pytest
+from conftest import MIB, ROOT
+from language_model import VOCABULARY, serving
 
 # Keeps every token's logits, and reports memory as each request starts. The first prompts get no
 # scope, for comparison.
@@ -38,3 +43,23 @@ def test_a_scope_for_each_request_keeps_memory_flat_and_the_texts_the_same(langu
     leaked = active[11] - active[2]
     assert leaked > 9 * 64 << 10
     assert active[23] - active[14] < leaked / 20
+
+
+def test_a_budget_evicts_and_fails_only_the_request_that_cannot_fit(language_model):
+    prompts = [" ".join(VOCABULARY[i : i + 40]) for i in range(2, 42)]
+    command = ["-m", "pyarray", "run", "--json", ROOT / "examples" / "scoped_server.py"]
+    options = ["--budget", "5 MiB", "--prompt-cache-size", 1000]
+    with (
+        ThreadPoolExecutor(1) as reader,
+        serving(language_model, command, *options) as (server, ask),
+    ):
+        stderr = reader.submit(server.stderr.read)
+        texts = ask(prompts, clients=4, max_tokens=4)
+        for _ in range(5):
+            with pytest.raises((OSError, HTTPException)):
+                ask([" ".join(VOCABULARY[2:])])
+        assert ask(prompts[:4], max_tokens=4) == texts[:4]
+        server.terminate()
+        report = json.loads(stderr.result(120).splitlines()[-1])
+    assert "It was not started" in stderr.result()
+    assert report["findings"] == [] and 4 * MIB < report["peak"]["bytes"] <= 5.25 * MIB

@@ -12,6 +12,7 @@ _LONG_WAIT = 10
 # One step may take a few gradients, as a GAN's does. This many are several steps.
 _MANY_GRADIENTS = 4
 _MANY_BUFFERS = 8
+_HOLD_LESS = "hold less, or in a smaller dtype: most of this peak was"
 
 
 def _named(row: Temporary) -> str:
@@ -30,16 +31,17 @@ def on_evaluation(
             f"evaluate more often: one pending graph kept {size(inputs)} of inputs until here. "
             "Call mx.eval on the results of each step"
         )
-    if total < least:
-        return None
-    if gradients >= _MANY_GRADIENTS:
+    if total >= least and gradients >= _MANY_GRADIENTS:
         return (
             f"evaluate more often: {counted(gradients, 'gradient')} waited in one pending graph. "
             "Call mx.eval on the results of each step"
         )
-    sliced = temporaries(buffer for buffer in passing if buffer.is_sliced)
+    sliced = temporaries(buffer for buffer in top.made if buffer.is_sliced)
     if sliced and sliced[0].bytes >= least:
         return f"slice first, since only a slice of the result is used: {_named(sliced[0])}"
+    if total < least:
+        results = sum(buffer.bytes for buffer in top.made) - total
+        return f"{_HOLD_LESS} held, or is the evaluation's result" if results >= least else None
     waiting = [buffer.bytes for buffer in passing if buffer.wait >= _LONG_WAIT]
     if trains and len(waiting) >= _MANY_BUFFERS // 2 and 2 * sum(waiting) >= total:
         return (
@@ -62,4 +64,4 @@ def choose(peak: int, held: list[HeldAtPeak], for_evaluation: str | None) -> str
     rest = peak - sum(row.bytes for row in held)
     if rest >= _WORTHWHILE * peak:
         return f"chunk or tile the work of this line: it took {size(rest)} beyond what was held"
-    return "hold less, or in a smaller dtype: most of this peak was held before the evaluation"
+    return f"{_HOLD_LESS} held before the evaluation"

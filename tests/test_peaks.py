@@ -1,0 +1,112 @@
+"""The peak in a report: its size, its parts, and the advice that follows."""
+
+import json
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from conftest import MIB, active, command, plain_megabyte
+
+import pyarray as pa
+
+
+def peak_of(program, path=None):
+    mx.reset_peak_memory()
+    with pa.record(path) as recording:
+        program()
+    peak = recording.report.peak
+    assert peak.measured and peak.bytes == mx.get_peak_memory()
+    return peak
+
+
+def line_of(function, offset):
+    return f"test_peaks.py:{function.__code__.co_firstlineno + offset}"
+
+
+def holder(peak, name):
+    (row,) = [row for row in peak.held if name in row.holder]
+    return row
+
+
+def all_logits():
+    head, states = nn.Linear(16, 8192, bias=False), mx.ones((1, 512, 16))
+    mx.eval(head, states)
+    last = head(states)[:, -1]
+    mx.eval(last)
+
+
+def test_it_has_the_line_and_the_largest_temporary_and_advises_to_slice():
+    peak = peak_of(all_logits)
+    assert peak.site.endswith(line_of(all_logits, 4)) and peak.explained > 0.95
+    top = peak.temporaries[0]
+    assert (top.operation, top.shape, top.bytes) == ("Matmul", (1, 512, 8192), 16 * MIB)
+    assert top.site.endswith(line_of(all_logits, 3)) and top.module == "head"
+    assert peak.advice.startswith("slice") and not holder(peak, "head.weight").unused
+
+
+@pytest.mark.parametrize("used_later", [False, True])
+def test_what_is_not_used_then_or_later_is_marked_and_should_go_first(used_later):
+    def program():
+        earlier_stage = [plain_megabyte() for _ in range(8)]
+        mx.eval(mx.exp(mx.arange(2.0 * MIB)).sum())
+        if used_later:
+            mx.eval([part.sum() for part in earlier_stage])
+
+    peak = peak_of(program)
+    row = holder(peak, "earlier_stage")
+    assert (row.arrays, row.bytes, row.unused) == (8, 8 * MIB, not used_later)
+    assert peak.advice.startswith("chunk" if used_later else "drop program() -> earlier_stage")
+
+
+def test_a_graph_that_waits_with_its_batches_should_be_evaluated_more_often():
+    def program():
+        weight = mx.array(1.0)
+        for _ in range(16):
+            batch = mx.array(np.ones(MIB // 4, np.float32))
+            weight = weight - mx.grad(lambda w, x: (w * x.mean()) ** 2)(weight, batch)
+        mx.eval(weight)
+
+    peak = peak_of(program)
+    assert holder(peak, f"inputs made at tests/{line_of(program, 3)}").bytes == 15 * MIB
+    assert not holder(peak, "-> batch").unused and peak.advice.startswith("evaluate more often")
+
+
+def test_activations_that_wait_for_the_backward_pass_should_be_checkpointed():
+    def loss(weights, x):
+        for weight in weights:
+            x = mx.tanh(x @ weight)
+        return x.sum()
+
+    def program():
+        weights, x = [mx.eye(16) for _ in range(24)], mx.random.normal((8192, 16))
+        mx.eval(weights, x)
+        mx.eval(mx.grad(loss)(weights, x))
+
+    peak = peak_of(program)
+    assert peak.advice.startswith("checkpoint")
+    assert peak.temporaries[0].site.endswith(line_of(loss, 2))
+
+
+def test_a_peak_below_an_earlier_one_is_modelled_and_the_counter_is_left_alone():
+    mx.eval(mx.arange(16 * MIB))
+    counter = mx.get_peak_memory()
+    peak = pa.find_leaks(all_logits, steps=3).peak
+    assert mx.get_peak_memory() == counter and not peak.measured
+    assert peak.bytes - active() == pytest.approx(16.5 * MIB, rel=0.02)
+    assert "not measured" in repr(peak)
+
+
+def test_it_is_in_the_recording_the_json_and_the_page(tmp_path):
+    peak = peak_of(all_logits, path := tmp_path / "run.jsonl")
+    assert repr(peak) in command("show", path).stdout
+    stored = json.loads(command("show", "--json", path).stdout)["peak"]
+    assert stored["bytes"] == peak.bytes and stored["temporaries"][0]["shape"] == [1, 512, 8192]
+    assert set(stored["held"][0]) == {"holder", "arrays", "bytes", "unused"}
+    assert "Matmul float32 1x512x8192" in peak._repr_html_()
+
+
+def test_a_program_that_allocates_nothing_has_none():
+    with pa.record() as recording:
+        mx.ones(3) + 1
+    assert recording.report.peak is None
