@@ -32,6 +32,7 @@ def test_a_command_has_no_finding(language_model, command):
     ("requests", "options", "ending", "found"),
     [
         (11, [], signal.SIGINT, 0),
+        (11, [], signal.SIGTERM, 0),
         (60, [], signal.SIGTERM, 0),
         (60, ["--prompt-cache-size", 1000], signal.SIGTERM, 1),
     ],

@@ -259,7 +259,7 @@ def test_attach_reports_and_leaves_the_process_as_it_was():
     [
         ([], "del sys.modules['mlx.core']", "has not imported MLX"),
         ([], "sys.modules['pyarray'] = None", "pyarray is not installed"),
-        (["-X", "disable_remote_debug"], "pass", "remote debugging"),
+        (["-X", "disable-remote-debug"], "pass", "remote debugging"),
     ],
 )
 def test_attach_says_which_requirement_is_missing(flags, start, cause):

@@ -172,7 +172,10 @@ class History:
         return grown if pairs[began][1] >= 0.9 * pairs[-1][1] else 0
 
     def _is_growing(self, series: Series) -> bool:
-        hides_memory = self.unowned and self.multiplies(series, "opaque")
+        # A pending array holds its inputs, which may have no other owner.
+        hides_memory = self.unowned and (
+            self.multiplies(series, "opaque") or self.multiplies(series, "pending")
+        )
         return bool(
             hides_memory
             or self.more_buffers(series)
