@@ -109,6 +109,15 @@ def test_a_handler_has_time_to_clean_up_and_more_growth_raises_again():
     assert sizes[0] < sizes[1]
 
 
+def test_a_server_that_keeps_what_it_serves_does_not_creep_past_the_budget():
+    kept = []
+    with pa.budget(active() + 40 * MIB + MIB // 2), capture_logs():
+        for _ in range(50):
+            with suppress(pa.MemoryBudgetError):
+                kept.append(plain_megabyte())
+    assert len(kept) == 43  # What the first error found, and 5% for its handler.
+
+
 def test_a_budget_on_another_thread_raises_there():
     caught = []
 
@@ -298,7 +307,8 @@ def test_a_leaking_script_under_run_stops_with_its_holder_named(tmp_path, option
     error = result.stderr.partition("MemoryBudgetError: ")[2]
     assert "over the budget of 32.0 MiB" in error
     assert "leak() -> history[*]" in error.splitlines()[1]
-    assert "held_exception" not in result.stderr and "MemoryBudgetError" not in error
+    assert "held_exception" not in error and "MemoryBudgetError" not in error
+    assert "launch()" not in error and "held by  " in error
 
 
 def test_run_reports_a_peak_over_its_budget_and_strict_refuses_it(tmp_path):

@@ -72,6 +72,19 @@ def test_a_graph_that_waits_with_its_batches_should_be_evaluated_more_often():
     assert not holder(peak, "-> batch").unused and peak.advice.startswith("evaluate more often")
 
 
+def test_what_only_other_pending_graphs_hold_is_explained_too():
+    def program():
+        never_evaluated = [plain_megabyte().sum() for _ in range(12)]
+        mx.eval(mx.arange(MIB).max())
+        return never_evaluated
+
+    peak = peak_of(program)
+    assert (
+        holder(peak, "<other pending graphs>, inputs made at").bytes == 12 * MIB
+        and peak.explained > 0.95
+    )
+
+
 def test_activations_that_wait_for_the_backward_pass_should_be_checkpointed():
     def loss(weights, x):
         for weight in weights:

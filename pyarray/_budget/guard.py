@@ -29,6 +29,7 @@ Evict = Callable[[int], object]
 
 # An overrun is reported again once it has grown by this share of the budget.
 _SLACK = 0.05
+_SMALL_BYTES = 16 << 10
 
 _armed: list["Guard"] = []
 
@@ -48,11 +49,13 @@ class Guard:
     def __enter__(self) -> Self:
         if self in _armed:
             raise BadValueError("This budget is already armed. Call budget() again for another.")
-        self._tolerated, self._known_peak = self.bytes, self.bytes + self._slack
+        # What is let pass after the first error, and after the latest, so that clean-up can run.
+        self._ceiling = self._tolerated = self.bytes
+        self._known_peak = self.bytes + self._slack
         self._evaluators, self._turns = set[int](), Turns()
         probe.make_ready()
         get_logger()  # Its imports are better done before memory is short.
-        self._check_level()
+        self._check_level(self.bytes)
         _armed.append(self)
         limits.cap(self, self.bytes)
         if self._model:  # To name the lines of temporaries.
@@ -66,7 +69,7 @@ class Guard:
         _armed.remove(self)
         limits.cap(self, None)
         if kind is None:
-            self._check_level()
+            self._check_level(self._tolerated)
 
     def is_overrun(self, peak: int) -> bool:
         return peak > self.bytes + self._slack
@@ -91,11 +94,8 @@ class Guard:
         if not succeeded:
             return
         peak = gauge.peak_above(self._known_peak)
-        if mx.get_active_memory() > self.bytes:
-            self._check_level(may_be_ignored)
-        else:
-            self._tolerated = self.bytes
-            make_room(self.bytes, self._evaluators)
+        is_small = mx.get_active_memory() - gauge.active <= _SMALL_BYTES
+        self._check_level(self._tolerated if is_small else self._ceiling, may_be_ignored)
         if peak:
             self._known_peak = peak + self._slack
             facts = {"peak_bytes": peak, "budget_bytes": self.bytes, "site": running_site()}
@@ -109,14 +109,16 @@ class Guard:
             level = make_room(limit, self._evaluators)
         return level
 
-    def _check_level(self, may_be_ignored: bool = False) -> None:
-        level = self._level_after_evicting(self._tolerated, self.bytes)
+    def _check_level(self, limit: int, may_be_ignored: bool = False) -> None:
+        level = self._level_after_evicting(limit, self.bytes)
         if level <= self.bytes:
-            self._tolerated = self.bytes
-        if level <= self._tolerated:
+            self._ceiling = self._tolerated = self.bytes
+        if level <= limit:
             return
-        if not may_be_ignored:  # Clean-up code must be able to run.
+        if not may_be_ignored:
             self._tolerated = level + self._slack
+            if self._ceiling == self.bytes:  # Or else each failed request would let in one more.
+                self._ceiling = self._tolerated
             self._known_peak = max(self._known_peak, self._tolerated)
         raise over_budget(
             f"MLX holds {size(level)}, over the budget of {size(self.bytes)}. Nothing was freed.",

@@ -21,7 +21,7 @@ _launcher = sys.modules.get("__main__")  # Its globals would be cleared if it we
 def launch(
     target: str, arguments: list[str], guard: Guard | None, *, is_module: bool
 ) -> BaseException | None:
-    """Run the program and its threads to their end, and return what it raised, already shown."""
+    """Run the program and its threads to their end, and return how to exit. Errors are shown."""
     main = sys.modules["__main__"] = compat.new_main_module()
     sys.argv = ["-m" if is_module else target, *arguments]
     endings: list[BaseException] = []
@@ -54,12 +54,14 @@ def _noted(endings: list[BaseException]) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        endings.append(error)
         trace = error.__traceback__
         while trace and is_ours(trace.tb_frame.f_code.co_filename):
             trace = trace.tb_next
         if not isinstance(error, SystemExit):
             sys.excepthook(type(error), error.with_traceback(trace), trace)
+        # With its frames, the error would pass for the holder of their arrays.
+        is_request = isinstance(error, SystemExit | KeyboardInterrupt)
+        endings.append(error.with_traceback(None) if is_request else SystemExit(1))
 
 
 def _search_first(folder: str) -> None:

@@ -120,4 +120,4 @@ class _Watch:
 
 def _end_with(ending: BaseException) -> NoReturn:
     sys.excepthook = lambda *_: None  # It has been shown.
-    raise ending if isinstance(ending, SystemExit | KeyboardInterrupt) else SystemExit(1)
+    raise ending

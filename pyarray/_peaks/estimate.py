@@ -1,11 +1,8 @@
 """Predicting the memory that an evaluation would take."""
 
-from functools import partial
-
 import mlx.core as mx
 
 from pyarray._base.errors import BadValueError, InUseError
-from pyarray._holders import threads
 from pyarray._holders.arguments import holders_only
 from pyarray._holders.walk import is_array
 from pyarray._inspection.census import is_live
@@ -56,11 +53,8 @@ def _arrays(objs: tuple[object, ...]) -> list[mx.array]:
 
 
 def _read(model: loader.Model, roots: list[mx.array], kept: list[mx.array]) -> loader.Graph | None:
-    waiting, busy = threads.waiting_and_busy()
     try:
-        # If a waiting thread has woken, or nothing is pending, the careful way decides.
-        graph = probe.call_unless_moved(waiting, partial(model.read, roots, kept, busy))
-        return graph or model.read(roots, kept, True)
+        return moment.read_if_safe(model, roots, kept)
     except BlockingIOError:
         raise InUseError(
             "Cannot estimate this now: another thread may be evaluating it, since it is not on "

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from pyarray._holders import threads
 from pyarray._holders.blame import paths_to_modules
 from pyarray._holders.paths import pattern, spelled
 from pyarray._inspection.sites import site_of_calls
@@ -54,6 +55,18 @@ def headroom() -> int:
 def highest(model: Model, graph: Graph, room: int, *, all_on_metal: bool = False) -> Moment:
     rise, resident, inputs, made, *rest = model.explain(graph, room, False, all_on_metal)
     return Moment(rise, resident, [*map(Buffer._make, inputs)], [*map(Buffer._make, made)], *rest)
+
+
+def inputs_of(model: Model, graph: Graph) -> list[Buffer]:
+    return [*map(Buffer._make, model.explain_inputs(graph, 0, True, False)[2])]
+
+
+def read_if_safe(model: Model, roots: list[mx.array], resident: list[mx.array]) -> Graph | None:
+    """BlockingIOError if another thread may be evaluating the graph."""
+    waiting, busy = threads.waiting_and_busy()
+    # If a waiting thread has woken, or nothing is pending, the careful way decides.
+    graph = probe.call_unless_moved(waiting, functools.partial(model.read, roots, resident, busy))
+    return graph or model.read(roots, resident, True)
 
 
 def _site(stack: probe.Stack | None) -> str | None:

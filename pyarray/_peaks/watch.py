@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from pyarray._cpython.locking import lock
 from pyarray._inspection.finder import Hurry
 from pyarray._inspection.roots import Roots
 from pyarray._inspection.sites import running_site
-from pyarray._inspection.survey import Surveyor
+from pyarray._inspection.survey import Survey, Surveyor
 from pyarray._native import probe
 from pyarray._native.model import loader
 
@@ -23,6 +24,7 @@ from .records import HeldAtPeak, Peak, Temporary, caveats
 # Explaining takes a survey. So a line is explained again only once its peak is this much higher.
 _GROWTH, _LEAST_GROWTH = 1.1, 64 << 10
 _MOST_ROWS = 200
+_NOTABLE = 0.02
 
 
 class _Explanation(NamedTuple):
@@ -89,18 +91,25 @@ class PeakWatch:
             note = f"Naming the temporaries needs a C++ compiler. {loader.HOW_TO_INSTALL}."
             return _Explanation(peak, holdings, [], [], None, [note])
         holdings = Holdings(survey, self._model.roles(gauge.graph, survey.arrays), now.ticks + 1)
+        others = self._held_by_other_graphs(self._model, survey, peak)
         if not gauge.graph:
-            return _Explanation(peak, holdings, [], [], None, [])
+            return _Explanation(peak, holdings, others, [], None, [])
         top = moment.highest(self._model, gauge.graph, gauge.room)
-        inputs = [
-            HeldAtPeak(_graph_holder(site), len(sizes), sum(sizes), False)
-            for site, sizes in moment.by_site(top.inputs).items()
-        ]
+        inputs = _inputs("<pending graph>", top.inputs) + others
         gradients = now.gradients - self._previous.gradients
         trains = now.gradients > self._start.gradients
         text = advice.on_evaluation(top, peak, released, gradients, trains)
         notes = caveats(top.unknown, top.on_metal)
         return _Explanation(peak, holdings, inputs, moment.temporaries(top.made), text, notes)
+
+    def _held_by_other_graphs(
+        self, model: loader.Model, survey: Survey, peak: int
+    ) -> list[HeldAtPeak]:
+        graph = None
+        if survey.sample.totals.unowned_bytes > _NOTABLE * peak:
+            with suppress(BlockingIOError):
+                graph = moment.read_if_safe(model, survey.arrays, [])
+        return _inputs("<other pending graphs>", moment.inputs_of(model, graph)) if graph else []
 
     def peak(self) -> Peak | None:
         """The highest so far, or None before anything was allocated."""
@@ -126,5 +135,8 @@ class PeakWatch:
             )
 
 
-def _graph_holder(site: str | None) -> str:
-    return "<pending graph>" + (f", inputs made at {site}" if site else "")
+def _inputs(holder: str, buffers: list[moment.Buffer]) -> list[HeldAtPeak]:
+    return [
+        HeldAtPeak(f"{holder}, inputs made at {site}" if site else holder, len(n), sum(n), False)
+        for site, n in moment.by_site(buffers).items()
+    ]

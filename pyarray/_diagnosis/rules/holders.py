@@ -114,7 +114,7 @@ def held(history: History, fork: int | None, series: Series) -> Finding:
         return finding(
             LeakKind.OVERSIZED_VIEW, fix, detail=f"{detail} that use {size(nbytes)} of it"
         )
-    if buffers < LEAST_BYTES and arrays >= LEAST_ARRAYS:
+    if buffers + history.unowned < LEAST_BYTES and arrays >= LEAST_ARRAYS:
         detail += "; few bytes, but Metal caps the number of buffers"
     fix = "drop old entries or bound it; for a scalar, keep .item() instead"
     return finding(LeakKind.GROWING_CONTAINER, fix, detail=detail)

@@ -52,6 +52,11 @@ class Model(Protocol):
     ) -> tuple[Any, ...]:
         """The fields of `pyarray._peaks.moment.Moment`."""
 
+    def explain_inputs(
+        self, graph: Graph, headroom: int, stepwise: bool, all_on_metal: bool, /
+    ) -> tuple[Any, ...]:
+        """The same, with every buffer that only the graph holds now, and none that it makes."""
+
     def roles(
         self, graph: Graph | None, arrays: list[mx.array], /
     ) -> list[Literal["result", "input", "idle"]]:

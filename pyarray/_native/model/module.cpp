@@ -129,6 +129,8 @@ std::vector<bool> held_by_graph_alone(const Replay &replay) {
     return alone;
 }
 
+// With `all_inputs`, also those that it has let go of by its peak.
+template <bool all_inputs>
 PyObject *explain(PyObject *args) {
     const Replay replay = replay_from(args);
     const Graph &graph = replay.graph;
@@ -136,8 +138,8 @@ PyObject *explain(PyObject *args) {
     const std::vector<bool> alone = held_by_graph_alone(replay);
     std::vector<Buffer> inputs, temporaries;
     for (int64_t i = 0; i < replay.buffers_at_peak; i++) {
-        if (!replay.is_alive_at_peak(i) || !replay.buffers[i].bytes) continue;
-        if (i >= replay.first_temporary) temporaries.push_back(replay.buffers[i]);
+        if (!(all_inputs || replay.is_alive_at_peak(i)) || !replay.buffers[i].bytes) continue;
+        if (i >= replay.first_temporary && !all_inputs) temporaries.push_back(replay.buffers[i]);
         if (i < int64_t(alone.size()) && alone[i]) inputs.push_back(replay.buffers[i]);
     }
     bool on_gpu = std::any_of(graph.nodes.begin(), graph.nodes.end(),
@@ -198,7 +200,8 @@ PyMethodDef functions[] = {
     {"set_up", guarded<set_up>, METH_VARARGS, nullptr},
     {"read", guarded<read_graph>, METH_VARARGS, nullptr},
     {"rise", guarded<rise>, METH_VARARGS, nullptr},
-    {"explain", guarded<explain>, METH_VARARGS, nullptr},
+    {"explain", guarded<explain<false>>, METH_VARARGS, nullptr},
+    {"explain_inputs", guarded<explain<true>>, METH_VARARGS, nullptr},
     {"roles", guarded<roles>, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };
