@@ -3,7 +3,8 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import mlx.core as mx
 from mlx_lm import load
@@ -46,6 +47,29 @@ def decoding() -> Iterator[Row]:
         raise SystemExit("Scopes changed the tokens.")
 
 
+def budgets() -> Iterator[Row]:
+    """Each round is a few tokens, so that arming the budget weighs as little as in a server."""
+    model, tokenizer = load(MODEL)
+
+    def tokens(around: Callable[[], AbstractContextManager]) -> Callable[[], float]:
+        steps = generate_step(mx.array(tokenizer.encode("The history of Rome begins")), model)
+
+        def run() -> float:
+            with around():
+                start = time.perf_counter()
+                for _ in range(4):
+                    next(steps)
+                mx.synchronize(generation_stream)
+                return (time.perf_counter() - start) / 4
+
+        return run
+
+    for strict in (False, True):
+        ours = tokens(partial(pa.budget, "4 GiB", strict=strict))
+        work = f"Decode under a {'strict ' * strict}budget"
+        yield compare(work, ours, tokens(nullcontext), 1.02, 31)
+
+
 def graph_time(tracked: bool, include_untracked: bool | None) -> Callable[[], float]:
     """The time to build one token's graph, which is what a fast GPU would wait for."""
     model = load(MODEL)[0]
@@ -70,6 +94,7 @@ def graph_time(tracked: bool, include_untracked: bool | None) -> Callable[[], fl
 
 def rows() -> Iterator[Row]:
     yield from decoding()
+    yield from budgets()
     for tracked, way in ((True, "tracked, in a scope"), (False, "in an `include_untracked` scope")):
         ours, theirs = graph_time(tracked, not tracked), graph_time(False, None)
         yield compare(

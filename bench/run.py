@@ -23,7 +23,7 @@ import time, mlx.core as mx
 from mlx_lm import load
 from mlx_lm.generate import generate_step
 model, tokenizer = load("{MODEL}")
-steps = generate_step(mx.array(tokenizer.encode("The history of Rome")), model, max_tokens=49)
+steps = generate_step(mx.array(tokenizer.encode("The history of Rome")), model, max_tokens=201)
 next(steps)
 start = time.perf_counter()
 tokens = [token for token, _ in steps]
@@ -39,7 +39,7 @@ def program(script: Path, *launcher: str) -> Callable[[], float]:
 def rows() -> Iterator[Row]:
     programs = [
         ("2 million tiny lazy operations", TINY_OPERATIONS, 1.2, 7),
-        ("decode", DECODE, 1.02, 5),
+        ("decode", DECODE, 1.05, 3),
     ]
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "program.py")

@@ -19,11 +19,14 @@ def test_the_quick_start_shows_a_sweep_and_the_log():
     assert re.findall(r"held_bytes=(\S+) MiB", result.stderr) == ["13.0", "1.0"]
 
 
-def test_run_explains_the_leaky_example():
-    result = python("-m", "pyarray", "run", "examples/leaky_training.py", cwd=ROOT)
-    for line in re.findall(r"  (?:made at|fix) .*", (ROOT / "README.md").read_text()):
-        assert line in result.stderr
-    assert "pyarray: pending_graph" in result.stderr
+@pytest.mark.parametrize("example", ["leaky_training", "long_prompt"])
+def test_the_readme_shows_what_run_prints(example):
+    script = f"examples/{example}.py"
+    shown = re.search(rf"pyarray run {script}\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1]
+    printed = python("-m", "pyarray", "run", script, cwd=ROOT).stderr
+    for line in shown.splitlines():
+        # Sizes move a little with the backend.
+        assert re.sub(r"[\d.]+ MiB", "", line) in re.sub(r"[\d.]+ MiB", "", printed)
 
 
 def test_will_it_fit_agrees_with_a_measured_prefill(language_model):

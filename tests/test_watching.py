@@ -151,6 +151,19 @@ def test_each_child_that_uses_mlx_gets_a_report_and_a_recording(method):
     assert "history[*]" in command("show", f"run.child{leaking['child']}.jsonl").stdout
 
 
+def test_a_child_that_was_forked_after_an_evaluation_does_not_hang():
+    body = """
+        leak(1)
+        if not os.fork():
+            signal.alarm(60)
+            batches = [mx.array([1.0]) for _ in range(100)]
+            os._exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+        """
+    result = pyarray("run", "--children", job(body))
+    assert result.stdout == "7\n" and "pyarray, child " in result.stderr
+
+
 @pytest.mark.parametrize("method", ["fork", "subprocess"])
 def test_without_the_option_the_report_says_that_children_ran_unwatched(method):
     (report,) = reports(pyarray("run", "--json", job(POOL), method).stderr)

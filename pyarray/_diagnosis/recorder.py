@@ -10,8 +10,6 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
 
-import mlx.core as mx
-
 from pyarray._arrays.placeholder import in_transform
 from pyarray._base import events, ranks
 from pyarray._cpython.locking import lock
@@ -150,7 +148,7 @@ class Recorder:
         earlier, self._async = self._async, probe.counters()[2]
         in_flight = self._async != earlier
         if not in_flight and occasion is not Occasion.START:
-            mx.synchronize()
+            work.wait_for_default_stream()
         sample, self._births = self._sample(self._surveyor, occasion, in_flight), []
         pool = self._samples[-1].totals.pool_bytes if self._samples else 0
         probe.log_births(self._births if sample.totals.pool_bytes > pool + _POOL_GROWTH else None)

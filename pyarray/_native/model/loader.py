@@ -116,6 +116,8 @@ def _compile(output: Path) -> None:
     command += shlex.split(os.environ.get("CXXFLAGS", ""))
     command += [str(_HERE / "module.cpp"), f"-L{_MLX / 'lib'}", "-lmlx", "-o", str(output)]
     command += ["-Xlinker", "-rpath", "-Xlinker", str(_MLX / "lib")]
+    if os.isatty(2):
+        os.write(2, b"pyarray: compiling its model of this MLX, once.\n")
     subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=True
     )
