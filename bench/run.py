@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .measure import MODEL, Row, compare
+from .measure import MODEL, Row, compare, duration
 
 TINY_OPERATIONS = """
 import time, mlx.core as mx
@@ -19,16 +19,18 @@ print(time.perf_counter() - start)
 """
 
 DECODE = f"""
-import time, mlx.core as mx
+import sys, time, mlx.core as mx
 from mlx_lm import load
-from mlx_lm.generate import generate_step
+from mlx_lm.generate import generate_step, generation_stream
 model, tokenizer = load("{MODEL}")
-steps = generate_step(mx.array(tokenizer.encode("The history of Rome")), model, max_tokens=201)
-next(steps)
-start = time.perf_counter()
-tokens = [token for token, _ in steps]
-print(time.perf_counter() - start)
+steps = generate_step(mx.array(tokenizer.encode("The history of Rome")), model)
+for _ in sys.stdin:
+    start = time.perf_counter()
+    next(steps)
+    mx.synchronize(generation_stream)
+    print(time.perf_counter() - start, flush=True)
 """
+TOKENS = 200
 
 
 def program(script: Path, *launcher: str) -> Callable[[], float]:
@@ -36,16 +38,33 @@ def program(script: Path, *launcher: str) -> Callable[[], float]:
     return lambda: float(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
+def decoding(work: str, script: Path, launcher: list[str], target: float | None) -> Row:
+    """Two processes take turns at each token, so that both meet the same noise."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+
+    def token(process: subprocess.Popen) -> float:
+        process.stdin.write(b"\n")
+        process.stdin.flush()
+        return float(process.stdout.readline())
+
+    with (
+        subprocess.Popen([sys.executable, *launcher, script], **pipes) as watched,
+        subprocess.Popen([sys.executable, script], **pipes) as plain,
+    ):
+        pairs = [(token(watched), token(plain)) for _ in range(TOKENS + 1)][1:]
+    ours, theirs = map(sum, zip(*pairs, strict=True))
+    return Row(work, ours / theirs, target, f"{duration(ours)} against {duration(theirs)}")
+
+
 def rows() -> Iterator[Row]:
-    programs = [
-        ("2 million tiny lazy operations", TINY_OPERATIONS, 1.2, 7),
-        ("decode", DECODE, 1.05, 3),
-    ]
     with tempfile.TemporaryDirectory() as folder:
-        script = Path(folder, "program.py")
-        for work, source, target, rounds in programs:
-            script.write_text(source)
-            ours = program(script, "-m", "pyarray", "run")
-            yield compare(f"`pyarray run` on {work}", ours, program(script), target, rounds)
-            peer = program(script, "-m", "memray", "run", "-q", "-f", "-o", f"{folder}/memray.bin")
-            yield compare(f"`memray run` on {work}", peer, program(script), None, 3)
+        (tiny := Path(folder, "tiny.py")).write_text(TINY_OPERATIONS)
+        (decode := Path(folder, "decode.py")).write_text(DECODE)
+        for tool, options, tiny_target, decode_target in (
+            ("pyarray", [], 1.2, 1.05),
+            ("memray", ["-q", "-f", "-o", f"{folder}/memray.bin"], None, None),
+        ):
+            launcher, name = ["-m", tool, "run", *options], f"`{tool} run`"
+            work = f"{name} on 2 million tiny lazy operations"
+            yield compare(work, program(tiny, *launcher), program(tiny), tiny_target, 7)
+            yield decoding(f"{name} on {TOKENS} tokens of decode", decode, launcher, decode_target)

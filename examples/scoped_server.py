@@ -11,6 +11,7 @@ import argparse
 import sys
 from typing import Any
 
+import mlx.core as mx
 from mlx_lm import server
 
 import pyarray as pa
@@ -28,7 +29,10 @@ class ScopedGenerator(server.ResponseGenerator):
             super()._generate()
 
     def _evict(self, needed_bytes: int) -> None:
-        self.prompt_cache.trim_to(n_bytes=self.prompt_cache.nbytes - needed_bytes)
+        """An entry gives nothing back while this request shares it, so go by MLX's counter."""
+        target = mx.get_active_memory() - needed_bytes
+        while len(self.prompt_cache) and mx.get_active_memory() > target:
+            self.prompt_cache.trim_to(n_sequences=len(self.prompt_cache) - 1)
 
     def _serve_single(self, *request: Any) -> None:
         # A request can add to these two, and the next one needs what it added.
