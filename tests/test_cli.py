@@ -197,13 +197,13 @@ def test_a_signal_logs_live_memory_and_ctrl_c_ends_with_a_report(script):
 
 
 def test_record_and_mark_from_code(tmp_path):
-    history, before = [], (sys.gettrace(), signal.getsignal(signal.SIGURG))
+    history, before = [], (sys.gettrace(), signal.getsignal(signal.SIGTERM))
     pa.mark("nothing is recording")
     with pa.record(tmp_path / "r.jsonl") as recording:
         for i in range(20):
             history.append(plain_megabyte())
             pa.mark(f"step {i}")
-    assert (sys.gettrace(), signal.getsignal(signal.SIGURG)) == before
+    assert (sys.gettrace(), signal.getsignal(signal.SIGTERM)) == before
     (finding,) = recording.report.findings
     assert finding.bytes_per_step == about(MIB)
     assert '"mark":"step 19"' in (tmp_path / "r.jsonl").read_text()

@@ -312,3 +312,17 @@ def test_a_stored_recording_of_version_2_opens_whole():
     assert report["at_exit"] == [
         {"holder": "history[*]", "arrays": 8, "bytes": about(8 * MIB), "site": "job.py:5"}
     ]
+
+
+def test_a_stored_peak_opens_whole():
+    result = command("show", "--json", ROOT / "tests" / "samples" / "recording-2-peak.jsonl")
+    peak = json.loads(result.stdout)["peak"]
+    assert (peak["bytes"], peak["site"]) == (18_907_156, "job.py:7")
+    assert [(held["holder"], held["unused"]) for held in peak["held"][:1]] == [("encoder", True)]
+    largest = peak["temporaries"][0]
+    assert (largest["operation"], largest["shape"], largest["site"]) == (
+        "Matmul",
+        [2048, 1024],
+        "job.py:6",
+    )
+    assert "encoder" in peak["advice"]
