@@ -14,7 +14,7 @@ import pytest
 from conftest import ROOT, command, pyarray
 
 LEAKING = """\
-import os, signal, sys, threading
+import os, select, signal, sys, threading
 import mlx.core as mx
 history = []
 def leak(times=20):
@@ -23,6 +23,9 @@ def leak(times=20):
         mx.eval(history[-1])
 def idle():
     print("ready", flush=True)
+    # Python sleeps through a signal that comes just before a wait with no timeout.
+    while not select.select([sys.stdin], [], [], 0.01)[0]:
+        pass
     return sys.stdin.readline()
 """
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -104,6 +107,36 @@ def test_sigterm_in_the_middle_of_pyarrays_own_work_waits_for_its_end():
     result = pyarray("run", "--json", job(body))
     assert (result.returncode, result.stdout) == (-signal.SIGTERM, "still here\n")
     assert holders(reports(result.stderr)[0]) == ["history[*]"]
+
+
+# No Python runs between these calls, so the signal is noted and its handler has to wait.
+TERMINATED_BEFORE = """
+    import ctypes, functools, operator
+    libc = ctypes.CDLL(None)
+    def terminated_before(*call):
+        calls = [functools.partial(libc["raise"], 15), functools.partial(*call)]
+        list(map(operator.call, calls))
+    leak()"""
+
+
+def test_sigterm_just_before_a_wait_is_not_slept_through():
+    body = f"{TERMINATED_BEFORE}\n    terminated_before(os.read, os.pipe()[0], 1)"
+    result = pyarray("run", "--json", job(body))
+    assert result.returncode == -signal.SIGTERM
+    assert holders(reports(result.stderr)[0]) == ["history[*]"]
+
+
+def test_sigterm_ends_a_program_that_never_comes_back_from_c():
+    body = f"""{TERMINATED_BEFORE}
+    from pyarray._cpython import endings
+    endings._PATIENCE_SECONDS = 0
+    signal.signal(15, signal.SIG_DFL)
+    mutex = ctypes.create_string_buffer(256)
+    libc.pthread_mutex_init(mutex, None), libc.pthread_mutex_lock(mutex)
+    terminated_before(libc.pthread_mutex_lock, mutex)
+    """
+    assert pyarray("run", "-o", "run.jsonl", job(body)).returncode == -signal.SIGTERM
+    assert "growing_container" in command("show", "run.jsonl").stdout
 
 
 def test_sigusr1_gives_the_report_so_far_and_leaves_the_last_one_as_it_was():
@@ -224,16 +257,13 @@ def test_follow_refuses_what_is_no_recording():
 has_remote_exec = pytest.mark.skipif(not hasattr(sys, "remote_exec"), reason="needs Python 3.14")
 
 TARGET = """
-    import ctypes, select
+    import ctypes
     from contextlib import suppress
     with suppress(AttributeError):  # Under Linux's Yama, any process of this user may attach.
         ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(-1), 0, 0, 0)
     state = lambda: (list(map(signal.getsignal, range(1, 32))), mx.get_memory_limit())
     before = state()
-    print("ready", flush=True)
-    while not select.select([sys.stdin], [], [], 0.01)[0]:
-        pass
-    sys.stdin.readline()
+    idle()
     leak()
     idle()
     from pyarray._native import probe

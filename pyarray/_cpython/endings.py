@@ -3,18 +3,19 @@
 The program still finds SIGTERM's default in place, and if it sets the default again, that is ours.
 """
 
-import _thread
 import functools
 import importlib
 import os
 import signal
-import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from pyarray._native import probe
+
 _signal: Any = importlib.import_module("_signal")  # `signal` looks up its functions at each call.
 _set_handler, _get_handler, _exit = _signal.signal, _signal.getsignal, os._exit
-_RETRY_SECONDS = 0.01
+# Enough for a long evaluation to end, and for the report after it.
+_PATIENCE_SECONDS = 30
 
 _pending: list[Callable[[], object]] = []
 _is_safe: Callable[[], bool] = bool
@@ -27,7 +28,7 @@ def arrange(last_word: Callable[[], object], is_safe: Callable[[], bool]) -> Non
     _stand_in()
     _pending[:], _is_safe = [last_word], is_safe
     if _get_handler(signal.SIGTERM) == signal.SIG_DFL:
-        _set_handler(signal.SIGTERM, _on_terminate)
+        _take_sigterm()
 
 
 def speak() -> None:
@@ -43,18 +44,18 @@ def speak() -> None:
 
 def _on_terminate(signum: int, frame: object) -> None:
     if _speaking or (_pending and not _is_safe()):
-        _thread.start_new_thread(_terminate_soon, ())
-        return
-    _set_handler(signal.SIGTERM, _signal.SIG_DFL)  # A second one does not wait.
+        return  # The signal comes again in a moment.
     try:
         speak()
     finally:
+        _set_handler(signal.SIGTERM, _signal.SIG_DFL)
         os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _terminate_soon() -> None:
-    time.sleep(_RETRY_SECONDS)
-    os.kill(os.getpid(), signal.SIGTERM)
+def _take_sigterm() -> object:
+    earlier = _set_handler(signal.SIGTERM, _on_terminate)
+    probe.insist_on_sigterm(_PATIENCE_SECONDS)
+    return earlier
 
 
 @functools.cache
@@ -64,7 +65,7 @@ def _stand_in() -> None:
 
     def set_handler(signum: int, handler: object) -> object:
         is_ours = _pending and signum == signal.SIGTERM and handler == signal.SIG_DFL
-        return as_seen(_set_handler(signum, _on_terminate if is_ours else handler))
+        return as_seen(_take_sigterm() if is_ours else _set_handler(signum, handler))
 
     def leave(status: int) -> NoReturn:
         try:

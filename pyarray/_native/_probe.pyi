@@ -224,3 +224,11 @@ def call_unless_moved(tops: dict[int, FrameType], function: Callable[[], _T], /)
 
 def call_together(*functions: Callable[[], object]) -> None:
     """Call C functions in turn, with no other thread and no KeyboardInterrupt in between."""
+
+# Ending the process
+
+def insist_on_sigterm(seconds: int, /) -> None:
+    """Call this on the main thread, right after giving SIGTERM a Python handler.
+
+    Once the signal has come it is repeated, and after `seconds` it ends the process regardless.
+    """

@@ -36,7 +36,7 @@ static int fill(PyObject *module) {
     PyMethodDef *functions[] = {
         birth_functions, owner_functions, hook_functions, tracked_functions, holder_functions,
         heap_functions, overwrite_functions, thread_functions, usage_functions, watcher_functions,
-        NULL,
+        terminate_functions, NULL,
     };
     for (PyMethodDef **group = functions; *group; group++) {
         if (PyModule_AddFunctions(module, *group) < 0) return -1;

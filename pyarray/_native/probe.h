@@ -177,4 +177,4 @@ bool is_frozen(PyObject *everything);
 
 extern PyMethodDef birth_functions[], owner_functions[], hook_functions[], tracked_functions[],
     holder_functions[], heap_functions[], overwrite_functions[], thread_functions[],
-    usage_functions[], watcher_functions[];
+    usage_functions[], watcher_functions[], terminate_functions[];
