@@ -182,7 +182,8 @@ def test_a_killed_process_leaves_a_recording_that_explains_it(script):
 
 
 def test_a_signal_logs_live_memory_and_ctrl_c_ends_with_a_report(script):
-    script("weights = block()\nprint('ready', flush=True)\nwhile True: time.sleep(0.01)")
+    # Short sleeps, since Python sleeps through a signal that comes just before one.
+    script("weights = block()\nprint('ready', flush=True)\nfor _ in range(6000): time.sleep(0.01)")
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     # A shell that runs the tests in the background has them ignore SIGINT.
     options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -29,6 +29,7 @@ Evict = Callable[[int], object]
 
 # An overrun is reported again once it has grown by this share of the budget.
 _SLACK = 0.05
+# A call that adds no more than this may be a handler's clean-up, and not growth.
 _SMALL_BYTES = 16 << 10
 
 _armed: list["Guard"] = []

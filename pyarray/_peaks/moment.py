@@ -58,7 +58,8 @@ def highest(model: Model, graph: Graph, room: int, *, all_on_metal: bool = False
 
 
 def inputs_of(model: Model, graph: Graph) -> list[Buffer]:
-    return [*map(Buffer._make, model.explain_inputs(graph, 0, True, False)[2])]
+    _rise, _resident, inputs, *_ = model.explain_inputs(graph, 0, True, False)
+    return [*map(Buffer._make, inputs)]
 
 
 def read_if_safe(model: Model, roots: list[mx.array], resident: list[mx.array]) -> Graph | None:

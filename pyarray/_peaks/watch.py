@@ -24,6 +24,7 @@ from .records import HeldAtPeak, Peak, Temporary, caveats
 # Explaining takes a survey. So a line is explained again only once its peak is this much higher.
 _GROWTH, _LEAST_GROWTH = 1.1, 64 << 10
 _MOST_ROWS = 200
+# Other pending graphs are read only if they could hold this share of the peak.
 _NOTABLE = 0.02
 
 
