@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import mlx.core as mx
+import numpy as np
 import pytest
 import structlog
 
@@ -19,6 +20,7 @@ from pyarray._config import settings
 from pyarray._native import probe
 
 MIB = 1 << 20
+ON_GPU = mx.default_device().type == mx.gpu
 ROOT = Path(__file__).parent.parent
 mx.eval(mx.random.state[0])  # Made on first use, which would fall into some test's count.
 collected = None
@@ -81,6 +83,11 @@ def fresh(parameter):
 
 def about(size):
     return pytest.approx(size, abs=MIB // 64)
+
+
+def dlpack_view(array):
+    """Unasked, MLX exports a GPU's buffer, which NumPy refuses."""
+    return np.from_dlpack(array, device="cpu")
 
 
 def has_data(array):

@@ -371,7 +371,7 @@ def dlpack_corners(fixed):
     corners = {}
 
     def step():
-        corner = np.from_dlpack(mx.random.normal((256, 256)))[:2, :2]
+        corner = np.from_dlpack(mx.random.normal((256, 256)), device="cpu")[:2, :2]
         corners[len(corners)] = np.array(corner) if fixed else corner
 
     return step
@@ -525,6 +525,7 @@ def one_array_that_is_concatenated(fixed):
     def step():
         earlier = store["frames"][-1:] if fixed else store["frames"]
         store["frames"] = ready(mx.concatenate([earlier, mx.ones((1, 65536))]))  # here
+        mx.clear_cache()  # On a GPU the old buffers would be the larger growth.
 
     return step
 

@@ -10,7 +10,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 import pytest
-from conftest import MIB, ROOT, about, active, fresh, megabyte, python, run_code
+from conftest import MIB, ROOT, about, active, dlpack_view, fresh, megabyte, python, run_code
 
 import pyarray as pa
 
@@ -90,7 +90,7 @@ def test_numpy_dlpack_and_safetensors_accept_it(tmp_path):
     a = pa.Array([1.0, 2.0])
     mx.save_safetensors(tmp_path / "a.safetensors", {"a": a})
     loaded = mx.load(tmp_path / "a.safetensors")["a"]
-    assert np.array(a).tolist() == np.from_dlpack(a).tolist() == loaded.tolist() == [1, 2]
+    assert np.array(a).tolist() == dlpack_view(a).tolist() == loaded.tolist() == [1, 2]
 
 
 def test_pickling_keeps_name_and_dtype_and_uses_only_public_names():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from conftest import (
     MIB,
+    ON_GPU,
     about,
     active,
     has_data,
@@ -206,6 +207,7 @@ def test_a_peak_over_the_budget_is_logged_once(counter_was_higher):
     with capture_logs() as logs, pa.budget(active() + 8 * MIB):
         for megabytes in (4, 40, 40):
             mx.eval(spike(megabytes))
+            mx.synchronize()
     (event,) = logs
     assert event["event"] == "pyarray.peak" and "test_budget.py" in event["site"]
     assert event["peak_bytes"] - active() == pytest.approx(40 * MIB, rel=0.02)
@@ -239,8 +241,9 @@ def test_strict_evicts_for_an_evaluation_but_not_for_one_that_could_never_fit():
 def test_strict_slows_mlx_down_for_what_fits_only_so():
     x = plain_megabyte()
     total = sum(mx.exp(x * -i).sum() for i in range(60))
-    assert pa.estimate(total).bytes > 8 * MIB
-    with pa.budget(limit := active() + 8 * MIB, strict=True):
+    room = (16 if ON_GPU else 8) * MIB  # A GPU waits only for a whole command buffer.
+    assert pa.estimate(total).bytes > room
+    with pa.budget(limit := active() + room, strict=True):
         mx.reset_peak_memory()
         mx.eval(total)
         assert mx.get_peak_memory() <= limit == mx.get_memory_limit()

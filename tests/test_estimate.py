@@ -7,7 +7,7 @@ import threading
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from conftest import MIB, about, active, paused_thread, plain_megabyte, run_code
+from conftest import MIB, ON_GPU, about, active, paused_thread, plain_megabyte, run_code
 
 import pyarray as pa
 from pyarray._native.model import loader
@@ -16,6 +16,7 @@ from pyarray._peaks import moment
 
 def measured(arrays):
     before = active()
+    mx.clear_cache()  # A buffer from it can be larger than was asked for.
     mx.reset_peak_memory()
     mx.eval(arrays)
     mx.synchronize()
@@ -114,15 +115,18 @@ OPERATIONS = [
     lambda a, b: a - a.mean(axis=1, keepdims=True),
     lambda a, b: mx.concatenate([a[:64], b[64:]]),
     lambda a, b: mx.where(a > 0, a, b),
-    lambda a, b: mx.cumsum(a, axis=0),
-    lambda a, b: mx.sort(a),
     lambda a, b: a.astype(mx.float16).astype(mx.float32),
     lambda a, b: a[mx.arange(128)[::-1]],
     lambda a, b: a.at[:4].add(b[:4]),
     lambda a, b: mx.pad(a[2:-2, 2:-2], 2),
-    lambda a, b: mx.fft.fft(a).real,
     lambda a, b: mx.grad(lambda a: (mx.sin(a) * b).sum())(a),
 ]
+if not ON_GPU:  # There the working space of these depends on the kernel.
+    OPERATIONS += [
+        lambda a, b: mx.cumsum(a, axis=0),
+        lambda a, b: mx.sort(a),
+        lambda a, b: mx.fft.fft(a).real,
+    ]
 
 
 def random_graph(seed):

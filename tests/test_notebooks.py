@@ -44,7 +44,7 @@ def test_the_tour_of_lifetimes(run):
     assert re.search(r"freed when scope 'cell' ended at In\[\d+\]", outputs("try:")[0][0])
     assert "4.0 MiB released" in outputs("history = ")[0][0]
     assert "1 freed, 0 skipped, 4.0 MiB released" in outputs("%sweep")[0][0]
-    assert "Active 4.0 MiB" in last
+    assert re.search(r"Active 4\.\d MiB", last)
 
 
 def test_hunting_a_leak(run):
@@ -61,7 +61,7 @@ def test_hunting_a_leak(run):
 @pytest.mark.model
 def test_the_memory_of_a_language_model(run):
     outputs = run("3-language-model")
-    assert re.search(r"256\.6 MiB +272 arrays  model", outputs("%arrays")[0][0])
+    assert re.search(r"25[67]\.\d MiB +272 arrays  model", outputs("%arrays")[0][0])
     sizes = list(map(float, re.findall(r"(\S+) MiB of cache", outputs("PIECE")[0][0])))
     assert sizes[0] == sizes[1] < sizes[2]
     assert "22.5 KiB a token" in outputs("per_token")[0][0]

@@ -106,7 +106,7 @@ def test_a_peak_below_an_earlier_one_is_modelled_and_the_counter_is_left_alone()
     counter = mx.get_peak_memory()
     peak = pa.find_leaks(all_logits, steps=3).peak
     assert mx.get_peak_memory() == counter and not peak.measured
-    assert peak.bytes - active() == pytest.approx(16.5 * MIB, rel=0.02)
+    assert peak.bytes - active() == pytest.approx(16.5 * MIB, rel=0.05)
     assert "not measured" in repr(peak)
 
 

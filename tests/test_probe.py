@@ -14,7 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from conftest import has_data, on_thread, run_code
+from conftest import dlpack_view, has_data, on_thread, run_code
 from mlx.core import exp
 
 import pyarray as pa
@@ -125,7 +125,7 @@ def test_a_birth_has_its_order_thread_scope_and_stack():
 
 EVALUATIONS = [
     *(mx.eval, mx.async_eval, mx.array.item, mx.array.tolist, bool, int, float, repr, str),
-    *("{:.1f}".format, np.array, memoryview, np.from_dlpack, pickle.dumps),
+    *("{:.1f}".format, np.array, memoryview, dlpack_view, pickle.dumps),
     lambda x: mx.save(io.BytesIO(), x),
 ]
 

@@ -11,7 +11,15 @@ import weakref
 import mlx.core as mx
 import numpy as np
 import pytest
-from conftest import has_data, megabyte, on_thread, paused_thread, plain_megabyte, run_code
+from conftest import (
+    dlpack_view,
+    has_data,
+    megabyte,
+    on_thread,
+    paused_thread,
+    plain_megabyte,
+    run_code,
+)
 
 import pyarray as pa
 
@@ -97,7 +105,7 @@ def test_one_refusal_means_that_free_frees_nothing():
 def test_a_dlpack_view_outlives_the_array(kind):
     make, options = kind
     a = make(7.0)
-    view = np.from_dlpack(a)
+    view = dlpack_view(a)
     pa.sweep(**options)
     usurper = plain_megabyte(9.0)
     assert (view[0], usurper[0].item()) == (7, 9)

@@ -56,14 +56,14 @@ def to_shape(shape: Any, *, wildcard: bool = False) -> tuple[int, ...]:
     return sizes
 
 
-def convert(data: Any, dtype: Any = None, shape: Any = None) -> mx.array:
+def convert(data: Any, dtype: Any = None, shape: Any = None, *, warn: bool = True) -> mx.array:
     """A new plain array with the values of `data`, or an error that names the first bad one."""
     target = None if dtype is None else to_dtype(dtype)
     sizes = None if shape is None else to_shape(shape, wildcard=True)
     if sizes is not None and -1 not in sizes and hasattr(data, "__next__"):
         data = list(islice(data, math.prod(sizes) + 1))  # It may never end.
     result = _convert(data, target)
-    if target is None and result.dtype == mx.float64:
+    if warn and target is None and result.dtype == mx.float64 and not isinstance(data, mx.array):
         warn_of_float64(mx.default_device())
     if sizes is None or sizes == result.shape:
         return result

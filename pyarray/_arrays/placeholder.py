@@ -58,11 +58,8 @@ def nothings(kinds: Iterable[tuple[str, tuple[int, ...]]]) -> list[mx.array]:
     Each array gets a node of its own, by which an error can tell it from the others.
     """
     shared = functools.cache(lambda name: _placeholder(DTYPES[name]))
-    # Assigning makes that node by broadcasting, on the default device, unless the shapes are equal.
-    return [
-        shared(name) if shape and name != "float64" else no_data(shape, DTYPES[name])
-        for name, shape in kinds
-    ]
+    # Assigning makes that node by broadcasting, unless the shapes are equal.
+    return [shared(name) if shape else no_data(shape, DTYPES[name]) for name, shape in kinds]
 
 
 def in_transform() -> bool:

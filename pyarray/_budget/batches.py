@@ -2,6 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from operator import setitem
 from typing import Any
 
 import mlx.core as mx
@@ -10,16 +13,17 @@ from mlx.utils import tree_flatten, tree_map
 
 from pyarray._arrays import freed
 from pyarray._arrays.array import Array
-from pyarray._arrays.convert import stream_for
+from pyarray._arrays.convert import convert, stream_for
 from pyarray._arrays.placeholder import in_transform
 from pyarray._arrays.wrappers import evaluate
 from pyarray._base import events
 from pyarray._base.errors import BadTypeError, BadValueError, InUseError
 from pyarray._config import device, limits, settings
+from pyarray._holders import work
 from pyarray._inspection.wording import size
 from pyarray._lifetime.pins import pinned
 from pyarray._lifetime.scope import scope
-from pyarray._native.probe import arrays_under
+from pyarray._native.probe import arrays_under, call_on
 
 from . import guard
 from .overrun import make_room, over_budget
@@ -96,8 +100,8 @@ class _Joined:
             )
         for (_, whole), (_, part) in zip(wholes, parts, strict=True):
             start = len(whole) // self._rows * self._done
-            with mx.stream(stream_for(whole.dtype)):
-                whole[start : start + len(part)] = part
+            place = slice(start, start + len(part))
+            call_on(stream_for(whole.dtype), partial(setitem, whole, place, part))
         mx.eval(self.tree)
         self._done = end
 
@@ -146,7 +150,7 @@ class _Job:
         per_row, sizes = 0.0, [min(1, self.rows)]
         while not per_row or self.done < self.rows:
             budget = guard.in_force()
-            mx.synchronize()
+            work.wait()
             before = make_room(budget - int(2 * per_row))
             if per_row:
                 sizes = self._plan(budget - before, per_row, sum(sizes))
@@ -186,7 +190,7 @@ class _Job:
             limits.cap(self, before + ahead)
             for rows, stream in zip(sizes, streams, strict=True):
                 endings = events.begin("batch", self._name)
-                with mx.stream(stream), scope() as opened:
+                with _default(stream), scope() as opened:
                     results.append(opened.keep(self._fn(self._slice(start, rows))))
                 reports.append((endings, opened.result, {"start": start, "rows": rows}))
                 start += rows
@@ -201,7 +205,11 @@ class _Job:
         return needed
 
     def _slice(self, start: int, rows: int) -> Any:
-        return tree_map(lambda leaf: Array(leaf[start : start + rows]), self._data)
+        def cut(leaf: Any) -> Array:
+            part = call_on(stream_for(leaf.dtype), lambda: leaf[start : start + rows])
+            return Array(convert(part, warn=False))
+
+        return tree_map(cut, self._data)
 
     def _no_room(self, needed: int, before: int, budget: int) -> MemoryError:
         problem = (
@@ -209,6 +217,17 @@ class _Job:
             f"of {size(budget)} is free."
         )
         return over_budget(problem, budget, "Hold less, make rows smaller, or raise the budget.")
+
+
+@contextmanager
+def _default(stream: mx.Stream) -> Iterator[None]:
+    """Unlike `mx.stream`, this touches nothing that other threads share."""
+    earlier = mx.default_stream(stream.device)
+    try:
+        mx.set_default_stream(stream)
+        yield
+    finally:
+        mx.set_default_stream(earlier)
 
 
 def _side_by_side(count: int) -> list[mx.Stream]:

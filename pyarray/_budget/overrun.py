@@ -26,7 +26,7 @@ class MemoryBudgetError(PyArrayError, MemoryError):
 
 def over_budget(problem: str, budget: int, advice: str, *, log: bool = True) -> MemoryBudgetError:
     """Log the largest holders, and make the error that names them."""
-    snapshot = take()
+    snapshot = take(in_flight=not work.wait())
     holders, totals = snapshot.holders[:_HOLDERS], snapshot.totals
     if log:
         with suppress(Exception):

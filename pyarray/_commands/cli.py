@@ -6,8 +6,9 @@ import sys
 
 from pyarray._base.errors import PyArrayError
 from pyarray._base.text import printable
+from pyarray._base.versions import versions
 
-from . import attach, config, diff, export, report, run, show
+from . import attach, config, diff, doctor, export, report, run, show
 
 _COMMANDS = {
     "run": run.main,
@@ -17,11 +18,21 @@ _COMMANDS = {
     "report": report.main,
     "export": export.main,
     "config": config.main,
+    "doctor": doctor.main,
 }
+
+
+class _Version(argparse.Action):
+    """Looking up a version is slow, so it is not done for every command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(versions())
+        parser.exit()
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("pyarray", description="Explain why MLX memory grows.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the versions and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     run = commands.add_parser(
         "run",
@@ -79,6 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("files", nargs="+", metavar="FILE")
     settings = commands.add_parser("config", help="print each setting, its source and the device")
     settings.add_argument("file", nargs="?", metavar="FILE", help="instead of the nearest one")
+    commands.add_parser("doctor", help="check on this machine what pyarray assumes of MLX")
     diff.add_argument("earlier")
     diff.add_argument("later")
     return parser

@@ -75,7 +75,7 @@ class _HighWater:
             self.highest = max(self.highest, active := mx.get_active_memory())
             if active > self._look_at:
                 self._look_at = active + (active - self.before.totals.active_bytes) // 2
-                self.over = take()
+                self.over = take(in_flight=True)
 
 
 def _limited(test: Callable[[], None], size: object, ignore: Any = ()) -> Callable[[], None]:

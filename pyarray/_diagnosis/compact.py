@@ -8,13 +8,15 @@ from pyarray._arrays.convert import stream_for
 from pyarray._arrays.placeholder import in_transform
 from pyarray._arrays.wrappers import evaluate
 from pyarray._cpython.locking import lock
+from pyarray._holders import work
 from pyarray._holders.arguments import holders_only
-from pyarray._inspection.buffers import buffers_of
+from pyarray._inspection.buffers import buffers_of, is_oversized
 from pyarray._inspection.census import is_live
 from pyarray._lifetime.overwrite import TRANSFORM, overwrite
-from pyarray._lifetime.sweep import SweepResult, outcome, records, shared_with_threads
-from pyarray._native.probe import arrays_under
+from pyarray._lifetime.sweep import SweepResult, level, outcome, records, shared_with_threads
+from pyarray._native.probe import arrays_under, call_on
 
+# Less is not worth a copy.
 _LEAST_WASTE = 1024
 
 
@@ -25,9 +27,8 @@ def compact(*objs: object) -> SweepResult:
     """
     arrays = list(filter(is_live, arrays_under(holders_only(objs, "compact"))))
     if in_transform():
-        return outcome(records(arrays), dict.fromkeys(range(len(arrays)), TRANSFORM), 0)
-    mx.synchronize()
-    before = mx.get_active_memory()
+        return outcome(records(arrays), dict.fromkeys(range(len(arrays)), TRANSFORM), None)
+    before = level()
     evaluate(arrays)
     arrays[:] = _oversized(arrays)
     copies = list(map(_tight_copy, arrays))
@@ -38,8 +39,8 @@ def compact(*objs: object) -> SweepResult:
         if not refusals:
             refusals = overwrite(arrays, copies, list(map(type, arrays)))
     del copies
-    mx.synchronize()
-    return outcome(records(arrays), refusals, max(0, before - mx.get_active_memory()))
+    work.wait()
+    return outcome(records(arrays), refusals, before)
 
 
 def _oversized(arrays: list[mx.array]) -> list[mx.array]:
@@ -50,11 +51,10 @@ def _oversized(arrays: list[mx.array]) -> list[mx.array]:
     return [
         array
         for array, size, owner in zip(arrays, sizes, owners, strict=True)
-        if size and size >= max(2 * used[owner], used[owner] + _LEAST_WASTE)
+        if size and size - used[owner] >= _LEAST_WASTE and is_oversized(size, used[owner])
     ]
 
 
 def _tight_copy(array: mx.array) -> mx.array:
     # Not `mx.contiguous`, which keeps a buffer that is up to 16 KiB too large.
-    with mx.stream(stream_for(array.dtype)):
-        return mx.array(array)
+    return call_on(stream_for(array.dtype), lambda: mx.array(array))

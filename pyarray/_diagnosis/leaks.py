@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from pyarray._base.errors import BadTypeError, BadValueError
+from pyarray._holders import work
 from pyarray._inspection import roots, sites
 from pyarray._inspection.finder import Hurry
 from pyarray._inspection.survey import Surveyor
@@ -40,7 +41,7 @@ def find_leaks(
             raise BadValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     ignored = [ignore] if isinstance(ignore, str) else list(ignore)
     exempt = [(roots.root(_IGNORED), obj) for obj in ignored if not isinstance(obj, str)]
-    mx.synchronize()
+    work.wait()
     mx.clear_cache()
     surveyor, samples = Surveyor(Hurry(for_any_array=True)), []
     peaks = PeakWatch(lambda: roots.of_callable(step))
@@ -53,9 +54,10 @@ def find_leaks(
             if done:
                 _call(step)
             if _is_sampled(done, steps):
-                mx.synchronize()
+                in_flight = not work.wait() and bool(peaks.evaluating)
                 sample = surveyor.survey(exempt + roots.of_callable(step)).sample
                 sample.step, sample.requests = done, sites.requests(births)
+                sample.in_flight = in_flight
                 samples.append(sample)
     finally:
         probe.log_births(None)

@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from pyarray._base.errors import BadValueError
 from pyarray._base.text import printable
+from pyarray._holders import work
 from pyarray._holders.arguments import holders_only
 from pyarray._holders.paths import folded, pattern
 from pyarray._inspection import sites
@@ -45,7 +46,7 @@ class Release:
             )
 
     def __enter__(self) -> None:
-        mx.synchronize()
+        work.wait()
         arrays = _with_data(self._arrays)
         self._bytes = mx.get_array_buffer_size(arrays)
         self._graphs: list[weakref.ref[mx.array]] = []
@@ -75,12 +76,15 @@ class Release:
 
     def _stayed(self) -> list[tuple[int, str]]:
         """The bytes that did not come back, each with where they are."""
-        mx.synchronize()
+        is_settled = work.wait()
         survey = Surveyor().survey()
         stayed, totals = self._with_arrays(survey), survey.sample.totals
         left = self._bytes - sum(amount for amount, _ in stayed)
         if (hidden := min(left, totals.unowned_bytes - self._before.unowned_bytes)) > _SLACK:
-            stayed.append((hidden, f"held with no array, by {self._suspects(survey.arrays)}"))
+            doubt = "" if is_settled else ", or by work in flight on another thread"
+            stayed.append(
+                (hidden, f"held with no array, by {self._suspects(survey.arrays)}{doubt}")
+            )
             left -= hidden
         if (cached := min(left, totals.cache_bytes - self._before.cache_bytes)) > _SLACK:
             stayed.append((cached, "only went to MLX's buffer cache: call mx.clear_cache()"))

@@ -120,7 +120,7 @@ def diagnose(samples: list[Sample], timeline: Timeline, ignore: Iterable[str] = 
         [finding for finding in findings if not finding.matches(ignored)],
         [] if stepped else _transient(history, findings),
         by_holder(final.groups),
-        final.totals,
+        final.totals.with_work_in_flight() if final.in_flight else final.totals,
         period,
         _notes(excused) + wording.notes(final.groups),
         at_exit=[holder for holder in at_exit if holder.bytes >= _LEAST_AT_EXIT],

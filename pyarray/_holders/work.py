@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection
-from contextlib import suppress
 
 import mlx.core as mx
 
@@ -24,19 +23,26 @@ def wait_for_default_stream() -> None:
 
 
 def wait(idents: Collection[int] | None = None) -> bool:
-    """Returns False if another thread, of these or of all, may still be evaluating.
+    """Wait for every stream. False if another thread, of these or of all, may have work in flight.
 
-    Its streams are then left alone: it could go on for ever, or be waiting for this thread.
+    Beside a busy thread only the default stream is waited for: the thread could go on for ever, be
+    waiting for this one, or be in the middle of a stream that any thread may use.
     """
-    busy = threads.waiting_and_busy(idents)[1]
+    if threads.waiting_and_busy(idents)[1]:
+        wait_for_default_stream()
+        return False
     if _is_forked():
-        return not busy
-    if busy:
-        mx.synchronize(mx.cpu)
-    for stream in all_streams():
-        if stream.device.type == mx.gpu:
-            with suppress(RuntimeError):  # Only its own thread can wait for it.
-                mx.synchronize(stream)
-        elif not busy:
-            mx.synchronize(stream)
-    return not busy
+        return True
+    out_of_reach = [stream for stream in all_streams() if not _wait_for(stream)]
+    return not (out_of_reach and threads.using_mlx(idents))
+
+
+def _wait_for(stream: mx.Stream) -> bool:
+    """False for another thread's stream on a GPU, which only that thread can wait for."""
+    try:
+        mx.synchronize(stream)
+    except RuntimeError as error:
+        if "current thread" not in str(error):
+            raise
+        return False
+    return True

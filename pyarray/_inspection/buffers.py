@@ -1,5 +1,6 @@
 """Which arrays have a buffer, how large it is, and who shares it. Nothing is evaluated."""
 
+import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from pyarray._native.probe import other_threads
 
 _size = mx.get_array_buffer_size
 _MANY = 500
+_PAGE = 16 << 10
 
 
 class Buffers(NamedTuple):
@@ -30,6 +32,14 @@ def buffer_size(array: mx.array) -> int | None:
         return _size(array)
     except ValueError:
         return None
+
+
+def is_oversized(size: float, used: float) -> bool:
+    """Whether a buffer is at least half waste, and more than MLX itself would hand out.
+
+    A GPU rounds a request up to pages, and may then reuse a buffer that is a page larger still.
+    """
+    return size >= 2 * used and (used <= _PAGE or size > (math.ceil(used / _PAGE) + 1) * _PAGE)
 
 
 def buffers_of(arrays: list[mx.array]) -> Buffers:

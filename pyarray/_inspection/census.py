@@ -13,6 +13,7 @@ from pyarray._arrays.placeholder import Placeholder
 from pyarray._base.errors import BadValueError
 from pyarray._cpython import collector
 from pyarray._cpython.locking import lock
+from pyarray._holders import work
 from pyarray._holders.walk import is_array
 from pyarray._lifetime import pins
 from pyarray._lifetime.sweep import records
@@ -61,6 +62,7 @@ class Totals(Record):
     active_bytes: int
     cache_bytes: int
     peak_bytes: int
+    in_flight_bytes: int
 
 
 def is_live(obj: object) -> bool:
@@ -99,7 +101,7 @@ def add_up(buffers: Buffers) -> Totals:
     held = sum(buffers.owned)
     active = mx.get_active_memory()
     cache, peak = mx.get_cache_memory(), mx.get_peak_memory()
-    return Totals(len(buffers.sizes), held, max(0, active - held), active, cache, peak)
+    return Totals(len(buffers.sizes), held, max(0, active - held), active, cache, peak, 0)
 
 
 def held_bytes() -> int:
@@ -109,11 +111,15 @@ def held_bytes() -> int:
 
 def census() -> tuple[list[ArrayRecord], Totals]:
     track.refresh()
-    mx.synchronize()
+    is_settled = work.wait()
     with lock, collector.paused():
         arrays = everything()
         buffers = buffers_of(arrays)
-        return list(map(ArrayRecord, *columns(arrays, buffers))), add_up(buffers)
+        totals = add_up(buffers)
+        found = list(map(ArrayRecord, *columns(arrays, buffers)))
+    if not is_settled:
+        totals.unowned_bytes, totals.in_flight_bytes = 0, totals.unowned_bytes
+    return found, totals
 
 
 def largest(found: list[R], limit: int | None, min_bytes: int) -> list[R]:

@@ -3,7 +3,7 @@
 import enum
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .census import Record
 
@@ -14,7 +14,7 @@ Key = tuple[tuple[str, ...], tuple[str, ...]]
 
 @dataclass(slots=True)
 class Memory(Record):
-    """Reachable, garbage and unowned add up to active."""
+    """Reachable, garbage, unowned and in flight add up to active."""
 
     arrays: int
     reachable_bytes: int
@@ -25,6 +25,11 @@ class Memory(Record):
     peak_bytes: int
     process_bytes: int
     host_bytes: int
+    in_flight_bytes: int = field(default=0, metadata={"if_missing": 0})
+    """What no array owns while work may be in flight. It is then not counted as unowned."""
+
+    def with_work_in_flight(self) -> "Memory":
+        return replace(self, unowned_bytes=0, in_flight_bytes=self.unowned_bytes)
 
     @property
     def pool_bytes(self) -> int:

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-import mlx.core as mx
-
 from pyarray._arrays import track
 from pyarray._base.files import replacing
 from pyarray._base.views import Plotted
 from pyarray._cpython import collector
 from pyarray._cpython.locking import lock
+from pyarray._holders import work
 from pyarray._holders.paths import spelled
 
 from . import storage, wording
@@ -80,18 +79,18 @@ class Snapshot(Plotted):
 def snapshot() -> Snapshot:
     """Every live MLX array and who holds it. Evaluates nothing, and keeps nothing alive."""
     track.refresh()
-    mx.synchronize()
-    return take()
+    return take(in_flight=not work.wait())
 
 
-def take() -> Snapshot:
-    """A snapshot that does not wait for work in flight."""
+def take(*, in_flight: bool) -> Snapshot:
+    """A snapshot that waits for nothing."""
     with lock, collector.paused():
         sample, arrays, paths, buffers = Surveyor().survey()
         garbage = [path[0].via == "cycle" for path in paths]
         held = list(map(HeldArray, *columns(arrays, buffers), map(spelled, paths), garbage))
         del arrays, paths
-    return Snapshot(sample.totals, sample.groups, largest(held, None, 0))
+    totals = sample.totals.with_work_in_flight() if in_flight else sample.totals
+    return Snapshot(totals, sample.groups, largest(held, None, 0))
 
 
 def load_snapshot(path: storage.FilePath) -> Snapshot:

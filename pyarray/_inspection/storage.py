@@ -122,9 +122,12 @@ def _reader(hint: Any, name: str) -> Callable[[Any], Any]:
 
     if dataclasses.is_dataclass(hint):
         hints = typing.get_type_hints(hint)
-        fields = {f.name: _reader(hints[f.name], f.name) for f in dataclasses.fields(hint)}
+        fields = [
+            (_reader(hints[f.name], f.name), f.name, f.metadata.get("if_missing"))
+            for f in dataclasses.fields(hint)
+        ]
         return lambda data: hint(
-            *[read(expect(data, dict).get(key)) for key, read in fields.items()]
+            *[read(expect(data, dict).get(key, missing)) for read, key, missing in fields]
         )  # type: ignore[operator]
     if origin is types.UnionType:
         return lambda value: None if value is None else _reader(parts[0], name)(value)

@@ -210,6 +210,6 @@ def _totals(paths: list[Path], buffers: Buffers, host: int) -> Memory:
         totals.active_bytes,
         totals.cache_bytes,
         totals.peak_bytes,
-        process.resident_bytes(),
+        probe.process_bytes(),
         host,
     )

@@ -23,9 +23,14 @@ def totals(memory: Memory, signed: bool = False) -> str:
         size(memory[f"{name}_bytes"], signed)
         for name in ("active", "reachable", "garbage", "unowned", "cache", "process")
     )
+    if memory.in_flight_bytes:
+        rest = f"{size(memory.in_flight_bytes, signed)} perhaps in flight"
+        rest += f", {unowned} owned by no array" if memory.unowned_bytes else ""
+    else:
+        rest = f"{unowned} owned by no array"
     return (
         f"Active {active} in {counted(memory.arrays, 'array', signed)}: {reachable} reachable, "
-        f"{garbage} garbage, {unowned} owned by no array. Cache {cache}. Process {process}."
+        f"{garbage} garbage, {rest}. Cache {cache}. Process {process}."
     )
 
 

@@ -17,6 +17,7 @@ from pyarray._base import notebook
 from pyarray._base.text import printable
 from pyarray._diagnosis.leaks import find_leaks
 from pyarray._diagnosis.report import LeakReport
+from pyarray._holders import work
 from pyarray._holders.paths import type_name
 from pyarray._holders.walk import is_array
 from pyarray._inspection.snapshot import snapshot
@@ -34,7 +35,7 @@ _untracked = argument("--include-untracked", action="store_true", help="free eve
 
 
 def _counters() -> dict[str, int]:
-    mx.synchronize()
+    work.wait()
     return {
         "active": mx.get_active_memory(),
         "peak": mx.get_peak_memory(),

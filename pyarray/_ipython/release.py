@@ -15,7 +15,7 @@ from pyarray._holders.paths import spelled
 from pyarray._holders.walk import Walk
 from pyarray._inspection.survey import Surveyor
 from pyarray._lifetime import pins
-from pyarray._lifetime.sweep import SweepResult, Swept, records
+from pyarray._lifetime.sweep import SweepResult, Swept, level, records
 from pyarray._native.probe import arrays_under
 
 _PINNED = "it is pinned, or stored together with an array that is"
@@ -27,13 +27,11 @@ _GONE = object()
 
 
 def release(shell: Any) -> SweepResult:
-    mx.synchronize()
-    before = mx.get_active_memory()
+    before = level()
     strays = _strays()
     pinned = set(map(id, arrays_under(pins.roots())))
     spared = _drop(shell, set(strays), pinned)
     collector.collect()  # A traceback and its frames form a cycle.
-    mx.synchronize()
     return SweepResult(
         tuple(record for ref, record in strays.values() if ref() is None),
         tuple(
@@ -41,7 +39,8 @@ def release(shell: Any) -> SweepResult:
             for key, (ref, record) in strays.items()
             if ref() is not None
         ),
-        max(0, before - mx.get_active_memory()),
+        max(0, before.active - mx.get_active_memory()),
+        in_flight=before.in_flight,
     )
 
 

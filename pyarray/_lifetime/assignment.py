@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from pyarray._arrays import freed
 from pyarray._arrays.array import Array
-from pyarray._arrays.convert import convert
+from pyarray._arrays.convert import convert, stream_for
 from pyarray._arrays.placeholder import WHOLE, in_transform
 from pyarray._base.errors import BadValueError, InUseError
 from pyarray._base.text import dtype_name
@@ -17,7 +17,7 @@ from .overwrite import TRANSFORM, overwrite
 
 def set(self: Array, other: Any) -> None:
     """Take the data of `other`, keeping this object, its name and its pins."""
-    value = convert(other, None if hasattr(other, "dtype") else self.dtype)
+    value = convert(other, None if hasattr(other, "dtype") else self.dtype, warn=False)
     if (value.shape, value.dtype) != (self.shape, self.dtype):
         raise BadValueError(
             f"Cannot set {freed.describe(self)} to {dtype_name(value.dtype)} of shape "
@@ -36,7 +36,7 @@ def set(self: Array, other: Any) -> None:
 
 
 def _revive(array: Array, value: mx.array) -> None:
-    mx.array.__setitem__(array, WHOLE, value)
+    probe.call_on(stream_for(array.dtype), lambda: mx.array.__setitem__(array, WHOLE, value))
     before = freed.classes[type(array)]
     probe.set_class(array, Array if before is mx.array else before)
     freed.causes.pop(id(array), None)

@@ -1,7 +1,10 @@
 """The one place that replaces an array's buffer. `_native/overwrite.c` says why that is safe."""
 
+from functools import partial
+
 import mlx.core as mx
 
+from pyarray._arrays.convert import stream_for
 from pyarray._arrays.placeholder import check_support, in_transform
 from pyarray._native import probe
 
@@ -30,12 +33,19 @@ def overwrite(
     check_support()
     key = _random_key(arrays)
     reasons = {}
-    for index, viewed in probe.overwrite(arrays, values, classes, key, all_or_none).items():
+    assign = partial(probe.overwrite, arrays, values, classes, key, all_or_none)
+    for index, viewed in probe.call_on(_device_for(arrays), assign).items():
         if arrays[index] is key:
             reasons[index] = RANDOM_STATE
         else:
             reasons[index] = VIEW if viewed else UNSEEN
     return reasons
+
+
+def _device_for(arrays: list[mx.array]) -> mx.Device:
+    """Assigning can reshape or broadcast, and takes no stream."""
+    device = mx.default_device()
+    return device if device.type == mx.cpu else stream_for(*{array.dtype for array in arrays})
 
 
 def _random_key(arrays: list[mx.array]) -> mx.array | None:

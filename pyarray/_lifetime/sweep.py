@@ -19,7 +19,7 @@ from pyarray._base.views import Shown
 from pyarray._cpython import collector
 from pyarray._cpython.frames import call_site
 from pyarray._cpython.locking import lock
-from pyarray._holders import threads
+from pyarray._holders import threads, work
 from pyarray._holders.arguments import holders_only
 from pyarray._native import probe
 
@@ -46,6 +46,8 @@ class SweepResult(Shown):
     released_bytes: int = 0
     """The drop in `mx.get_active_memory()`."""
     dry_run: bool = False
+    in_flight: bool = False
+    """Whether another thread may have been evaluating, which moves that counter too."""
 
     @property
     def _headline(self) -> str:
@@ -53,11 +55,23 @@ class SweepResult(Shown):
         counts = f"{len(self.freed)} {verb}, {len(self.skipped)} skipped"
         if self.dry_run:
             return f"{counts}, {Bytes(sum(array.nbytes for array in self.freed))!r} of elements"
-        return f"{counts}, {Bytes(self.released_bytes)!r} released"
+        caveat = ", with work perhaps in flight" if self.in_flight else ""
+        return f"{counts}, {Bytes(self.released_bytes)!r} released{caveat}"
 
     def __repr__(self) -> str:
         reasons = dict.fromkeys(f"\n  skipped: {array.reason}" for array in self.skipped)
         return f"<SweepResult: {self._headline}{''.join(reasons)}>"
+
+
+class Level(NamedTuple):
+    active: int
+    in_flight: bool
+
+
+def level() -> Level:
+    """Active memory, once the work that can be waited for is done."""
+    in_flight = not work.wait()
+    return Level(mx.get_active_memory(), in_flight)
 
 
 def release(
@@ -78,11 +92,11 @@ def release(
         doubted = tuple(_doubted(arrays, doubts)) if doubts else ()
         if not arrays:
             return SweepResult((), doubted)
-        mx.synchronize()
-        before, found = mx.get_active_memory(), records(arrays)
-        refusals = overwrite(arrays, None, None) if dry_run else _drop_buffers(arrays, found, cause)
-        released = 0 if dry_run else max(0, before - mx.get_active_memory())
-        return outcome(found, refusals, released, doubted)
+        found = records(arrays)
+        if dry_run:
+            return outcome(found, overwrite(arrays, None, None), None, doubted)
+        before = level()
+        return outcome(found, _drop_buffers(arrays, found, cause), before, doubted)
 
 
 def _doubted(arrays: list[mx.array], doubts: Mapping[int, str]) -> list[Swept]:
@@ -109,11 +123,17 @@ def records(arrays: list[mx.array]) -> list[Swept]:
 
 
 def outcome(
-    found: list[Swept], refusals: Mapping[int, str], released: int, more: tuple[Swept, ...] = ()
+    found: list[Swept],
+    refusals: Mapping[int, str],
+    before: Level | None,
+    more: tuple[Swept, ...] = (),
 ) -> SweepResult:
+    released = max(0, before.active - mx.get_active_memory()) if before else 0
     skipped = (found[i]._replace(reason=refusals[i]) for i in sorted(refusals))
     done = (record for i, record in enumerate(found) if i not in refusals) if refusals else found
-    return SweepResult(tuple(done), (*more, *skipped), released)
+    return SweepResult(
+        tuple(done), (*more, *skipped), released, in_flight=bool(before and before.in_flight)
+    )
 
 
 def _drop_buffers(
@@ -189,16 +209,15 @@ def free(*objs: object) -> SweepResult:
         f"was freed by free() at {call_site()}",
         "To use it afterwards, free it later, or give it new data with set().",
     )
-    mx.synchronize()
     with lock:
         pins.refuse_pinned(arrays)
-        before, found = mx.get_active_memory(), records(arrays)
+        before, found = level(), records(arrays)
         refusals = shared_with_threads(arrays) or _drop_buffers(
             arrays, found, cause, all_or_none=True
         )
         for index, reason in refusals.items():
             raise InUseError(f"Cannot free {freed.describe(arrays[index])}: {reason}.")
-        return outcome(found, {}, max(0, before - mx.get_active_memory()))
+        return outcome(found, {}, before)
 
 
 def shared_with_threads(arrays: list[mx.array]) -> dict[int, str]:

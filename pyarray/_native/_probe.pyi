@@ -8,9 +8,17 @@ _T = TypeVar("_T")
 _Calls: TypeAlias = list[tuple[CodeType, int]]
 
 def set_up(
-    array: type, function: type, bound: type, transform: type, ndarray: type, local: object, /
+    array: type,
+    function: type,
+    bound: type,
+    transform: type,
+    ndarray: type,
+    local: object,
+    default_device: object,
+    set_default_device: object,
+    /,
 ) -> None:
-    """Name MLX's and NumPy's classes, and a `threading.local`. Changes none of them."""
+    """Name MLX's and NumPy's classes, a `threading.local` and two functions. Changes none."""
 
 # Births
 
@@ -225,7 +233,16 @@ def call_unless_moved(tops: dict[int, FrameType], function: Callable[[], _T], /)
 def call_together(*functions: Callable[[], object]) -> None:
     """Call C functions in turn, with no other thread and no KeyboardInterrupt in between."""
 
-# Ending the process
+def call_on_device(device: mx.Device, function: Callable[[], _T], /) -> _T:
+    """Call it with the probe armed, and with `device` as this thread's default."""
+
+# The process
+
+def process_bytes() -> int:
+    """The physical footprint on macOS, and the resident size on Linux."""
+
+def malloc_bytes() -> int:
+    """What C and C++ code has allocated."""
 
 def insist_on_sigterm(seconds: int, /) -> None:
     """Call this on the main thread, right after giving SIGTERM a Python handler.

@@ -52,9 +52,20 @@ static vectorcallfunc *pointer_of(PyObject *function) {
     return (vectorcallfunc *)((char *)function + Py_TYPE(function)->tp_vectorcall_offset);
 }
 
+PyObject *call_unhooked(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
+    return ((vectorcallfunc)map_get(&originals, function))(function, args, count, names);
+}
+
+// For all but evaluations, whose operations already have their streams.
 static inline PyObject *call_mlx(PyObject *function, PyObject *const *args, size_t count,
                                  PyObject *names) {
-    return ((vectorcallfunc)map_get(&originals, function))(function, args, count, names);
+    if (!threads_with_a_device) return call_unhooked(function, args, count, names);
+    return lend_device() ? NULL : take_device_back(call_unhooked(function, args, count, names));
+}
+
+static PyObject *call_transform(PyObject *transform, PyObject *args, PyObject *kwargs) {
+    if (!threads_with_a_device) return mlx_call_transform(transform, args, kwargs);
+    return lend_device() ? NULL : take_device_back(mlx_call_transform(transform, args, kwargs));
 }
 
 static inline Py_ssize_t count_of(size_t flags, PyObject *names) {
@@ -159,14 +170,14 @@ static PyObject *on_tracing(PyObject *function, PyObject *const *args, size_t co
 // Passing an array to `eval` is no use of it.
 
 static PyObject *on_eval(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
-    PyObject *result = call_allocating(call_mlx, function, args, count, names, true);
+    PyObject *result = call_allocating(call_unhooked, function, args, count, names, true);
     if (result && note_evaluation(false) < 0) Py_CLEAR(result);
     return result;
 }
 
 static PyObject *on_async_eval(PyObject *function, PyObject *const *args, size_t count,
                                PyObject *names) {
-    PyObject *result = call_allocating(call_mlx, function, args, count, names, true);
+    PyObject *result = call_allocating(call_unhooked, function, args, count, names, true);
     if (result && note_evaluation(true) < 0) Py_CLEAR(result);
     return result;
 }
@@ -177,7 +188,7 @@ static PyObject *on_async_eval(PyObject *function, PyObject *const *args, size_t
 static PyObject *on_read(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
     if (note_uses(args, count, names) < 0) return NULL;
     PyObject *first = PyVectorcall_NARGS(count) ? Py_NewRef(args[0]) : NULL;
-    PyObject *result = call_allocating(call_mlx, function, args, count, names, true);
+    PyObject *result = call_allocating(call_unhooked, function, args, count, names, true);
     Py_XDECREF(first);
     if (result && note_evaluation(false) < 0) Py_CLEAR(result);
     return result;
@@ -221,7 +232,7 @@ static PyObject *on_transform(PyObject *transform, PyObject *args, PyObject *kwa
     uint64_t births = tracing.births;
     if (counts) tracing.compiling_since = ticks + 1;
     tracing.depth++;
-    PyObject *result = mlx_call_transform(transform, args, kwargs);
+    PyObject *result = call_transform(transform, args, kwargs);
     tracing.depth--;
     if (counts) tracing.compiling_since = 0;
     if (!result || !needs) return result;

@@ -5,16 +5,18 @@
 
 PyTypeObject *PlainArray, *TrackedArray, *NumpyArray, *ManagedBuffer;
 PyTypeObject *MlxFunction, *MlxBoundMethod, *MlxTransform;
+PyObject *mlx_default_device, *mlx_set_default_device;
 
 static PyObject *py_set_up(PyObject *Py_UNUSED(module), PyObject *args) {
     if (PlainArray) Py_RETURN_NONE;
     PyTypeObject *array;
-    if (!PyArg_ParseTuple(args, "O!O!O!O!O!O", &PyType_Type, &array, &PyType_Type, &MlxFunction,
+    if (!PyArg_ParseTuple(args, "O!O!O!O!O!OOO", &PyType_Type, &array, &PyType_Type, &MlxFunction,
                           &PyType_Type, &MlxBoundMethod, &PyType_Type, &MlxTransform, &PyType_Type,
-                          &NumpyArray, &thread_local_owners)) {
+                          &NumpyArray, &thread_local_owners, &mlx_default_device,
+                          &mlx_set_default_device)) {
         return NULL;
     }
-    Py_INCREF(args);  // Keeps all six for good.
+    Py_INCREF(args);  // Keeps them all for good.
     if (!array->tp_as_buffer || !array->tp_as_buffer->bf_getbuffer || !PyType_IS_GC(array) ||
         !MlxTransform->tp_call || !MlxTransform->tp_traverse) {
         return PyErr_Format(PyExc_TypeError, "its arrays or transforms are laid out differently");
@@ -36,7 +38,7 @@ static int fill(PyObject *module) {
     PyMethodDef *functions[] = {
         birth_functions, owner_functions, hook_functions, tracked_functions, holder_functions,
         heap_functions, overwrite_functions, thread_functions, usage_functions, watcher_functions,
-        terminate_functions, NULL,
+        terminate_functions, device_functions, process_functions, NULL,
     };
     for (PyMethodDef **group = functions; *group; group++) {
         if (PyModule_AddFunctions(module, *group) < 0) return -1;

@@ -10,10 +10,11 @@
 #include "map.h"
 #include "origin.h"
 
-// module.c: MLX's and NumPy's classes, and `Array`.
+// module.c: MLX's and NumPy's classes, `Array`, and two of MLX's functions.
 
 extern PyTypeObject *PlainArray, *TrackedArray, *NumpyArray, *ManagedBuffer;
 extern PyTypeObject *MlxFunction, *MlxBoundMethod, *MlxTransform;
+extern PyObject *mlx_default_device, *mlx_set_default_device;
 
 static inline bool is_array(PyObject *object) { return PyObject_TypeCheck(object, PlainArray); }
 
@@ -80,9 +81,17 @@ extern getbufferproc mlx_getbuffer;
 
 int arm(void);
 void disarm(void);
+PyObject *call_unhooked(PyObject *function, PyObject *const *args, size_t count, PyObject *names);
 int each_array(PyObject *tree, int (*action)(PyObject *), bool only_new, int depth);
 int each_new_array(PyObject *result, int (*action)(PyObject *));
 int on_getbuffer(PyObject *array, Py_buffer *view, int flags);
+
+// devices.c: a default device for one thread.
+
+extern Py_ssize_t threads_with_a_device;
+
+int lend_device(void);
+PyObject *take_device_back(PyObject *result);
 
 // watchers.c: the program's clock, which ticks at each birth and each evaluation.
 
@@ -177,4 +186,5 @@ bool is_frozen(PyObject *everything);
 
 extern PyMethodDef birth_functions[], owner_functions[], hook_functions[], tracked_functions[],
     holder_functions[], heap_functions[], overwrite_functions[], thread_functions[],
-    usage_functions[], watcher_functions[], terminate_functions[];
+    usage_functions[], watcher_functions[], terminate_functions[], device_functions[],
+    process_functions[];

@@ -6,9 +6,9 @@ Importing this changes nothing in MLX. `_probe.pyi` describes the extension's ow
 import functools
 import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -25,6 +25,8 @@ except ImportError as error:
     raise ImportError(problem) from error
 
 from ._probe import *
+
+T = TypeVar("T")
 
 MlxFunction: type = type(mx.exp)
 Transform: type = type(mx.grad(mx.exp))
@@ -53,7 +55,16 @@ _DESCRIBERS |= {"get_array_buffer_size", "export_to_dot"}
 _FACTORIES = {"import_function", "metal_kernel", "cuda_kernel", "precompiled_cuda_kernel"}
 
 try:
-    _probe.set_up(mx.array, MlxFunction, _BoundMethod, Transform, np.ndarray, threading.local())
+    _probe.set_up(
+        mx.array,
+        MlxFunction,
+        _BoundMethod,
+        Transform,
+        np.ndarray,
+        threading.local(),
+        mx.default_device,
+        mx.set_default_device,
+    )
 except TypeError as error:
     raise unsupported(str(error)) from None
 
@@ -92,6 +103,14 @@ def make_ready() -> None:
             raise problem
     finally:
         _probe.unwatch(token)
+
+
+def call_on(device: mx.Device, function: Callable[[], T]) -> T:
+    """Call it with `device` as the default for this thread alone, which `mx.stream` cannot do."""
+    if device == mx.default_device():
+        return function()
+    make_ready()
+    return _probe.call_on_device(device, function)
 
 
 def _first_problem() -> PyArrayError | None:

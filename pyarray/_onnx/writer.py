@@ -122,7 +122,7 @@ class GraphWriter:
 
     def constant(self, value: Any, dtype: DtypeLike | None = None) -> str:
         """A scalar or a small array inside the graph. Python's ints are int64, as ONNX expects."""
-        array = convert(value, dtype)
+        array = convert(value, dtype, warn=False)
         if dtype is None and not hasattr(value, "dtype") and array.dtype == mx.int32:
             array = array.astype(mx.int64)
         return self._add_inline(self._fresh("constant"), array)
@@ -221,7 +221,7 @@ def _attribute(schema: Any, name: str, value: Any) -> Any:
         if isinstance(value, mx.Dtype):
             value = tensors.element_type(value)
         elif kind.name == "TENSOR":
-            value = tensors.inline(name, convert(value))
+            value = tensors.inline(name, convert(value, warn=False))
         elif kind.name in ("FLOAT", "FLOATS"):
             value = np.asarray(value, float).tolist()
         return onnx().helper.make_attribute(name, value, attr_type=int(kind.value))

@@ -65,8 +65,10 @@ def figures(memory: Memory, signed: bool = False) -> Html:
         f"held by {counted(memory.arrays, 'array', signed)}": size(memory.reachable_bytes, signed),
         "garbage": memory.garbage_bytes and size(memory.garbage_bytes, signed),
         "owned by no array": size(memory.unowned_bytes, signed),
+        "perhaps in flight": memory.in_flight_bytes and size(memory.in_flight_bytes, signed),
         "cache": size(memory.cache_bytes, signed),
         "peak": size(memory.peak_bytes, signed),
+        "process": size(memory.process_bytes, signed),
     }
     items = [tag("span", tag("b", value), " ", label) for label, value in shown.items() if value]
     return tag("div.pa-figures", *items)

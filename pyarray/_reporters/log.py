@@ -25,4 +25,5 @@ def log_arrays(*, limit: int | None = None, min_bytes: int = 0, holders: bool = 
         event = dict(record)
         logger.info("pyarray.array", **fields(event | {"name": record.name or event.get("holder")}))
     kept = [label for label, _ in pins.kept_alive()]
-    logger.info("pyarray.totals", **fields(dict(totals)), kept_by_pins=kept)
+    figures = {key: n for key, n in dict(totals).items() if n or key != "in_flight_bytes"}
+    logger.info("pyarray.totals", **fields(figures), kept_by_pins=kept)

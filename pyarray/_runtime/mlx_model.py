@@ -21,8 +21,9 @@ from pyarray._config.config import Config, chosen_device
 from pyarray._holders.walk import used_by
 from pyarray._inspection.census import is_live
 from pyarray._lifetime.pins import pin
+from pyarray._native.probe import call_on
 
-_DEVICES = {"gpu": mx.gpu, "cpu": mx.cpu}
+_DEVICES = {"gpu": mx.Device(mx.gpu), "cpu": mx.Device(mx.cpu)}
 
 
 def refuse_unknown(kind: str, names: Any, known: Sequence[object]) -> None:
@@ -31,9 +32,11 @@ def refuse_unknown(kind: str, names: Any, known: Sequence[object]) -> None:
         raise BadValueError(f"There is no {kind} {unknown[0]!r}. There are: {there}.")
 
 
-def to_numpy(array: mx.array) -> Any:
+def to_numpy(array: mx.array, device: mx.Device | None = None) -> Any:
     """A copy. NumPy has no bfloat16."""
-    return np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)
+    return np.array(
+        array.astype(mx.float32, stream=device) if array.dtype == mx.bfloat16 else array
+    )
 
 
 class MlxModel:
@@ -75,10 +78,16 @@ class MlxModel:
             return mx.array.__copy__(value)
         if value is None or isinstance(value, str | int | float):
             return value
-        evaluate(array := convert(value))
+        evaluate(array := convert(value, warn=self.provider == "gpu"))
         return array
 
     def infer(self, inputs: Mapping[str, Any], wanted: Sequence[str] | None) -> dict[str, Any]:
+        try:
+            return call_on(_DEVICES[self.provider], partial(self._infer, inputs, wanted))
+        finally:  # No other thread can wait for this one's work on a GPU.
+            mx.synchronize(_DEVICES[self.provider])
+
+    def _infer(self, inputs: Mapping[str, Any], wanted: Sequence[str] | None) -> dict[str, Any]:
         model = self._model
         if self._compile:
             model = self._traced or mx.compile(partial(self._model))
@@ -87,20 +96,19 @@ class MlxModel:
         given = {
             k: mx.array.__copy__(v) if isinstance(v, mx.array) else v for k, v in inputs.items()
         }
-        with mx.stream(_DEVICES[self.provider]):
-            found = model(**given)
-            found = found if isinstance(found, Mapping) else {"output": found}
-            if wrong := [type(v).__name__ for v in found.values() if not isinstance(v, mx.array)]:
-                raise BadTypeError(
-                    f"The model returned a {wrong[0]}. Return one MLX array, or a dict of them."
-                )
-            self.output_names = tuple(found)
-            refuse_unknown("output", wanted or (), self.output_names)
-            evaluate(found := {name: found[name] for name in wanted or found})
+        found = model(**given)
+        found = found if isinstance(found, Mapping) else {"output": found}
+        if wrong := [type(v).__name__ for v in found.values() if not isinstance(v, mx.array)]:
+            raise BadTypeError(
+                f"The model returned a {wrong[0]}. Return one MLX array, or a dict of them."
+            )
+        self.output_names = tuple(found)
+        refuse_unknown("output", wanted or (), self.output_names)
+        evaluate(found := {name: found[name] for name in wanted or found})
         return found
 
     def read(self, found: Mapping[str, mx.array]) -> dict[str, Any]:
-        with mx.stream(_DEVICES[self.provider]):
-            outputs = {name: to_numpy(array) for name, array in found.items()}
-            mx.synchronize()
+        device = _DEVICES[self.provider]
+        outputs = {name: to_numpy(array, device) for name, array in found.items()}
+        mx.synchronize(device)
         return outputs

@@ -16,6 +16,8 @@ from pyarray._cpython import compat
 from .mlx_model import refuse_unknown, to_numpy
 
 _SUFFIX = "ExecutionProvider"
+# The first calls a remote service, and the second may compute in lower precision.
+_ONLY_BY_NAME = ("Azure", "CoreML")
 _BFLOAT16, _BFLOAT16_CODE = "tensor(bfloat16)", 16
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
@@ -42,11 +44,10 @@ class OnnxModel:
 
     @staticmethod
     def providers(config: Config) -> list[str]:
-        # Azure's provider calls a remote service.
-        found = [
-            p for p in need("onnxruntime", "onnx").get_available_providers() if "Azure" not in p
-        ]
-        return sorted(found, key=lambda p: config.execution_mode == "prefer_cpu" and "CPU" not in p)
+        if config.execution_mode not in ("prefer_gpu", "gpu_only"):
+            return ["CPU" + _SUFFIX]
+        there = need("onnxruntime", "onnx").get_available_providers()
+        return [name for name in there if name.removesuffix(_SUFFIX) not in _ONLY_BY_NAME]
 
     def __init__(self, path: str, options: Any, provider: Any) -> None:
         self._ort = ort = need("onnxruntime", "onnx")

@@ -4,14 +4,10 @@ from collections import Counter
 from itertools import accumulate
 
 from pyarray._diagnosis import trend
-from pyarray._diagnosis.history import (
-    History,
-)
+from pyarray._diagnosis.history import History
 from pyarray._diagnosis.report import Finding, LeakKind
 from pyarray._diagnosis.series import Series
-from pyarray._inspection.sample import (
-    Request,
-)
+from pyarray._inspection.sample import Request
 
 _LEAST_CACHE = 4 << 20
 _LEAST_SIZES = 6  # A few requests of different sizes each leave buffers behind, once.
@@ -62,4 +58,6 @@ def with_cache(findings: list[Finding], cache: Finding, resized: list[Series]) -
     same = [finding for finding in findings if finding.holder in holders]
     if sum(finding.bytes for finding in same) >= cache.bytes:
         return findings
+    if same:
+        cache.detail += f"; {same[0].holder} is replaced by ever larger arrays"
     return [*(finding for finding in findings if finding not in same), cache]

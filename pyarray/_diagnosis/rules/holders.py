@@ -10,6 +10,7 @@ from pyarray._diagnosis.history import (
 )
 from pyarray._diagnosis.report import Finding, LeakKind
 from pyarray._diagnosis.series import Series
+from pyarray._inspection.buffers import is_oversized
 from pyarray._inspection.wording import counted, size
 
 from .graphs import NODE_BYTES, advice
@@ -109,7 +110,8 @@ def held(history: History, fork: int | None, series: Series) -> Finding:
     if widened := history.promoted(series):
         fix = "cast the other operand to these arrays' dtype: one float32 array promotes the result"
         return finding(LeakKind.DTYPE_PROMOTION, fix, widened, "the same elements in a wider dtype")
-    if buffers > 2 * nbytes and buffers - nbytes >= LEAST_BYTES:
+    each = max(1, arrays)
+    if buffers - nbytes > max(nbytes, LEAST_BYTES) and is_oversized(buffers / each, nbytes / each):
         fix = "copy the part you keep, with mx.contiguous() and mx.eval(), or call pa.compact()"
         return finding(
             LeakKind.OVERSIZED_VIEW, fix, detail=f"{detail} that use {size(nbytes)} of it"

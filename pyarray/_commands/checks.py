@@ -1,0 +1,159 @@
+"""What `pyarray doctor` checks. Run as a module, this makes the one check that it is given."""
+
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import numpy as np
+
+from pyarray._base.errors import InUseError, PyArrayError
+from pyarray._config import device
+from pyarray._holders import work
+from pyarray._inspection.snapshot import snapshot
+from pyarray._inspection.wording import size
+from pyarray._lifetime.pins import pinned
+from pyarray._lifetime.scope import scope
+from pyarray._lifetime.sweep import free, sweep
+from pyarray._native import probe
+from pyarray._peaks.estimate import estimate
+
+_SIDE = 1024
+_MATRIX = 4 * _SIDE * _SIDE
+# Covers scalars, and buffers that are rounded up to pages.
+_SLACK = 64 << 10
+
+
+def _expect(holds: object, problem: str) -> None:
+    if not holds:
+        raise PyArrayError(problem)
+
+
+def _expect_size(what: str, found: int, expected: int) -> None:
+    _expect(abs(found - expected) <= _SLACK, f"{what} is {size(found)}, not {size(expected)}.")
+
+
+def _matrix(value: float = 1.0) -> mx.array:
+    matrix = mx.contiguous(mx.full((_SIDE, _SIDE), value))
+    mx.eval(matrix)
+    return matrix
+
+
+def _active() -> int:
+    work.wait()
+    return mx.get_active_memory()
+
+
+def _births() -> None:
+    older = _matrix()
+    with scope(include_untracked=True) as opened:
+        made = [older + 1, mx.exp(older), older.T, mx.compile(mx.sin)(older), mx.array([1])]
+    count = len(opened.result.freed)
+    _expect(count == len(made), f"A scope made {len(made)} arrays, and freed {count}.")
+    _expect(older.min().item() == 1, "A scope changed an array that is older than it.")
+
+
+def _freeing() -> None:
+    unread, read = _matrix(), _matrix(2.0)
+    pending, before = read + 1, _active()
+    result = free(unread, read)
+    _expect_size("The fall in active memory", before - _active(), _MATRIX)
+    _expect_size("released_bytes", result.released_bytes, _MATRIX)
+    _matrix(9.0)
+    _expect(mx.all(pending == 3).item(), "A graph built before the free gave another value.")
+    free(mx.array([[1.0]], mx.float64))
+
+
+def _guards() -> None:
+    kept, viewed = _matrix(2.0), _matrix(3.0)
+    view = np.asarray(viewed)
+
+    def loss(x: mx.array) -> mx.array:
+        square = x * x
+        sweep(include_untracked=True)
+        return square
+
+    _expect(mx.grad(loss)(mx.array(3.0)).item() == 6, "A sweep inside grad changed the gradient.")
+    mx.eval(mx.random.normal())
+    with pinned(kept):
+        sweep(include_untracked=True)
+    mx.eval(_matrix(9.0), mx.random.normal())
+    _expect(kept.max().item() == 2, "A sweep changed a pinned array.")
+    _expect(view.max() == viewed.max().item() == 3, "A sweep changed what a NumPy view reads.")
+    _expect(_is_safe_on_another_thread(kept), "An array that another thread holds was freed.")
+
+
+def _is_safe_on_another_thread(array: mx.array) -> bool:
+    meeting = threading.Barrier(2)
+
+    def hold(held: mx.array) -> None:
+        meeting.wait()
+        meeting.wait()
+
+    threading.Thread(target=hold, args=(array,)).start()
+    meeting.wait()
+    try:
+        return not free(array).freed
+    except InUseError:
+        return True
+    finally:
+        meeting.wait()
+
+
+def _counters() -> None:
+    matrix, side = _matrix(), mx.new_stream(mx.default_device())
+    row = matrix[0]
+    total = mx.sum(mx.matmul(matrix, matrix, stream=side), stream=side)
+    mx.async_eval(total, row)
+    totals = snapshot().totals
+    _expect_size("What arrays hold", totals.reachable_bytes, _MATRIX)
+    _expect_size("Active memory after work on another stream", totals.active_bytes, _MATRIX)
+
+
+def _estimates() -> None:
+    matrix = _matrix()
+    total = mx.concatenate([mx.exp(-matrix), matrix * 2, matrix[:8] @ matrix]).sum()
+    before, predicted = _active(), estimate(total)
+    mx.reset_peak_memory()
+    mx.eval(total)
+    _expect_size("The measured peak", mx.get_peak_memory() - before, predicted.bytes)
+
+
+def _process() -> None:
+    matrices, before = [_matrix()], probe.process_bytes()
+    matrices += [_matrix() for _ in range(16)]
+    grown = probe.process_bytes() - before
+    _expect(grown > 8 * _MATRIX, f"{size(16 * _MATRIX)} of arrays grew it by {size(grown)}.")
+
+
+def _own_device() -> None:
+    def compute() -> tuple[object, mx.Device]:
+        with ThreadPoolExecutor(1) as other:
+            seen = other.submit(mx.default_device).result()
+        return (mx.array(1.5, mx.float64) * 2).item(), seen
+
+    value, seen = probe.call_on(mx.Device(mx.cpu), compute)
+    _expect(value == 3, f"Twice 1.5 is {value} in float64.")
+    _expect(seen.type == mx.gpu, f"Another thread's default device became {seen}.")
+
+
+def for_this_machine() -> dict[str, Callable[[], None]]:
+    checks = {
+        "the probe sees births": _births,
+        "a free returns memory and changes no value": _freeing,
+        "the guards hold": _guards,
+        "the counters add up": _counters,
+    }
+    if not mx.cuda.is_available():  # Its buffers are on the card.
+        checks["the process's size counts MLX's buffers"] = _process
+    if device.has_gpu():
+        checks["one thread can use the CPU while the others use the GPU"] = _own_device
+    return checks | {"an estimate matches a measured peak": _estimates}
+
+
+if __name__ == "__main__":
+    try:
+        for_this_machine()[sys.argv[1]]()
+    except PyArrayError as error:
+        sys.exit(str(error))

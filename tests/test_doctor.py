@@ -1,0 +1,45 @@
+import os
+import platform
+import re
+
+import mlx.core as mx
+import pytest
+from conftest import pyarray
+
+pytestmark = pytest.mark.once
+
+
+def test_version_names_pyarray_mlx_and_python():
+    expected = rf"pyarray [\d.]+, MLX {mx.__version__}, Python {platform.python_version()}\n"
+    assert re.fullmatch(expected, pyarray("--version").stdout)
+
+
+def test_every_check_passes_here():
+    result = pyarray("doctor")
+    assert result.returncode == 0, result.stdout
+    assert mx.__version__ in result.stdout and mx.default_device().type.name in result.stdout
+    assert len(re.findall("^ok ", result.stdout, re.MULTILINE)) >= 6
+
+
+def test_each_broken_assumption_is_named_even_if_it_crashes(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        """
+import os, sys
+from pyarray._holders import work
+from pyarray._lifetime import pins, sweep
+
+if sys.orig_argv[-1] == "the counters add up":
+    work.wait = os.abort
+pins.roots = list
+sweep.level = lambda: sweep.Level(0, False)
+"""
+    )
+    folders = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    broken = {"PYTHONPATH": folders, "CXX": "false", "XDG_CACHE_HOME": str(tmp_path)}
+    result = pyarray("doctor", env=os.environ | broken)
+    assert result.returncode == 1 and "bug report" in result.stdout
+    failed = dict(re.findall(r"^FAILED +(.*)\n +(.*)", result.stdout, re.MULTILINE))
+    assert failed.pop("a free returns memory and changes no value").startswith("released_bytes")
+    assert failed.pop("the counters add up").startswith("It crashed")
+    assert "C++ compiler" in failed.pop("an estimate matches a measured peak")
+    assert list(failed) == ["the guards hold"]
