@@ -9,7 +9,7 @@ import mlx.core as mx
 
 import pyarray as pa
 import pyarray.core as core
-from pyarray._cpython.process import resident_bytes
+from pyarray._native.probe import process_bytes
 
 from .measure import Row, compare, peak_row, per_call
 
@@ -37,7 +37,7 @@ def bounded(plain: mx.array, tracked: pa.Array) -> Row:
             for _ in range(pairs):
                 plain + plain
                 tracked + tracked
-            sizes.append(resident_bytes())
+            sizes.append(process_bytes())
     work = "The process after ten million operations in a scope, against after 100,000"
     return peak_row(work, sizes[1:], sizes[:1])
 

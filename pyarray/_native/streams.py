@@ -8,6 +8,8 @@ import mlx.core as mx
 
 from pyarray._base.errors import unsupported
 
+GET_STREAMS = "_ZN3mlx4core11get_streamsEv"
+
 # A stream is three ints: its index, and its device's type and index. Its Python object ends in one.
 _Fields = ctypes.c_int32 * 3
 _SIZE = ctypes.sizeof(_Fields)
@@ -26,7 +28,7 @@ def _fields_of(stream: mx.Stream) -> int:
 def _lister() -> Callable[[], bytes]:
     library = ctypes.PyDLL(mx.__file__)
     try:
-        get_streams, delete = library["_ZN3mlx4core11get_streamsEv"], library["_ZdlPv"]
+        get_streams, delete = library[GET_STREAMS], library["_ZdlPv"]
     except AttributeError:
         raise unsupported("it does not list its streams") from None
     get_streams.restype, delete.restype, delete.argtypes = _Vector, None, [ctypes.c_size_t]

@@ -107,8 +107,8 @@ def _compile(output: Path) -> None:
     """`CXX` and `CXXFLAGS` are honoured."""
     command = shlex.split(os.environ.get("CXX") or "c++")
     if sys.platform == "darwin":
-        # With no developer tools, running `c++` would open a dialog that offers them.
-        subprocess.run(["xcode-select", "-p"], capture_output=True, text=True, check=True)
+        if command == ["c++"]:  # With no developer tools, it would open a dialog that offers them.
+            subprocess.run(["xcode-select", "-p"], capture_output=True, text=True, check=True)
         command += ["-undefined", "dynamic_lookup"]
     command += ["-std=c++20", "-O1", "-Wall", "-Wextra", "-DNDEBUG", "-fPIC", "-shared"]
     command += ["-fvisibility=hidden", "-fno-strict-aliasing"]
