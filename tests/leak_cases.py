@@ -525,6 +525,7 @@ def one_array_that_is_concatenated(fixed):
     def step():
         earlier = store["frames"][-1:] if fixed else store["frames"]
         store["frames"] = ready(mx.concatenate([earlier, mx.ones((1, 65536))]))  # here
+        mx.synchronize()
         mx.clear_cache()  # On a GPU the old buffers would be the larger growth.
 
     return step

@@ -183,8 +183,8 @@ def test_kept_traces_follow_a_models_new_weights():
         (abs, [1, 2], "'0' is a int"),
         (abs, {}, "it is a dict"),
         (abs, np.array(1), "no axis"),
-        (mx.sum, np.ones(9), "what fn returns"),
-        (lambda x: x.sum(keepdims=True), np.ones(9), "use iter_batches"),
+        (mx.sum, np.ones(9, np.float32), "what fn returns"),
+        (lambda x: x.sum(keepdims=True), np.ones(9, np.float32), "use iter_batches"),
         (None, np.ones(9), "functions"),
     ],
 )

@@ -34,6 +34,7 @@ def start_work(x, stream):
     for _ in range(8):
         product = mx.matmul(product, square, stream=stream)
     total = mx.sum(product, stream=stream)
+    del product
     mx.async_eval(total)
     return total
 
@@ -132,6 +133,12 @@ def test_float64_runs_in_batches(make):
     data = np.arange(300) / 7
     result = pa.map_batches(lambda rows: mx.multiply(rows, 2, stream=mx.cpu), make(data))
     assert np.array_equal(result, data * 2)
+
+
+def test_float64_is_evaluated_beside_work_for_the_default_device():
+    state = {"lazy": mx.ones(2) * 3, "double": mx.full(2, 0.1, mx.float64, stream=mx.cpu)}
+    pa.compact(state)
+    assert mx.get_array_buffer_size(list(state.values())) > 0
 
 
 @pytest.mark.parametrize("compile", [False, True])

@@ -64,7 +64,8 @@ def test_the_memory_of_a_language_model(run):
     assert re.search(r"25[67]\.\d MiB +272 arrays  model", outputs("%arrays")[0][0])
     sizes = list(map(float, re.findall(r"(\S+) MiB of cache", outputs("PIECE")[0][0])))
     assert sizes[0] == sizes[1] < sizes[2]
-    assert "22.5 KiB a token" in outputs("per_token")[0][0]
+    per_token = re.search(r"(\S+) KiB a token", outputs("per_token")[0][0])[1]
+    assert float(per_token) == pytest.approx(22.5, rel=0.1)  # A GPU rounds buffers up to pages.
     assert f"(-{sizes[2]} MiB)" in outputs("pa.free")[0][0]
 
 

@@ -13,6 +13,7 @@ import pytest
 from conftest import MIB, about, active, megabyte, plain_megabyte, run_code
 
 import pyarray as pa
+from pyarray._runtime.onnx_model import OnnxModel
 from pyarray.onnx import GraphWriter
 from pyarray.runtime import Runtime
 
@@ -132,12 +133,15 @@ def test_the_configuration_and_options_reach_onnx_runtime(runtime, onnx_file):
 
 
 @pytest.mark.parametrize(
-    ("compile", "cache", "traces"), [(False, True, 3), (True, True, 1), (True, False, 3)]
+    ("compile", "cache", "traces"), [(False, True, 3), (True, True, 0), (True, False, 3)]
 )
 def test_traces_are_kept_as_configured(runtime, compile, cache, traces):
     calls = []
     with pa.configure(compile_cache=cache):
         session = runtime.load("m", lambda x: calls.append(1) or x[::-1], compile=compile)
+    for _ in range(2):
+        session.run({"x": [1, 2]})
+    calls.clear()
     for _ in range(3):
         assert session.run({"x": [1, 2]}).outputs["output"].tolist() == [2, 1]
     assert len(calls) == traces
@@ -151,6 +155,13 @@ def test_onnx_inputs_take_the_declared_type_unless_a_value_would_change(runtime,
     assert output == [7] and output.flags.owndata
     with pytest.raises(ValueError, match=r"(?s)1\.5.*input 'x'"):
         session.run({"x": [1.5]})
+
+
+@pytest.mark.parametrize("mode", ["auto", "prefer_gpu"])
+def test_core_ml_is_tried_only_by_name(monkeypatch, mode):
+    on_a_mac = [f"{name}ExecutionProvider" for name in ("CoreML", "Azure", "CPU")]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: on_a_mac)
+    assert OnnxModel.providers(pa.Config(execution_mode=mode)) == ["CPUExecutionProvider"]
 
 
 def test_lazy_weights_that_a_function_names_as_globals_are_evaluated_at_load():

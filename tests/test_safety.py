@@ -22,6 +22,7 @@ from conftest import (
 )
 
 import pyarray as pa
+from pyarray._native import probe
 
 TRANSFORMS = {
     "grad": lambda f, x: mx.grad(lambda v: f(v).sum())(x),
@@ -323,7 +324,7 @@ def test_a_holder_that_dies_during_a_sweep_hides_no_view():
     view, holders = np.ndarray(1, np.float32, buffer=a), [(a,)]
 
     def drop_the_holder(frame, event, arg):
-        if event == "c_call" and arg.__name__ == "overwrite":
+        if event == "call" and frame.f_code is probe.call_on.__code__:
             holders.clear()
 
     with paused_thread(lambda pause: pause()):

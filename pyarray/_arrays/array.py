@@ -3,6 +3,7 @@
 import copyreg
 import os
 import sys
+from functools import partial
 from types import FrameType
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from pyarray._cpython.frames import package_of
 from pyarray._native import probe
 
 from . import freed, registry
-from .convert import DtypeLike, convert
+from .convert import DtypeLike, convert, stream_for
 from .signatures import Signatures
 
 _plain = mx.array
@@ -37,7 +38,8 @@ class Array(Signatures):
         value = convert(data, dtype)
         if cls is not Array:
             value, source = _plain.__new__(cls), value
-            _plain.__init__(value, source, source.dtype)
+            fill = partial(_plain.__init__, value, source, source.dtype)
+            probe.call_on(stream_for(source.dtype), fill)
         return named(value, name)  # type: ignore[return-value]
 
     def __init__(

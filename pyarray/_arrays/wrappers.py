@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from pyarray._native import probe
 
@@ -36,8 +37,19 @@ probe.set_up_tracking(
     Array, freed.classes, _refuse, _explain, functools.partial(tracking, opaque=True)
 )
 
-evaluate = tracking(mx.eval)
-"""`mx.eval`, with our error for a freed array."""
+_eval = tracking(mx.eval)
+
+
+def evaluate(tree: object) -> None:
+    """`mx.eval`, with our error for a freed array.
+
+    MLX refuses a float64 array in the same call as work for a GPU, so those go first.
+    """
+    leaves: Any = tree_flatten(tree)
+    arrays = [leaf for _, leaf in leaves if isinstance(leaf, _plain)]
+    if doubles := [array for array in arrays if array.dtype == mx.float64]:
+        _eval(doubles)
+    _eval([array for array in arrays if array.dtype != mx.float64])
 
 
 class _At:

@@ -102,7 +102,7 @@ class _Joined:
             start = len(whole) // self._rows * self._done
             place = slice(start, start + len(part))
             call_on(stream_for(whole.dtype), partial(setitem, whole, place, part))
-        mx.eval(self.tree)
+        evaluate(self.tree)
         self._done = end
 
     def _allocate(self, row: mx.array) -> mx.array:
@@ -136,7 +136,7 @@ class _Job:
             raise InUseError(
                 "Batches are evaluated, so they cannot run inside grad, compile or vmap."
             )
-        mx.eval(self._data)
+        evaluate(self._data)
         waiting: list[Any] = []
         with pinned(waiting, self._data):  # The caller, or fn, may sweep between two batches.
             for rows in self._batches(waiting):

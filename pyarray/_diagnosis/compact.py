@@ -32,7 +32,7 @@ def compact(*objs: object) -> SweepResult:
     evaluate(arrays)
     arrays[:] = _oversized(arrays)
     copies = list(map(_tight_copy, arrays))
-    mx.eval(copies)
+    evaluate(copies)
     with lock:
         refusals = shared_with_threads(arrays)
         refusals = dict.fromkeys(range(len(arrays)), *refusals.values()) if refusals else {}
