@@ -15,7 +15,6 @@ from ._diagnosis.compact import compact
 from ._diagnosis.leaks import find_leaks
 from ._diagnosis.recorder import mark, record
 from ._diagnosis.report import Finding, LeakKind, LeakReport
-from ._inspection.census import live_arrays
 from ._inspection.snapshot import Snapshot, load_snapshot, snapshot
 from ._inspection.why import why
 from ._ipython.extension import load_ipython_extension as load_ipython_extension
@@ -28,6 +27,7 @@ from ._peaks.estimate import estimate
 from ._reporters import charts as _charts  # noqa: F401
 from ._reporters import displays as _displays  # noqa: F401
 from ._reporters.log import log_arrays
+from ._reporters.table import live_arrays
 
 __all__ = [
     "Array",

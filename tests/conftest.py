@@ -37,8 +37,9 @@ def leftovers():
 
 
 @pytest.fixture(autouse=True)
-def clean_state():
+def clean_state(monkeypatch):
     global collected
+    monkeypatch.setenv("COLUMNS", "1000")  # So that a phrase is on one line.
     # A collection takes longer than most tests do.
     if leftovers() != collected:
         gc.collect()

@@ -16,7 +16,7 @@ def test_the_quick_start_shows_a_sweep_and_the_log():
     result = python(ROOT / "examples" / "quickstart.py")
     assert "3 freed, 0 skipped, 12.0 MiB released" in result.stdout
     assert "FreedArrayError: 'hidden.0'" in result.stdout
-    assert re.findall(r"held_bytes=(\S+) MiB", result.stderr) == ["13.0", "1.0"]
+    assert re.findall(r"Active (\S+) MiB", result.stderr) == ["13.0", "1.0"]
 
 
 @pytest.mark.parametrize("example", ["leaky_training", "long_prompt"])
@@ -57,9 +57,7 @@ def test_scopes_keep_a_real_models_memory_flat():
     assert sum(map(float, growth[3:])) < 0.5
     assert answers[:3] == answers[3:]
     assert "Paris" in answers[0]
-    assert re.search(
-        r"name=model.model.embed_tokens.weight .* buffer_bytes=54.0 MiB", result.stderr
-    )
+    assert re.search(r"54.0 MiB .* model.model.embed_tokens.weight", result.stderr)
 
 
 @pytest.mark.parametrize("page", BLOCKS)

@@ -1,11 +1,15 @@
 import gc
 import json
+import logging
+import pickle
 import random
+import re
 
 import mlx.core as mx
 import pytest
 import structlog
 from conftest import MIB, about, active, megabyte, plain_megabyte
+from IPython.lib.pretty import pretty
 
 import pyarray as pa
 from pyarray._inspection.buffers import buffer_size, buffers_of
@@ -96,13 +100,83 @@ def test_pinned_holders_are_named_and_strong_pins_shown():
     assert (first["pins"], totals["kept_by_pins"]) == (0, list(first["pinned_by"]))
 
 
-def test_the_default_log_is_readable_on_stderr_and_names_stay_text(capsys):
-    a = megabyte(name="a\x1b[2J\nb")
-    pa.log_arrays(limit=1)
+def test_with_no_configuration_the_log_is_a_table_named_by_holders(capsys):
+    model = {"layers": [plain_megabyte(), mx.contiguous(mx.zeros((2, MIB), mx.int8))]}
+    mx.eval(model)
+    named, lazy = megabyte(name="cache"), mx.ones((3, MIB // 4)) + 1
+    pa.log_arrays()
     out, err = capsys.readouterr()
-    assert (out, err.count("\n"), "\x1b" in err) == ("", 2, False)
-    assert "buffer_bytes=1.0 MiB" in err
-    assert a.valid and not structlog.is_configured()
+    head, *rows = err.splitlines()
+    assert not out and not structlog.is_configured() and "None" not in err
+    assert rows[0].split()[:4] == ["2.0", "MiB", "int8", "2x1048576"]
+    assert rows[0].endswith("model['layers'][1]")
+    assert f"  {named.name}\n" in err and re.search(r"\(3.0 MiB\) .* lazy\s+\(pending\)", err)
+    for column in map(head.index, ("dtype", "shape", "name")):
+        assert all(row[column - 2 : column + 1].lstrip() == row[column] for row in rows[:-2])
+    assert rows[-2].startswith("Active 4.0 MiB") and buffer_size(lazy) is None
+
+
+@pytest.mark.parametrize(("columns", "most"), [(200, 100), (80, 80)])
+def test_the_table_fits_and_names_stay_text(capsys, monkeypatch, columns, most):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    a = megabyte(name="a\x1b[2J\nb" + "c" * 500 + "end")
+    _view = a.reshape(*[2] * 18)[:1]
+    mx.eval(_view)
+    pa.log_arrays(limit=2)
+    err = capsys.readouterr().err
+    assert max(map(len, err.splitlines())) <= most
+    assert "\x1b" not in err and "a\\x1b[2J\\nb" in err and "cend" in err
+
+
+def test_live_arrays_is_a_list_that_shows_as_a_table_and_holds_nothing():
+    store = {"first": [mx.contiguous(mx.zeros(MIB)), plain_megabyte()]}
+    mx.eval(store)
+    records, before = pa.live_arrays(), active()
+    assert re.search(r"4.0 MiB  float32 +1048576 .*store\['first'\]\[0\]", repr(records))
+    assert "store[&#x27;first&#x27;][0]</td>" in records._repr_html_()
+    assert len(repr(records[1:2]).splitlines()) == 2 and pretty(records) == repr(records)
+    assert records[0].name is None and pickle.loads(pickle.dumps(records)) == list(records)
+    store.clear()
+    assert before - active() == about(5 * MIB) and "<gone since>" in repr(records)
+
+
+def through_logging(*processors, wrapper_class=structlog.stdlib.BoundLogger):
+    first = [structlog.stdlib.filter_by_level, structlog.stdlib.add_logger_name]
+    structlog.configure(
+        [*first, structlog.stdlib.PositionalArgumentsFormatter(), *processors],
+        wrapper_class,
+        logger_factory=structlog.stdlib.LoggerFactory(),
+    )
+
+
+def with_extras(record):
+    return f"{record.getMessage()} {vars(record)}"
+
+
+SET_UPS = {
+    "defaults": lambda: structlog.stdlib.recreate_defaults(log_level=None),
+    "json": lambda: through_logging(structlog.processors.JSONRenderer()),
+    "kwargs": lambda: through_logging(structlog.stdlib.render_to_log_kwargs),
+    "args": lambda: through_logging(structlog.stdlib.render_to_log_args_and_kwargs),
+    "formatter": lambda: through_logging(structlog.stdlib.ProcessorFormatter.wrap_for_formatter),
+    "async": lambda: through_logging(
+        structlog.processors.JSONRenderer(), wrapper_class=structlog.stdlib.AsyncBoundLogger
+    ),
+}
+
+
+@pytest.mark.parametrize("set_up", SET_UPS)
+def test_events_arrive_through_the_standard_logging_module(caplog, set_up):
+    caplog.set_level(logging.DEBUG)
+    SET_UPS[set_up]()
+    _array = megabyte(name="weights")
+    pa.log_arrays(limit=1)
+    with pa.configure(enable_telemetry=True), pa.scope("request"):
+        pass
+    array, totals, scope = map(with_extras, caplog.records)
+    assert {record.name for record in caplog.records} == {"pyarray"}
+    assert all(word in array for word in ("pyarray.array", "weights", "buffer_bytes"))
+    assert "pyarray.totals" in totals and "pyarray.scope" in scope and "request" in scope
 
 
 def test_numbers_stay_numbers_in_json(capsys):

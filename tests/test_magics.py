@@ -1,5 +1,6 @@
 import atexit
 import gc
+import re
 import sys
 import weakref
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 import pyarray as pa
+from pyarray._native import probe
 
 HOSTILE = "</script><b>\n\x1b[31m"
 
@@ -53,6 +55,31 @@ def test_arrays_makes_a_model_one_row_that_opens(run):
         run("%arrays modle")
 
 
+def test_arrays_opens_any_path_whatever_else_holds_its_arrays(run):
+    run("import mlx.nn as nn; model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))")
+    run("mx.eval(model); tied = {'a b': [model.layers[0].weight, block()]}")
+    run("for layer in model.layers:\n    pass")
+    assert "layer\n" not in repr(run("%arrays"))
+    run("w = model.layers[0].weight")
+    found = run("%arrays model model.layers[0], tied['a b']").variables
+    assert [(v.name, len(v.arrays), round(v.bytes / MIB)) for v in found] == [
+        ("model", 4, 2),
+        ("model.layers[0]", 2, 1),
+        ("tied['a b']", 2, 2),
+    ]
+    assert found[1].arrays[0].holder == "model.layers[0].weight"
+    with pytest.raises(UsageError, match="IndexError"):
+        run("%arrays model.layers[2]")
+
+
+def test_arrays_shows_the_size_that_pending_arrays_will_have(run):
+    run("lazy = mx.ones((1024, 1024)) + 1; pair = [block(), lazy * 2]")
+    listing = run("%arrays")
+    assert re.search(r"1.0 MiB +2 arrays  pair \(4.0 MiB more is pending\)", repr(listing))
+    assert re.search(r"\(4.0 MiB\) +float32 1024x1024  lazy \(pending\)", repr(listing))
+    assert "(4.0 MiB)" in listing._repr_html_()
+
+
 def test_tables_neither_evaluate_nor_retain(run, shell):
     run("lazy = mx.random.normal((512, 512)); x = block()")
     before, alive = active(), weakref.ref(shell.user_ns["x"])
@@ -78,9 +105,72 @@ def test_why_names_every_holder(run, capsys):
     run("x = block(); table = {'k': [x]}")
     run("%why table['k'][0]")
     assert capsys.readouterr().out.split() == ["x", "table['k'][0]"]
-    for line, message in (("nobody", "not defined"), ("table", "a dict"), ("", "%why NAME")):
+    for line, message in (("nobody", "not defined"), ("{}", "a dict"), ("", "%why NAME")):
         with pytest.raises(UsageError, match=message):
             run(f"%why {line}")
+
+
+def test_why_takes_a_holder_and_names_sharers_but_no_part_of_ipython(run, capsys):
+    run("layers = [{'w': block()}]; row = layers[0]['w'][:8]; mx.eval(row)")
+    run("layers[0]")
+    capsys.readouterr()
+    run("%why layers[0]")
+    lines = set(capsys.readouterr().out.splitlines())
+    assert lines == {"layers[0]", "_", "_2", "Out[2]", "row (shares a buffer)"}
+    run("%why block()")
+    assert capsys.readouterr().out == "No variable or object holds it.\n"
+
+
+@pytest.mark.parametrize("flag", ["", "--include-untracked"])
+@pytest.mark.parametrize("make", ["block", "tracked"])
+def test_a_variable_from_before_the_cell_survives_its_scope(run, make, flag):
+    run(f"w, state = {make}(), None")
+    before = active()
+    for _ in range(3):  # Its own variables are not older ones the next time.
+        run(f"%%scope {flag}\nw = w * 2; state = [w + 1]; spare = w * 3; mx.eval(state, spare)")
+    assert run("w.max().item(), state[0].max().item(), spare.valid") == (8, 9, False)
+    assert active() - before == about(MIB)
+
+
+def test_scope_keeps_what_the_cell_stores_in_an_older_object(run):
+    run("state = {'w': tracked()}")
+    run("%%scope\nstate['w'] = state['w'] * 2")
+    assert run("state['w'].max().item()") == 2
+
+
+@pytest.mark.parametrize("make", ["block", "tracked"])
+def test_after_an_error_the_scope_still_frees(run, shell, make):
+    run(f"w = {make}()\ndef fail():\n    inner = {make}()\n    1 / 0")
+    before = active()
+    result = shell.run_cell(f"%%scope\nw = w * 2; mx.eval(w); spare = {make}()\nfail()")
+    assert type(result.error_in_exec) is ZeroDivisionError
+    assert active() == about(before) and run("w.max().item()") == 2
+
+
+@pytest.mark.parametrize("last", ["total.item()", "total"])
+def test_peak_explains_the_cell(run, last):
+    run("x = mx.random.normal((1024, 8)); mx.eval(x); mx.reset_peak_memory()")
+    peak = run(f"%%peak\ntotal = (x @ x.T).max()\n{last}")
+    assert peak.bytes == mx.get_peak_memory() and peak.measured
+    assert (peak.temporaries[0].shape, peak.temporaries[0].site) == ((1024, 1024), "In[2]:2")
+    assert not probe.is_armed()
+
+
+def test_peak_says_when_nothing_was_evaluated(run, capsys):
+    assert run("%%peak\nlazy = mx.ones(9) * 2") is None
+    assert "%estimate" in capsys.readouterr().out
+
+
+def test_estimate_names_the_layer_and_evaluates_nothing(run):
+    run("import mlx.nn as nn; layers = [nn.Linear(8, 1024)]; x = mx.ones((1024, 8)); mx.eval(x)")
+    run("for layer in layers:\n    pass")
+    before = active()
+    found = run("%estimate --resident layers layers[0](x)")
+    assert (found.temporaries[0].module, found.temporaries[0].bytes) == ("layers[0]", 4 * MIB)
+    assert found.resident_bytes >= 32 << 10 and active() == about(before)
+    for line in ("", "3", "x +"):
+        with pytest.raises(UsageError):
+            run(f"%estimate {line}")
 
 
 @pytest.mark.parametrize("make", ["block", "tracked"])

@@ -1,7 +1,6 @@
-"""The logger that every event goes to."""
+"""The one way that events reach structlog."""
 
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 from . import ranks
@@ -20,25 +19,37 @@ def get_logger() -> Any:
 
     import structlog
 
-    if structlog.is_configured():
-        return structlog.get_logger("pyarray", **ranks.tag())
-    console = structlog.dev.ConsoleRenderer(
-        colors=sys.stderr is not None and sys.stderr.isatty(), sort_keys=False
-    )
-    return structlog.wrap_logger(
-        structlog.PrintLogger(sys.stderr),
-        processors=[console],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-    ).bind(**ranks.tag())
+    if not structlog.is_configured():
+        console = structlog.dev.ConsoleRenderer(
+            colors=sys.stderr is not None and sys.stderr.isatty(), sort_keys=False
+        )
+        return structlog.wrap_logger(
+            structlog.PrintLogger(sys.stderr),
+            processors=[console],
+            wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        ).bind(**ranks.tag())
+    wrapper = structlog.get_config()["wrapper_class"]
+    if wrapper is structlog.stdlib.AsyncBoundLogger:  # Its methods would have to be awaited.
+        wrapper = structlog.stdlib.BoundLogger
+    logger = structlog.wrap_logger(None, wrapper_class=wrapper, logger_factory_args=["pyarray"])
+    return logger.bind(**ranks.tag())
 
 
-def fields(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The record with sizes that a console shows as such, and text that it cannot act on."""
-    return {
-        key: Bytes(value) if key.endswith("bytes") and value is not None else _safe(value)
-        for key, value in record.items()
-    }
+def emit(level: str, event: str, /, **record: Any) -> None:
+    """Log it with sizes that a console shows as such, and text that it cannot act on."""
+    logger = get_logger()
+    log = getattr(logger, level, None) or logger.msg  # Twisted has no levels.
+    fields = {key: _shown(key, value) for key, value in record.items()}
+    try:
+        log(event, **fields)
+    except KeyError as error:
+        # `logging` keeps that key for the logger's own name, and refuses it among the extras.
+        if "'name' in LogRecord" not in str(error) or "name" not in fields:
+            raise
+        log(event, pyarray_name=fields.pop("name"), **fields)
 
 
-def _safe(value: object) -> object:
+def _shown(key: str, value: Any) -> object:
+    if key.endswith("bytes") and value is not None:
+        return Bytes(value)
     return printable(value) if isinstance(value, str) else value

@@ -1,7 +1,7 @@
 """A warning before Metal runs out of buffers, which can happen while bytes look flat."""
 
 from pyarray._arrays import graph
-from pyarray._base.logger import get_logger
+from pyarray._base.logger import emit
 from pyarray._config import device
 from pyarray._cpython import process
 from pyarray._cpython.locking import lock
@@ -43,7 +43,8 @@ class BufferWatch:
         if to_go <= 0:
             self._count_at = float("inf")
             fix = "evaluate what is pending" if inputs > held else "keep fewer, larger arrays"
-            get_logger().warning(
+            emit(
+                "warning",
                 "pyarray.buffers",
                 buffers=held + inputs,
                 in_pending_graphs=inputs,

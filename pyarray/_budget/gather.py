@@ -14,6 +14,6 @@ class RankTotals(Totals):
 
 def gather_memory(group: mx.distributed.Group | None = None) -> list[RankTotals]:
     """The log's totals for each rank, in order. Every rank of the group must call this."""
-    ours = mx.array([list(dict(census()[1]).values())], mx.int64)
+    ours = mx.array([list(dict(census().totals).values())], mx.int64)
     rows = mx.distributed.all_gather(ours, group=group or mx.distributed.init()).tolist()
     return [RankTotals(*row, rank=rank) for rank, row in enumerate(rows)]  # type: ignore[arg-type,misc]

@@ -9,7 +9,7 @@ from typing import Self
 import mlx.core as mx
 
 from pyarray._base.errors import BadTypeError, BadValueError
-from pyarray._base.logger import fields, get_logger
+from pyarray._base.logger import emit, get_logger
 from pyarray._base.text import parse_bytes
 from pyarray._config import limits, settings
 from pyarray._cpython.locking import lock
@@ -101,7 +101,7 @@ class Guard:
             self._known_peak = peak + self._slack
             facts = {"peak_bytes": peak, "budget_bytes": self.bytes, "site": running_site()}
             with suppress(Exception):
-                get_logger().warning("pyarray.peak", **fields(facts))
+                emit("warning", "pyarray.peak", **facts)
 
     def _level_after_evicting(self, limit: int, target: int) -> int:
         level = make_room(limit, self._evaluators)

@@ -6,7 +6,7 @@ from contextlib import suppress
 import mlx.core as mx
 
 from pyarray._base.errors import PyArrayError
-from pyarray._base.logger import fields, get_logger
+from pyarray._base.logger import emit
 from pyarray._cpython import collector
 from pyarray._holders import work
 from pyarray._inspection import wording
@@ -30,10 +30,9 @@ def over_budget(problem: str, budget: int, advice: str, *, log: bool = True) -> 
     holders, totals = snapshot.holders[:_HOLDERS], snapshot.totals
     if log:
         with suppress(Exception):
-            logger = get_logger()
             for holder in holders:
-                logger.error("pyarray.holder", **fields(dict(holder)))
-            logger.error("pyarray.budget", **fields({"budget_bytes": budget} | dict(totals)))
+                emit("error", "pyarray.holder", **holder)
+            emit("error", "pyarray.budget", budget_bytes=budget, **totals)
     lines = [problem, *wording.holders(holders), wording.totals(totals), advice]
     error = MemoryBudgetError("\n".join(lines))
     error.snapshot, error.budget_bytes = snapshot, budget

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from pyarray._base.errors import BadValueError
 from pyarray._base.logger import get_logger
+from pyarray._base.wrapping import fitted
 from pyarray._budget.guard import Guard, budget
 from pyarray._config import config
 from pyarray._cpython import collector, endings
@@ -115,7 +116,7 @@ class _Watch:
         labels += [] if report.rank is None else [f"rank {report.rank}"]
         labels += [f"child {report.child}"] if report.child else []
         labels += ["so far"] if report.running else []
-        return f"\n{', '.join(labels)}: {report}"
+        return fitted(f"\n{', '.join(labels)}: {report}")
 
 
 def _end_with(ending: BaseException) -> NoReturn:

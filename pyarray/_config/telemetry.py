@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from pyarray._base import events, ranks
-from pyarray._base.logger import fields, get_logger, is_configured
+from pyarray._base.logger import emit, is_configured
 from pyarray._lifetime.sweep import SweepResult
 
 from .settings import current
@@ -44,14 +44,14 @@ def _send(sink: Any, event: str, figures: dict[str, Any]) -> None:
     _sending.now = True
     try:
         if type(sink) is str:
-            get_logger().debug(event, **fields(figures))
+            emit("debug", event, **figures)
         else:
             getattr(sink, "put_nowait", sink)({"event": event} | figures | ranks.tag())
     except Exception as error:
         if _warned_of != [id(sink)]:
             _warned_of[:] = [id(sink)]
             with suppress(Exception):
-                get_logger().warning("pyarray.telemetry", dropped=event, error=repr(error))
+                emit("warning", "pyarray.telemetry", dropped=event, error=repr(error))
     finally:
         del _sending.now
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pyarray._base.text import printable
+from pyarray._base.wrapping import fitted
 from pyarray._inspection.wording import counted, size
 
 from .report import LeakReport
@@ -42,4 +43,4 @@ class Cluster:
             printable(f"  rank {r.rank:<3} {size(r.totals.active_bytes):>11}  {r._summary}")
             for r in self.ranks
         ]
-        return "\n".join([self.headline, *rows, "", f"Rank {self.worst.rank}:", repr(self.worst)])
+        return fitted(self.headline, *rows, "", f"Rank {self.worst.rank}:", repr(self.worst))

@@ -1,6 +1,7 @@
 """Curing pending graphs and oversized views in place."""
 
 from collections import Counter
+from dataclasses import replace
 
 import mlx.core as mx
 
@@ -25,7 +26,11 @@ def compact(*objs: object) -> SweepResult:
 
     Values, identities and pins stay as they are. `freed` lists the views that let go of a buffer.
     """
-    arrays = list(filter(is_live, arrays_under(holders_only(objs, "compact"))))
+    return replace(_compact(holders_only(objs, "compact")), _verb="compacted")
+
+
+def _compact(holders: list[object]) -> SweepResult:
+    arrays = list(filter(is_live, arrays_under(holders)))
     if in_transform():
         return outcome(records(arrays), dict.fromkeys(range(len(arrays)), TRANSFORM), None)
     before = level()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from pyarray._base.text import printable
 from pyarray._base.views import Plotted, Shown
+from pyarray._base.wrapping import fitted
 from pyarray._inspection import wording
 from pyarray._inspection.census import Record
 from pyarray._inspection.sample import Group, Held, Holder, Memory, Sample
@@ -62,7 +63,7 @@ class Finding(Record, Shown):
 
     def __repr__(self) -> str:
         lines = [f"  {label:<7}  {printable(text)}" for label, text in self._facts]
-        return "\n".join([f"{self.kind}  {self._growth}, {self.period}", *lines])
+        return fitted(f"{self.kind}  {self._growth}, {self.period}", *lines)
 
     def matches(self, patterns: Sequence[str]) -> bool:
         return self.kind in (p.strip().lower() for p in patterns) or names_any(
@@ -122,4 +123,4 @@ class LeakReport(Plotted):
             lines = ["Largest holders:", *rows] if rows else []
         notes = map(printable, self.notes)
         blocks.append("\n".join([*lines, wording.totals(self.totals), *notes]))
-        return "\n\n".join(blocks)
+        return fitted("\n\n".join(blocks))

@@ -6,9 +6,9 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
-from pyarray._base.notebook import is_history, shell
+from pyarray._base.notebook import is_history, looped_names, shell
 from pyarray._base.sources import is_plumbing, is_users
-from pyarray._cpython.frames import package_of, stack
+from pyarray._cpython.frames import loop_variables, package_of, stack
 from pyarray._native import probe
 
 from .paths import Path, Paths, spelled, type_name
@@ -69,8 +69,11 @@ def _variables() -> Iterator[Named]:
     """The user's variables, then libraries'. Outermost first, since a callee's are only on loan."""
     frames = [f for f in stack(sys._getframe()) if not is_plumbing(f.f_code.co_filename)][::-1]
     users = [frame for frame in frames if is_users(frame.f_code.co_filename)]
-    yield from (_named(frame.f_globals) for frame in users)
-    yield from (_named(probe.variables(frame)) for frame in users)
+    spaces = [frame.f_globals for frame in users] + list(map(probe.variables, users))
+    looped = looped_names().union(*(loop_variables(frame.f_code) for frame in users))
+    for named in map(_named, spaces):  # A loop's variable is one of many, and comes last.
+        yield [(name, value) for name, value in named if name not in looped]
+        yield [(name, value) for name, value in named if name in looped]
     # What called the user's code, such as a test runner, holds nothing of theirs.
     for frame in frames[frames.index(users[0]) :] if users else frames:
         if frame not in users and package_of(frame) not in _HOSTS:

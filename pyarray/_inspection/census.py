@@ -1,9 +1,10 @@
 """Every live MLX array in the process, with totals that add up to MLX's counters."""
 
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import mlx.core as mx
 
@@ -109,7 +110,14 @@ def held_bytes() -> int:
         return mx.get_array_buffer_size([a for a in everything() if buffer_size(a) is not None])
 
 
-def census() -> tuple[list[ArrayRecord], Totals]:
+class Census(NamedTuple):
+    records: list[ArrayRecord]
+    totals: Totals
+    arrays: list[weakref.ref[mx.array]]
+    """One for each record."""
+
+
+def census() -> Census:
     track.refresh()
     is_settled = work.wait()
     with lock, collector.paused():
@@ -117,9 +125,10 @@ def census() -> tuple[list[ArrayRecord], Totals]:
         buffers = buffers_of(arrays)
         totals = add_up(buffers)
         found = list(map(ArrayRecord, *columns(arrays, buffers)))
+        references = list(map(weakref.ref, arrays))
     if not is_settled:
         totals.unowned_bytes, totals.in_flight_bytes = 0, totals.unowned_bytes
-    return found, totals
+    return Census(found, totals, references)
 
 
 def largest(found: list[R], limit: int | None, min_bytes: int) -> list[R]:
@@ -130,8 +139,3 @@ def largest(found: list[R], limit: int | None, min_bytes: int) -> list[R]:
     for key in ("nbytes", "buffer_bytes"):
         chosen.sort(key=attrgetter(key), reverse=True)
     return chosen[:limit]
-
-
-def live_arrays(*, limit: int | None = None, min_bytes: int = 0) -> list[ArrayRecord]:
-    """A record for every MLX array in the process, largest buffer first. Evaluates nothing."""
-    return largest(census()[0], limit, min_bytes)

@@ -4,7 +4,7 @@ import contextvars
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from itertools import chain
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from pyarray._base.notebook import LAST_ERROR, is_history, shell
+from pyarray._base.notebook import LAST_ERROR, is_history, looped_names, shell
 from pyarray._base.sources import cite, is_ours, is_plumbing, is_users
 from pyarray._cpython.frames import loop_variables, package_of, stack
 from pyarray._holders.paths import Path, Step, type_name
@@ -74,12 +74,13 @@ def _frames(wanted: Callable[[FrameType], bool]) -> Iterator[Roots]:
             code = frame.f_code
             if wanted(frame) and code.co_name != "<module>":
                 prefix = f" -> {code.co_name}() -> " if before else f"{code.co_name}() -> "
-                yield from _loops_last(_namespace(variables(frame), prefix, before), [code])
+                yield from _loops_last(
+                    _namespace(variables(frame), prefix, before), loop_variables(code)
+                )
 
 
-def _loops_last(found: Roots, codes: list[CodeType]) -> Iterator[Roots]:
+def _loops_last(found: Roots, names: Container[str]) -> Iterator[Roots]:
     """A loop's variable refers to one of many, which is better named with the others."""
-    names = {name for code in codes for name in loop_variables(code)}
     in_loop = [path[-1].text.rpartition(" ")[2] in names for path, _ in found]
     for wanted in (False, True):
         yield [entry for entry, is_in in zip(found, in_loop, strict=True) if is_in is wanted]
@@ -113,7 +114,8 @@ def near() -> Iterator[Roots]:
             history.sort(key=lambda entry: entry[0][0].text != "Out")
             found = [entry for entry in found if not is_history(entry[0][0].text)]
             history += [(root(name), space[name]) for name in ("__", "___") if name in space]
-        yield from _loops_last(found, _module_code(space))
+        looped = looped_names().union(*map(loop_variables, _module_code(space)))
+        yield from _loops_last(found, looped)
     yield from _frames(lambda frame: is_users(frame.f_code.co_filename))
     yield from (of_namespace(module) for module in _modules() if _is_users(module))
     yield _being_built()

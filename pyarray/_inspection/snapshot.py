@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pyarray._arrays import track
 from pyarray._base.files import replacing
 from pyarray._base.views import Plotted
+from pyarray._base.wrapping import fitted
 from pyarray._cpython import collector
 from pyarray._cpython.locking import lock
 from pyarray._holders import work
@@ -12,6 +13,7 @@ from pyarray._holders.paths import spelled
 
 from . import storage, wording
 from .census import ArrayRecord, columns, largest
+from .roots import Roots
 from .sample import Group, Holder, Memory, Sample, by_holder
 from .survey import Surveyor
 
@@ -31,7 +33,7 @@ class Diff(Plotted):
 
     def __repr__(self) -> str:
         rows = wording.holders(self.holders, signed=True) or ["  No holder changed."]
-        return "\n".join([wording.totals(self.totals, signed=True), *rows])
+        return fitted(wording.totals(self.totals, signed=True), *rows)
 
 
 def difference(later: "Snapshot | Sample", earlier: "Snapshot | Sample") -> Diff:
@@ -67,13 +69,8 @@ class Snapshot(Plotted):
             file.write(storage.dumps(storage.header("snapshot") | vars(self)).encode() + b"\n")
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [
-                wording.totals(self.totals),
-                *wording.holders(self.holders),
-                *wording.notes(self.groups),
-            ]
-        )
+        rows = wording.holders(self.holders)
+        return fitted(wording.totals(self.totals), *rows, *wording.notes(self.groups))
 
 
 def snapshot() -> Snapshot:
@@ -82,10 +79,10 @@ def snapshot() -> Snapshot:
     return take(in_flight=not work.wait())
 
 
-def take(*, in_flight: bool) -> Snapshot:
-    """A snapshot that waits for nothing."""
+def take(*, in_flight: bool, first: Roots | None = None) -> Snapshot:
+    """A snapshot that waits for nothing. What the `first` roots reach is named after them."""
     with lock, collector.paused():
-        sample, arrays, paths, buffers = Surveyor().survey()
+        sample, arrays, paths, buffers = Surveyor().survey(first)
         garbage = [path[0].via == "cycle" for path in paths]
         held = list(map(HeldArray, *columns(arrays, buffers), map(spelled, paths), garbage))
         del arrays, paths

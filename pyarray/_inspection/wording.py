@@ -19,18 +19,18 @@ def counted(number: int, noun: str, signed: bool = False) -> str:
 
 
 def totals(memory: Memory, signed: bool = False) -> str:
-    active, reachable, garbage, unowned, cache, process = (
-        size(memory[f"{name}_bytes"], signed)
-        for name in ("active", "reachable", "garbage", "unowned", "cache", "process")
-    )
+    shown = {key.removesuffix("_bytes"): size(n, signed) for key, n in dict(memory).items()}
+    parts = [f"{shown['reachable']} reachable"]
+    if memory.garbage_bytes:
+        parts.append(f"{shown['garbage']} garbage")
     if memory.in_flight_bytes:
-        rest = f"{size(memory.in_flight_bytes, signed)} perhaps in flight"
-        rest += f", {unowned} owned by no array" if memory.unowned_bytes else ""
-    else:
-        rest = f"{unowned} owned by no array"
+        parts.append(f"{shown['in_flight']} perhaps in flight")
+    if memory.unowned_bytes or not memory.in_flight_bytes:
+        parts.append(f"{shown['unowned']} owned by no array")
+    arrays = counted(memory.arrays, "array", signed)
     return (
-        f"Active {active} in {counted(memory.arrays, 'array', signed)}: {reachable} reachable, "
-        f"{garbage} garbage, {rest}. Cache {cache}. Process {process}."
+        f"Active {shown['active']} in {arrays}: {', '.join(parts)}.\n"
+        f"Cache {shown['cache']}. Process {shown['process']}."
     )
 
 

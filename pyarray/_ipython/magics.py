@@ -2,9 +2,7 @@
 
 # mypy: allow-untyped-calls, allow-untyped-decorators
 
-import ast
-import functools
-from collections.abc import Callable
+import re
 from typing import Any
 
 import mlx.core as mx
@@ -13,24 +11,33 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 from IPython.display import display
 
-from pyarray._base import notebook
 from pyarray._base.text import printable
+from pyarray._base.wrapping import fitted
 from pyarray._diagnosis.leaks import find_leaks
+from pyarray._diagnosis.recorder import record
 from pyarray._diagnosis.report import LeakReport
 from pyarray._holders import work
 from pyarray._holders.paths import type_name
-from pyarray._holders.walk import is_array
-from pyarray._inspection.snapshot import snapshot
+from pyarray._inspection import sites
+from pyarray._inspection.finder import UNKNOWN
+from pyarray._inspection.roots import root
+from pyarray._inspection.snapshot import snapshot, take
 from pyarray._inspection.why import why
 from pyarray._inspection.wording import size
-from pyarray._lifetime.scope import Scope, scope
 from pyarray._lifetime.sweep import SweepResult, sweep
 from pyarray._native import probe
-from pyarray._native.probe import arrays_under
-from pyarray._reporters.variables import Listing, variables
+from pyarray._native.model import loader
+from pyarray._peaks.estimate import estimate
+from pyarray._peaks.records import Estimate, Peak
+from pyarray._reporters.variables import Listing, Variable, variables
 
 from .release import release
+from .scoped_cell import run_in_scope
+from .source import compiled, expressions, value_of
 
+# The shell itself, and this magic's own reference to a value that has no holder.
+_INTERNAL = ("get_ipython()", UNKNOWN[0].text)
+_RESIDENT = re.compile(r"(?:^|\s)--resident[ =]+(\S+)")
 _untracked = argument("--include-untracked", action="store_true", help="free every plain array too")
 
 
@@ -51,14 +58,11 @@ class PyArrayMagics(Magics):
     @no_var_expand
     @line_magic
     def arrays(self, line: str) -> Listing:
-        """%arrays [NAME ...]: live arrays by variable, largest first. Names open those rows."""
-        taken, names = snapshot(), line.split()
-        found = variables(taken)
-        if missing := set(names) - {variable.name for variable in found}:
-            raise UsageError(f"No array is listed under {min(missing)!r}. %arrays shows them all.")
-        return Listing(
-            taken.totals, [v for v in found if v.name in names or not names], bool(names)
-        )
+        """%arrays [HOLDER ...]: live arrays by variable, or each array under these holders."""
+        taken = snapshot()
+        listed = variables(taken)
+        opened = [_opened(path, listed) for path in expressions(line)]
+        return Listing(taken.totals, opened or listed, bool(opened))
 
     @magic_arguments()
     @argument("--dry-run", action="store_true", help="only say what would be freed")
@@ -76,54 +80,50 @@ class PyArrayMagics(Magics):
     @no_var_expand
     @line_magic
     def why(self, line: str) -> None:
-        """%why NAME: what keeps an array alive. NAME may be a path, such as model.weight."""
-        try:
-            array = self.shell.ev(line.strip())
-        except (SyntaxError, NameError) as error:
-            raise UsageError(f"Write %why NAME, with the name of an array: {error}.") from None
-        if not is_array(array):
-            raise UsageError(
-                f"That is a {type_name(array)}, not an MLX array. %arrays NAME lists what a "
-                "variable holds."
-            )
-        print("\n".join(map(printable, why(array))) or "No variable or object holds it.")
+        """%why HOLDER: what keeps an array or a holder alive, and what shares its buffers."""
+        value = _holder(line, "%why NAME, with an array, a holder or a path such as model.weight")
+        paths = [path for path in why(value, shared=True) if not path.startswith(_INTERNAL)]
+        print(fitted(*map(printable, paths)) or "No variable or object holds it.")
 
     @magic_arguments()
     @argument("names", nargs="*", metavar="NAME", help="the variables to keep")
     @_untracked
     @cell_magic
     def scope(self, line: str, cell: str) -> Any:
-        """Run the cell, then free the arrays that it made, apart from the names and its value."""
-        options = parse_argstring(self.scope, line.replace(",", " "))
-        run, space = self._compile(cell), self.shell.user_ns
-        before = {name: id(value) for name, value in space.items()}
-        with scope("cell", include_untracked=options.include_untracked) as opened:
-            try:
-                value = opened.keep(run())
-                if missing := set(options.names) - set(space):
-                    opened.keep(*space.values(), None)
-                    raise UsageError(
-                        f"The cell made no {min(missing)!r} to keep. Nothing was freed."
-                    )
-                self._adopt_own(opened, before, [value, *self._values(options.names)])
-            finally:
-                opened.keep([space.get(name) for name in options.names])
-        display(opened.result)
-        return value
+        """Run the cell, then free the arrays that it made.
 
-    def _adopt_own(self, opened: Scope, before: dict[str, int], kept: list[object]) -> None:
-        """Track the new plain arrays that only the variables assigned by the cell reach."""
-        assigned: list[object] = []
-        for name, value in list(self.shell.user_ns.items()):
-            if not notebook.is_history(name) and name not in self.shell.user_ns_hidden:
-                # An id can be reused, but an array that the cell made is new whatever its id.
-                (assigned if before.get(name) != id(value) or is_array(value) else kept).append(
-                    value
-                )
-        new = {*map(id, opened._untracked())} - {*map(id, arrays_under(kept))}
-        for array in arrays_under(assigned):
-            if id(array) in new:
-                probe.adopt(array, False)
+        The names, the cell's value and the variables that existed before it survive.
+        """
+        options = parse_argstring(self.scope, line.replace(",", " "))
+        return run_in_scope(cell, options.names, options.include_untracked)
+
+    @magic_arguments()
+    @cell_magic
+    def peak(self, line: str, cell: str) -> Peak | None:
+        """Run the cell, and explain the most memory that was active."""
+        parse_argstring(self.peak, line)
+        run = compiled(cell)
+        with record() as recorder:
+            # Showing a lazy value evaluates it.
+            if (value := run()) is not None:
+                display(value)
+            del value
+        if not recorder.report.peak:
+            print("The cell evaluated nothing. Call mx.eval() in it, or use %estimate.")
+        return recorder.report.peak
+
+    @no_var_expand
+    @line_magic
+    def estimate(self, line: str) -> Estimate:
+        """%estimate [--resident HOLDER] EXPRESSION: the memory that evaluating it would take."""
+        usage = "%estimate EXPRESSION, such as %estimate model(x)"
+        resident = [value_of(path, usage) for path in _RESIDENT.findall(line)]
+        loader.load()
+        try:  # While recording, each operation gets the line and the module that made it.
+            sites.start_recording(self, None)
+            return estimate(_holder(_RESIDENT.sub("", line), usage), resident=resident)
+        finally:
+            probe.unwatch(self)
 
     @magic_arguments()
     @argument("--steps", type=int, default=16, help="how often to repeat it while watching")
@@ -135,7 +135,7 @@ class PyArrayMagics(Magics):
     def leaks(self, line: str, cell: str) -> LeakReport:
         """Repeat the cell, and report what keeps growing."""
         options = parse_argstring(self.leaks, line)
-        run = self._compile(cell, valued=False)
+        run = compiled(cell, valued=False)
         return find_leaks(run, options.steps, options.warmup, ignore=options.ignore)
 
     @line_magic
@@ -171,27 +171,22 @@ class PyArrayMagics(Magics):
             raise UsageError(f"There is no variable {min(missing)!r}. Nothing was freed.")
         return [self.shell.user_ns[name] for name in names]
 
-    def _compile(self, cell: str, *, valued: bool = True) -> Callable[[], Any]:
-        """A function that runs the cell, and returns the value that IPython would show."""
-        shell = self.shell
-        source = "\n" + shell.transform_cell(cell)  # The magic's own line comes first.
-        name = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
-        tree = shell.transform_ast(shell.compile.ast_parse(source, name))
-        last: ast.expr = ast.Constant(None)
-        if (
-            valued
-            and tree.body
-            and isinstance(tree.body[-1], ast.Expr)
-            and not cell.rstrip().endswith(";")
-        ):
-            last = tree.body.pop().value
-        body, value = (
-            shell.compile(tree, name, "exec"),
-            shell.compile(ast.fix_missing_locations(ast.Expression(last)), name, "eval"),
-        )
-        return functools.partial(_execute, body, value)
+
+def _holder(expression: str, usage: str) -> object:
+    value = value_of(expression, usage)
+    if not probe.arrays_under([value]):
+        raise UsageError(f"That is a {type_name(value)}, which is no MLX array and holds none.")
+    return value
 
 
-def _execute(*codes: Any) -> Any:
-    shell = notebook.shell()
-    return [eval(code, shell.user_global_ns, shell.user_ns) for code in codes][-1]
+def _opened(path: str, listed: list[Variable]) -> Variable:
+    """Every array under the path, whatever else holds it."""
+    try:
+        holder = _holder(path, "%arrays NAME, with a holder or a path such as model.layers[0]")
+    except UsageError:
+        # A row of the whole list can have a name that is no variable here, such as a module's.
+        if row := next((variable for variable in listed if variable.name == path), None):
+            return row
+        raise
+    taken = take(in_flight=False, first=[(root(path), holder)])
+    return next((v for v in variables(taken) if v.name == path), Variable(path))

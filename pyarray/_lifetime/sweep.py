@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from pyarray._base import events
 from pyarray._base.errors import InUseError
 from pyarray._base.text import Bytes, dtype_name
 from pyarray._base.views import Shown
+from pyarray._base.wrapping import fitted
 from pyarray._cpython import collector
 from pyarray._cpython.frames import call_site
 from pyarray._cpython.locking import lock
@@ -48,10 +49,11 @@ class SweepResult(Shown):
     dry_run: bool = False
     in_flight: bool = False
     """Whether another thread may have been evaluating, which moves that counter too."""
+    _verb: str = field(default="freed", compare=False, kw_only=True)
 
     @property
     def _headline(self) -> str:
-        verb = "would be freed" if self.dry_run else "freed"
+        verb = f"would be {self._verb}" if self.dry_run else self._verb
         counts = f"{len(self.freed)} {verb}, {len(self.skipped)} skipped"
         if self.dry_run:
             return f"{counts}, {Bytes(sum(array.nbytes for array in self.freed))!r} of elements"
@@ -60,7 +62,7 @@ class SweepResult(Shown):
 
     def __repr__(self) -> str:
         reasons = dict.fromkeys(f"\n  skipped: {array.reason}" for array in self.skipped)
-        return f"<SweepResult: {self._headline}{''.join(reasons)}>"
+        return fitted(f"<SweepResult: {self._headline}{''.join(reasons)}>")
 
 
 class Level(NamedTuple):

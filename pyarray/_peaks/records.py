@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pyarray._base.text import format_shape, printable
 from pyarray._base.views import Shown
+from pyarray._base.wrapping import fitted
 from pyarray._inspection.census import Record
 from pyarray._inspection.sample import Holder
 from pyarray._inspection.wording import counted, size
@@ -101,7 +102,7 @@ class Estimate(Record, Shown):
         return notes + caveats(self.unknown, self.rules == "metal")
 
     def __repr__(self) -> str:
-        return "\n".join([self._headline, *temporary_lines(self.temporaries), *self._notes])
+        return fitted(self._headline, *temporary_lines(self.temporaries), *self._notes)
 
 
 @dataclass(slots=True, repr=False)
@@ -139,4 +140,4 @@ class Peak(Record, Shown):
         if self.temporaries:
             lines += ["  temporaries", *temporary_lines(self.temporaries)]
         lines += [f"  {printable(text)}" for text in [f"advice  {self.advice}", *self.notes]]
-        return "\n".join(lines)
+        return fitted(*lines)

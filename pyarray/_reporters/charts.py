@@ -8,6 +8,7 @@ from typing import Any
 from pyarray._base.extras import need
 from pyarray._base.text import printable
 from pyarray._base.views import as_figure
+from pyarray._base.wrapping import shortened
 from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.report import LeakReport
 from pyarray._diagnosis.timeline import Point, Span, Spans, Timeline, buckets, by_name
@@ -22,9 +23,7 @@ _BARS, _MARKS = 20, 100
 
 def _text(text: str, most: int = 80) -> str:
     """Plotly reads some tags in a label, and TeX between dollar signs."""
-    text = printable(text)
-    text = text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 :]}"
-    return html.escape(text, quote=False).replace("$", "&#36;")
+    return html.escape(shortened(printable(text), most), quote=False).replace("$", "&#36;")
 
 
 def _figure(traces: Sequence[dict[str, Any]], height: int, **layout: Any) -> Any:

@@ -22,7 +22,8 @@ from pyarray._lifetime.sweep import SweepResult, Swept
 from pyarray._peaks.records import Estimate, HeldAtPeak, Peak, Temporary
 
 from .markup import Html, asset, tag
-from .variables import ROWS, Listing, Variable, kind, left_out, traits, variables
+from .table import ROWS, LiveArrays, amount, kind, left_out, pending_bytes, traits
+from .variables import Listing, Variable, variables
 
 Parts = list[Html]
 
@@ -47,12 +48,13 @@ def _style() -> Html:
     return tag("style", asset("display.css"))
 
 
-def _row(element: str, amount: str, share: float, name: str, *notes: str) -> Html:
+def _row(element: str, shown: str, share: float, name: str, *notes: str) -> Html:
     shape = "span.pa-bar.pa-fell" if share < 0 else "span.pa-bar"
     bar = tag(shape, style=f"width:{min(1, abs(share)):.1%}")
     note = ", ".join(filter(None, notes))
-    cells = tag("span.pa-size", amount), tag("span.pa-track", bar), tag("span.pa-name", name)
-    return tag(f"{element}.pa-row", *cells, tag("span.pa-note", note))
+    # The spaces keep the words apart where styles are dropped, as on GitHub.
+    cells = tag("span.pa-size", shown), tag("span.pa-track", bar), " ", tag("span.pa-name", name)
+    return tag(f"{element}.pa-row", *cells, " ", tag("span.pa-note", note))
 
 
 def _notes(texts: Sequence[str]) -> Parts:
@@ -70,7 +72,7 @@ def figures(memory: Memory, signed: bool = False) -> Html:
         "peak": size(memory.peak_bytes, signed),
         "process": size(memory.process_bytes, signed),
     }
-    items = [tag("span", tag("b", value), " ", label) for label, value in shown.items() if value]
+    items = [tag("span", tag("b", value), f" {label} ") for label, value in shown.items() if value]
     return tag("div.pa-figures", *items)
 
 
@@ -89,8 +91,27 @@ def holders(rows: Sequence[Holder], signed: bool = False) -> Parts:
 
 
 def _array_row(array: HeldArray, most: int) -> Html:
-    amount = array.buffer_bytes
-    return _row("div", size(amount), amount / most, array.holder, kind(array), traits(array))
+    shown, share = amount(array.buffer_bytes, pending_bytes(array)), array.buffer_bytes / most
+    return _row("div", shown, share, array.holder, kind(array), traits(array))
+
+
+@_display(LiveArrays)
+def _live_arrays(arrays: LiveArrays) -> Parts:
+    rows = [
+        tag(
+            "tr",
+            tag("td.pa-size", amount(array.buffer_bytes, pending_bytes(array))),
+            tag("td", array.dtype),
+            tag("td", format_shape(array.shape)),
+            tag("td.pa-name", array.name or array.holder),
+            tag("td.pa-note", traits(array, named=False)),
+        )
+        for array in arrays._first_rows()
+    ]
+    head = tag(
+        "tr", tag("th.pa-size", "size"), *(tag("th", t) for t in ("dtype", "shape", "name", ""))
+    )
+    return [tag("table.pa-table", head, *rows), *_notes(left_out(len(arrays), "array"))]
 
 
 def _variable(variable: Variable, most: int, opened: bool) -> Html:
@@ -98,7 +119,9 @@ def _variable(variable: Variable, most: int, opened: bool) -> Html:
     if len(arrays) == 1:
         return _array_row(arrays[0], most)
     count = counted(len(arrays), "array")
-    summary = _row("summary", size(variable.bytes), variable.bytes / most, variable.name, count)
+    summary = _row(
+        "summary", variable.amount, variable.bytes / most, variable.name, count, variable.note
+    )
     rows = [_array_row(array, most) for array in arrays[:ROWS]]
     more = _notes(left_out(len(arrays), "array"))
     return tag("details", summary, *rows, *more, **({"open": ""} if opened else {}))
@@ -124,15 +147,16 @@ def _diff(diff: Diff) -> Parts:
     return [*rows, figures(diff.totals, signed=True)]
 
 
+def _fact(label: str, text: str) -> Html:
+    return tag("div.pa-fact", tag("span.pa-note", label), " ", tag("span.pa-name", text))
+
+
 @_display(Finding)
 def _finding(finding: Finding) -> Parts:
     head = tag(
-        "div", tag("b.pa-kind", finding.kind), tag("b", finding._growth), f", {finding.period}"
+        "div", tag("b.pa-kind", finding.kind), " ", tag("b", finding._growth), f", {finding.period}"
     )
-    rows = [
-        tag("div.pa-fact", tag("span.pa-note", label), tag("span.pa-name", text))
-        for label, text in finding._facts
-    ]
+    rows = [_fact(label, text) for label, text in finding._facts]
     return [tag("div.pa-finding", head, *rows)]
 
 
@@ -164,8 +188,7 @@ def _peak(peak: Peak) -> Parts:
             _row("div", size(held.bytes), held.bytes / most, held.holder, "held", held._note)
         )
     parts += _smaller(peak.held) + _temporaries(peak.temporaries, most)
-    advice = tag("div.pa-fact", tag("span.pa-note", "advice"), tag("span.pa-name", peak.advice))
-    return [*parts, advice, *_notes(peak.notes)]
+    return [*parts, _fact("advice", peak.advice), *_notes(peak.notes)]
 
 
 def verdict(report: LeakReport) -> Parts:

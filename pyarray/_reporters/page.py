@@ -14,7 +14,7 @@ from pyarray._inspection.wording import size
 
 from . import charts, displays
 from .markup import Html, asset, tag
-from .variables import kind, traits
+from .table import kind, traits
 
 _ROWS = 1000
 _POLICY = (

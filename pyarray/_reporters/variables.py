@@ -3,13 +3,15 @@
 import re
 from dataclasses import dataclass, field
 
-from pyarray._base.text import format_shape, printable
+from pyarray._base.text import printable
 from pyarray._base.views import Shown
+from pyarray._base.wrapping import fitted
 from pyarray._inspection import wording
-from pyarray._inspection.sample import Holder, Memory
+from pyarray._inspection.sample import Memory
 from pyarray._inspection.snapshot import HeldArray, Snapshot
 
-ROWS = 40
+from .table import ROWS, amount, kind, left_out, pending_bytes, traits
+
 _STEP = re.compile(r"[.\[{ ]|$")
 
 
@@ -20,6 +22,20 @@ class Variable:
     """A shared buffer counts under its first holder alone."""
     arrays: list[HeldArray] = field(default_factory=list)
 
+    @property
+    def pending_bytes(self) -> int:
+        return sum(map(pending_bytes, self.arrays))
+
+    @property
+    def amount(self) -> str:
+        return amount(self.bytes, self.pending_bytes)
+
+    @property
+    def note(self) -> str:
+        if not self.pending_bytes:
+            return ""
+        return f"{wording.size(self.pending_bytes)} more is pending" if self.bytes else "pending"
+
 
 def variables(snapshot: Snapshot) -> list[Variable]:
     found: dict[str, Variable] = {}
@@ -29,26 +45,12 @@ def variables(snapshot: Snapshot) -> list[Variable]:
         starts = [array.holder[: step.start()] for step in _STEP.finditer(array.holder[:200])]
         name = next((s for s in reversed(starts) if s in found), f"{starts[0]} *")
         found.setdefault(name, Variable(name)).arrays.append(array)
-    return sorted((v for v in found.values() if v.arrays), key=lambda v: -v.bytes)
+    return sorted((v for v in found.values() if v.arrays), key=_weight, reverse=True)
 
 
-def traits(array: HeldArray) -> str:
-    """What else a reader should know about the array."""
-    oversized = array.buffer_bytes > 2 * array.nbytes + 1024
-    found = {
-        f"named {array.name}": array.name
-        and array.name != array.holder.replace("]", "").replace("[", "."),
-        "pending": array.pending,
-        f"uses {wording.size(array.nbytes)} of its buffer": oversized,
-        "shared": array.shared,
-        "pinned": array.pins or array.pinned_by,
-        "garbage": array.garbage,
-    }
-    return ", ".join(text for text, applies in found.items() if applies)
-
-
-def kind(array: HeldArray) -> str:
-    return f"{array.dtype} {format_shape(array.shape)}"
+def _weight(variable: Variable) -> int:
+    """A lone view is shown with its whole buffer, whichever holder that counts under."""
+    return max(variable.bytes, variable.arrays[0].buffer_bytes) + variable.pending_bytes
 
 
 @dataclass(repr=False)
@@ -63,22 +65,19 @@ class Listing(Shown):
         lines = []
         for variable in self.variables[:ROWS]:
             if len(variable.arrays) > 1:
-                lines += wording.holders(
-                    [Holder(variable.name, len(variable.arrays), variable.bytes)]
-                )
+                count = wording.counted(len(variable.arrays), "array")
+                lines.append(_line(variable.amount, count, variable.name, variable.note))
             if len(variable.arrays) == 1 or self.opened:
-                lines += map(_line, variable.arrays[:ROWS])
+                lines += map(_array_line, variable.arrays[:ROWS])
                 lines += [f"  {text}" for text in left_out(len(variable.arrays), "array")]
         lines += [f"  {text}" for text in left_out(len(self.variables), "variable")]
-        return "\n".join([*lines, wording.totals(self.totals)])
+        return fitted(*lines, wording.totals(self.totals))
 
 
-def _line(array: HeldArray) -> str:
-    text = f"  {wording.size(array.buffer_bytes):>11}  {kind(array):>14}  {array.holder}"
-    return printable(f"{text}  ({notes})" if (notes := traits(array)) else text)
+def _array_line(array: HeldArray) -> str:
+    shown = amount(array.buffer_bytes, pending_bytes(array))
+    return _line(shown, kind(array), array.holder, traits(array))
 
 
-def left_out(count: int, noun: str) -> list[str]:
-    if count <= ROWS:
-        return []
-    return [f"and {wording.counted(count - ROWS, f'more {noun}')}"]
+def _line(shown: str, what: str, name: str, notes: str) -> str:
+    return printable(f"{shown:>11}  {what:>18}  {name}" + (f" ({notes})" if notes else ""))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from pyarray._base.errors import InUseError
-from pyarray._base.logger import get_logger
+from pyarray._base.logger import emit
 from pyarray._native.probe import arrays_under
 
 from .records import PROGRESS, Status
@@ -41,7 +41,7 @@ class Worker:
                 self._on_status(Status(session, state, PROGRESS[state], tag))
         except Exception as error:
             with suppress(Exception):
-                get_logger().warning("pyarray.status", dropped=state, error=repr(error))
+                emit("warning", "pyarray.status", dropped=state, error=repr(error))
 
 
 def without_frames(error: BaseException) -> BaseException:

@@ -1,0 +1,115 @@
+"""Arrays as an aligned table, and `live_arrays`, whose result shows as one."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pyarray._base.text import format_shape, printable
+from pyarray._base.views import Shown
+from pyarray._base.wrapping import fitted, shortened, terminal_width
+from pyarray._holders.paths import spelled
+from pyarray._inspection.buffers import is_oversized
+from pyarray._inspection.census import ArrayRecord, Census, census, largest
+from pyarray._inspection.snapshot import HeldArray
+from pyarray._inspection.survey import Surveyor
+from pyarray._inspection.wording import counted, size
+
+ROWS = 40
+_WIDEST = 100
+_WIDEST_SHAPE = 20
+# A view that wastes less than this is not worth a note.
+_LEAST_WASTE = 1024
+
+
+def amount(now: int, pending: int = 0) -> str:
+    """The size now, or else in brackets the size that evaluating would give."""
+    return f"({size(pending)})" if pending and not now else size(now)
+
+
+def pending_bytes(array: ArrayRecord) -> int:
+    return array.nbytes if array.pending else 0
+
+
+def kind(array: ArrayRecord) -> str:
+    return f"{array.dtype} {format_shape(array.shape)}"
+
+
+def traits(array: HeldArray, *, named: bool = True) -> str:
+    """What else a reader should know about the array. With `named`, that includes its name."""
+    is_its_path = array.name == array.holder.replace("]", "").replace("[", ".")
+    wastes = array.buffer_bytes - array.nbytes > _LEAST_WASTE
+    found = {
+        f"named {array.name}": named and array.name and not is_its_path,
+        "pending": array.pending,
+        f"uses {size(array.nbytes)} of its buffer": wastes
+        and is_oversized(array.buffer_bytes, array.nbytes),
+        "shared": array.shared,
+        "pinned": array.pins or array.pinned_by,
+        "garbage": array.garbage,
+    }
+    return ", ".join(text for text, applies in found.items() if applies)
+
+
+def left_out(count: int, noun: str) -> list[str]:
+    if count <= ROWS:
+        return []
+    return [f"and {counted(count - ROWS, f'more {noun}')}"]
+
+
+def table(arrays: Sequence[HeldArray], after: Iterable[str], *, holders: bool = False) -> str:
+    """An array with no name goes by its holder. With `holders`, a named one does too."""
+    rows = [("size", "dtype", "shape", "name", "")]
+    for array in arrays:
+        shape = shortened(format_shape(array.shape), _WIDEST_SHAPE)
+        name = array.holder if holders else array.name or array.holder
+        notes = traits(array, named=holders)
+        rows.append(
+            (amount(array.buffer_bytes, pending_bytes(array)), array.dtype, shape, name, notes)
+        )
+    sizes, dtypes, shapes = (max(len(row[i]) for row in rows) for i in range(3))
+    width, lines = min(_WIDEST, terminal_width(_WIDEST)), []
+    for shown, dtype, shape, name, notes in rows if arrays else ():
+        start = f"{shown:>{sizes}}  {dtype:<{dtypes}}  {shape:<{shapes}}  "
+        room = max(_WIDEST_SHAPE, width - len(start))
+        line = start + shortened(printable(name), room)
+        lines.append(f"{line} ({shortened(printable(notes), _WIDEST // 2)})" if notes else line)
+    return fitted(*lines, *after, width=width)
+
+
+class LiveArrays(list[ArrayRecord], Shown):
+    """A list that shows as a table. Holders take a search, so they are found only then."""
+
+    def __init__(self, records: Iterable[ArrayRecord], taken: Census) -> None:
+        super().__init__(records)
+        self._taken = taken
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return LiveArrays(found, self._taken) if isinstance(index, slice) else found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def _first_rows(self) -> list[HeldArray]:
+        references = dict(zip(map(id, self._taken.records), self._taken.arrays, strict=True))
+        _, arrays, paths, _ = Surveyor().survey(grouped=False)
+        found = dict(zip(map(id, arrays), paths, strict=True))
+        rows = []
+        for record in self[:ROWS]:
+            reference = references.get(id(record))
+            path = found.get(id(reference and reference()))
+            holder = spelled(path) if path else "<gone since>"
+            rows.append(HeldArray(**record, holder=holder, garbage=holder.startswith("<cycle>")))
+        return rows
+
+    def __repr__(self) -> str:
+        return table(self._first_rows(), left_out(len(self), "array")) or "[]"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """IPython would print it as it does any list."""
+        printer.text(repr(self))
+
+
+def live_arrays(*, limit: int | None = None, min_bytes: int = 0) -> list[ArrayRecord]:
+    """A record for every MLX array in the process, largest buffer first. Evaluates nothing."""
+    taken = census()
+    return LiveArrays(largest(taken.records, limit, min_bytes), taken)
