@@ -24,8 +24,8 @@ from ._lifetime.pins import pin, pinned, unpin
 from ._lifetime.scope import scope, scoped
 from ._lifetime.sweep import SweepResult, free, sweep
 from ._peaks.estimate import estimate
-from ._reporters import charts as _charts  # noqa: F401
 from ._reporters import displays as _displays  # noqa: F401
+from ._reporters.charts import plots as _plots  # noqa: F401
 from ._reporters.log import log_arrays
 from ._reporters.table import live_arrays
 

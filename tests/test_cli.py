@@ -267,3 +267,18 @@ def test_mistakes_get_one_line(script, arguments, message):
     result = (pyarray if "run" in arguments else command)(*arguments)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert message in result.stderr
+
+
+def test_the_pyarray_command_itself_is_not_taken_for_the_users_code(tmp_path):
+    """A library's cache that is still filling is a leak only if a line of the user's led to it."""
+    (library := tmp_path / "site-packages").mkdir()
+    (library / "warming.py").write_text(
+        "import mlx.core as mx\n"
+        "cache = []\n"
+        "for _ in range(8):\n"
+        "    cache.append(mx.random.normal((512, 512)))\n"
+        "    mx.eval(cache[-1])\n"
+    )
+    (launcher := tmp_path / "pyarray").write_text("from pyarray._commands.cli import main; main()")
+    printed = python(launcher, "run", "-m", "warming", cwd=library).stderr
+    assert "No lasting growth" in printed and "at warming.py:5\n" in printed

@@ -68,6 +68,6 @@ def test_only_two_layers_lean_on_the_interpreter():
 def test_no_module_imports_an_extra_until_it_is_used():
     code = """
         import sys, pyarray.core, pyarray.onnx, pyarray.runtime, pyarray._commands.cli
-        print({"IPython", "plotly", "onnx", "onnxruntime", "pytest"} & set(sys.modules))
+        print({"IPython", "jinja2", "plotly", "onnx", "onnxruntime", "pytest"} & set(sys.modules))
         """
     assert run_code(code).stdout == "set()\n"

@@ -39,7 +39,8 @@ def read_in_every_way(path):
     with suppress(pa.PyArrayError):
         content = inputs.read(str(path))
         repr(content).encode(), repr(inputs.change(content, content))
-        "".join(page._sections(content)).encode()
+        context = page._context(content)
+        page._render(context["template"], context).encode()
 
 
 def places(node):

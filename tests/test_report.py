@@ -32,10 +32,10 @@ def open_report(tmp_path):
         pytest.skip("Put Chromium on PATH, or its path in $CHROMIUM.")
     problems = []
 
-    def open_report(*files):
+    def open_report(*files, width=1280):
         result = command("report", *files, "-o", path := tmp_path / "report.html")
         assert result.returncode == 0, result.stderr
-        page = browser.new_page()
+        page = browser.new_page(viewport={"width": width, "height": 720})
         page.on("console", lambda message: problems.append(message.text))
         page.on("pageerror", problems.append)
         page.on("request", lambda r: r.url == path.as_uri() or problems.append(r.url))
@@ -67,11 +67,91 @@ def test_the_report_draws_findings_then_charts_then_a_table(recording, open_repo
         for s in (".pa-kind", ".js-fill", ".slice", "table")
     ]
     assert tops == sorted(tops)
-    assert texts(page, ".legendtext")[:3] == ["held by arrays", "owned by no array", "cache"]
-    assert page.locator(".js-fill").first.bounding_box()["height"] > 100
+    assert {"summaries[*]", "vocabulary.weight", "cache"} < set(texts(page, ".legendtext"))
     assert page.locator(".barlayer .point").count() == 30
     assert page.locator(".scatterlayer .point").count() == 30
     assert "summaries[*]29.0 MiB" in texts(page, ".slicetext")
+
+
+BESIDE_WEIGHTS = """
+import mlx.core as mx
+
+def ready(rows):
+    array = mx.random.normal((rows, 256))
+    mx.eval(array)
+    return array
+
+def load():
+    return ready(64 * 1024)
+
+def remember(history):
+    history.append(ready(64))  # <b>leaks</b>
+
+def spike(x):
+    return (x @ x.T).max().item()
+
+weights, history = load(), []
+mx.clear_cache()
+for step in range(24):
+    remember(history)
+spike(ready(4096))
+"""
+
+
+@pytest.fixture(scope="module")
+def beside_weights(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("weights")
+    (folder / "app.py").write_text(BESIDE_WEIGHTS)
+    assert pyarray("run", "-o", "run.jsonl", "app.py", cwd=folder).returncode == 0
+    (folder / "app.py").unlink()  # The recording has the lines that it cites.
+    return folder / "run.jsonl"
+
+
+def test_a_small_leak_is_tall_beside_large_weights(beside_weights, open_report):
+    page = open_report(beside_weights)
+    drawn = page.evaluate("document.querySelector('.js-plotly-plot').data")
+    heights = {
+        (trace["yaxis"], trace["name"]): max(trace["y"]) for trace in drawn if "yaxis" in trace
+    }
+    assert heights["y", "weights"] == 64 and heights["y", "history[*]"] == pytest.approx(1.5)
+    assert ("y3", "weights") not in heights
+    assert page.locator(".subplot.xy3 .js-fill").first.bounding_box()["height"] > 100
+
+
+def test_a_finding_opens_its_own_stack_with_the_source(beside_weights, open_report):
+    page = open_report(beside_weights)
+    assert not page.locator(".pa-call").first.is_visible()
+    page.get_by_text("The whole stack").click()
+    assert [text.split("\n") for text in page.locator(".pa-call").all_inner_texts()] == [
+        ["app.py:21 in <module>", "remember(history)"],
+        ["app.py:13 in remember", "history.append(ready(64)) # <b>leaks</b>"],
+        ["app.py:5 in ready", "array = mx.random.normal((rows, 256))"],
+    ]
+
+
+def test_flame_graphs_split_one_line_by_its_callers(beside_weights, open_report):
+    page = open_report(beside_weights)
+    charts = page.evaluate("[...document.querySelectorAll('.js-plotly-plot')].map(p => p.data[0])")
+    end, peak = (
+        {
+            text.partition(":")[0]: value / MIB
+            for text, value in zip(c["hovertext"], c["values"], strict=True)
+        }
+        for c in charts
+        if c["type"] == "icicle"
+    )
+    assert (end["load"], end["remember"]) == (64, 1.5)
+    assert (peak["load"], peak["remember"]) == (64, 1.5)
+    assert peak["spike"] == peak["modelled temporaries"] == pytest.approx(64, rel=0.1)
+    assert "load app.py:10: 64.0 MiB" in texts(page, ".iciclelayer .slicetext")
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*-*.json*")), ids=lambda path: path.name)
+def test_each_stored_sample_makes_a_page_that_fits_600_pixels(sample, open_report):
+    page = open_report(sample, width=600)
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 600
+    assert page.locator(".iciclelayer .trace").count() == 2 * ("stacks" in sample.name)
 
 
 def test_the_table_sorts_and_filters(recording, open_report):
@@ -115,7 +195,7 @@ def test_names_stay_text_in_the_page_the_terminal_and_the_trace(tmp_path, open_r
         assert any(SHOWN[:15] in text for text in texts(page, ".slicetext"))
         assert page.locator("td b, h1 i, .pa-name b, tspan[style*=bold]").count() == 0
         assert SHOWN in command("show", file).stdout
-    assert any(text.startswith("</script><b>") for text in texts(page, ".y2tick"))
+    assert any(text.startswith("</script>") for text in texts(page, ".y2tick"))
     command("export", path, "-o", tmp_path / "t.json")
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert {event["name"] for event in events if event["ph"] in "Xi"} == {SHOWN}
@@ -147,8 +227,9 @@ def test_a_day_of_samples_is_thinned_and_keeps_its_peak(tmp_path, open_report):
                 print(json.dumps({"seconds": second} | line), file=file)
     traces = open_report(path).evaluate("document.querySelector('.js-plotly-plot').data")
     assert max(len(trace["x"]) for trace in traces) < 5000
-    assert max(zip(traces[0]["y"], traces[0]["x"], strict=True)) == (700, 12_346)
-    assert (traces[0]["x"][0], traces[0]["x"][-1]) == (0, 86_398)
+    (line,) = (trace for trace in traces if trace.get("name") == "active")
+    assert max(zip(line["y"], line["x"], strict=True)) == (700, 12_346)
+    assert (line["x"][0], line["x"][-1]) == (0, 86_398)
 
 
 def test_export_writes_a_chrome_trace(tmp_path):
@@ -190,7 +271,8 @@ def test_plot_gives_a_figure_that_holds_no_array():
     after = pa.snapshot()
     figures = [report.plot(), after.plot(), (after - before).plot()]
     kept.clear()
-    assert figures[0].data[0].y == pytest.approx([0, 1, 2, 3, 4], abs=0.01)
+    (band,) = figures[0].select_traces({"name": "kept[*]", "yaxis": "y"})
+    assert band.y == pytest.approx([0, 1, 2, 3, 4], abs=0.01)
     assert figures[1].data[0].values[0] == after.totals.active_bytes
     assert figures[2].data[0].text == ("+4.0 MiB",)
     assert (pa.snapshot() - before).totals.active_bytes < MIB

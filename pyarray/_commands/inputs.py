@@ -59,8 +59,9 @@ def _judge(
     first: dict[str, Any], lines: Iterable[dict[str, Any]], ignore: Iterable[str]
 ) -> LeakReport:
     header = storage.build(_Header, first)
-    samples, timeline, peak = journal.read(lines, header.version)
-    return replace(diagnose(samples, timeline, ignore), rank=header.rank, peak=peak)
+    samples, timeline, calls, peak, shares = journal.read(lines, header.version)
+    report = diagnose(samples, timeline, ignore)
+    return replace(report, rank=header.rank, peak=peak, _peak_shares=shares, _calls=calls)
 
 
 def expand(paths: list[str]) -> list[str]:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 from pyarray._base import ranks
 from pyarray._inspection import storage
 from pyarray._inspection.sample import Occasion, Sample
-from pyarray._peaks.records import Peak
+from pyarray._inspection.stacks import Call
+from pyarray._peaks.records import Peak, PeakShares
 
 from .timeline import Entry, Mark, Point, Span, Timeline
 
@@ -143,12 +144,33 @@ class _Activity:
     released: bool
 
 
-def read(
-    lines: Iterable[dict[str, Any]], version: int
-) -> tuple[list[Sample], Timeline, Peak | None]:
-    unread, timeline, peak = Samples[_Unread](), Timeline(), None
+@dataclass
+class _Calls:
+    calls: list[Call]
+
+
+@dataclass
+class _PeakLine:
+    peak: Peak | None
+    peak_shares: PeakShares | None
+
+
+class Recording(NamedTuple):
+    samples: list[Sample]
+    timeline: Timeline
+    calls: dict[int, Call]
+    peak: Peak | None
+    peak_shares: PeakShares | None
+
+
+def read(lines: Iterable[dict[str, Any]], version: int) -> Recording:
+    unread, timeline, peak_line = Samples[_Unread](), Timeline(), {}
+    calls: dict[int, Call] = {}
     for line in lines:
-        peak = line.get("peak", peak)
+        if "peak" in line:
+            peak_line = line
+        if "calls" in line:
+            calls |= {call.number: call for call in storage.build(_Calls, line).calls}
         for entry in entries(line):
             timeline.add(entry)
             if isinstance(entry, Point):
@@ -158,7 +180,8 @@ def read(
     samples = [replace(storage.build(Sample, data), ticks=ticks) for ticks, data in unread]
     if version == 1:
         samples = _from_version_1(samples, [storage.build(_Activity, data) for _, data in unread])
-    return samples, timeline, None if peak is None else storage.build(Peak, peak)
+    last = storage.build(_PeakLine, peak_line)
+    return Recording(samples, timeline, calls, last.peak, last.peak_shares)
 
 
 def _from_version_1(samples: list[Sample], activity: list[_Activity]) -> list[Sample]:

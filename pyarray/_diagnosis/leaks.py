@@ -12,6 +12,7 @@ from pyarray._base.errors import BadTypeError, BadValueError
 from pyarray._holders import work
 from pyarray._inspection import roots, sites
 from pyarray._inspection.finder import Hurry
+from pyarray._inspection.stacks import Calls, Stacks
 from pyarray._inspection.survey import Surveyor
 from pyarray._native import probe
 from pyarray._peaks.watch import PeakWatch
@@ -43,20 +44,21 @@ def find_leaks(
     exempt = [(roots.root(_IGNORED), obj) for obj in ignored if not isinstance(obj, str)]
     work.wait()
     mx.clear_cache()
-    surveyor, samples = Surveyor(Hurry(for_any_array=True)), []
-    peaks = PeakWatch(lambda: roots.of_callable(step))
+    stacks = Stacks()
+    surveyor, samples = Surveyor(Hurry(for_any_array=True), stacks), []
+    peaks = PeakWatch(stacks, lambda: roots.of_callable(step))
     try:
         sites.start_recording(surveyor, None, peaks.before)
         for _ in range(warmup):
             _call(step)
         for done in range(steps + 1):
-            probe.log_births(births := list[tuple[int, sites.Calls]]())
+            probe.log_births(births := list[tuple[int, Calls]]())
             if done:
                 _call(step)
             if _is_sampled(done, steps):
                 in_flight = not work.wait() and bool(peaks.evaluating)
                 sample = surveyor.survey(exempt + roots.of_callable(step)).sample
-                sample.step, sample.requests = done, sites.requests(births)
+                sample.step, sample.requests = done, sites.requests(births, stacks)
                 sample.in_flight = in_flight
                 samples.append(sample)
     finally:
@@ -64,7 +66,8 @@ def find_leaks(
         probe.unwatch(surveyor)
     patterns = [pattern for pattern in ignored if isinstance(pattern, str)]
     timeline = Timeline("steps", [Point(sample.step, sample.totals) for sample in samples])
-    return replace(diagnose(samples, timeline, [*patterns, _IGNORED]), peak=peaks.peak())
+    report = diagnose(samples, timeline, [*patterns, _IGNORED])
+    return replace(report, peak=peaks.peak(), _peak_shares=peaks.shares(), _calls=stacks.calls)
 
 
 def _is_sampled(done: int, steps: int) -> bool:

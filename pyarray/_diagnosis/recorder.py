@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial
+from itertools import islice
 from typing import Any, Self
 
 from pyarray._arrays.placeholder import in_transform
@@ -17,6 +18,7 @@ from pyarray._holders import work
 from pyarray._inspection import sites, storage
 from pyarray._inspection.finder import Hurry
 from pyarray._inspection.sample import Occasion, Sample
+from pyarray._inspection.stacks import Calls, Stacks
 from pyarray._inspection.survey import Surveyor, dates
 from pyarray._lifetime.sweep import SweepResult
 from pyarray._native import probe
@@ -55,13 +57,14 @@ class Recorder:
     def __enter__(self) -> Self:
         probe.make_ready()
         _watch_forks()
-        self._peaks, self._explanations = PeakWatch(), 0
+        self._stacks, self._written_calls = Stacks(), 0
+        self._peaks, self._explanations = PeakWatch(self._stacks), 0
         self._written_peak: Peak | None = None
         self._writer = Writer(self._path) if self._path is not None else None
         self._samples, self._timeline = Samples[Sample](), Timeline()
-        self._surveyor, self._schedule = Surveyor(), Schedule()
+        self._surveyor, self._schedule = Surveyor(stacks=self._stacks), Schedule()
         self._busy = _thread.allocate_lock()
-        self._births: list[tuple[int, sites.Calls]] = []
+        self._births: list[tuple[int, Calls]] = []
         self._steps, self._failed, self._children = 0, False, _children()
         self._began = time.perf_counter()
         self._first_tick, self._first_evaluation, self._async = probe.counters()
@@ -93,6 +96,7 @@ class Recorder:
     def _diagnose(self, samples: list[Sample]) -> LeakReport:
         report = diagnose(samples, self._timeline, self._ignore)
         report.rank, report.peak = ranks.rank(), self._peaks.peak()
+        report._calls, report._peak_shares = self._stacks.calls, self._peaks.shares()
         if self._failed:
             report.notes.append("Some samples are missing: there was no memory to take them.")
         if _children() != self._children:
@@ -161,7 +165,7 @@ class Recorder:
         sample.occasion, sample.in_flight = occasion, in_flight or bool(self._peaks.evaluating)
         sample.seconds, sample.step = seconds, self._steps
         sample.ticks, sample.evaluations = self._progress()
-        sample.requests = sites.requests(self._births.copy())
+        sample.requests = sites.requests(self._births.copy(), self._stacks)
         return sample
 
     def _last_samples(self, wait: bool = True) -> list[Sample]:
@@ -175,8 +179,7 @@ class Recorder:
         self._samples.add(sample)
         with lock:
             self._timeline.add(Point(sample.seconds, sample.totals))
-            if self._writer:
-                self._writer.write({"sample": sample})
+            self._write({"sample": sample})
         self._write_peak()
 
     def _write_peak(self) -> None:
@@ -184,8 +187,16 @@ class Recorder:
         with lock:
             self._explanations = self._peaks.explanations
             if self._writer and (peak := self._peaks.peak()) != self._written_peak:
-                self._writer.write({"peak": peak})
+                self._write({"peak": peak, "peak_shares": self._peaks.shares()})
                 self._written_peak = peak
+
+    def _write(self, line: dict[str, object]) -> None:
+        """After any new calls, to which it may refer."""
+        if self._writer:
+            if new := list(islice(self._stacks.calls.values(), self._written_calls, None)):
+                self._writer.write({"calls": new})
+                self._written_calls += len(new)
+            self._writer.write(line)
 
     def _seconds(self) -> float:
         return round(time.perf_counter() - self._began, 6)

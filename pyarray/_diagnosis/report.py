@@ -11,7 +11,8 @@ from pyarray._base.wrapping import fitted
 from pyarray._inspection import wording
 from pyarray._inspection.census import Record
 from pyarray._inspection.sample import Group, Held, Holder, Memory, Sample
-from pyarray._peaks.records import Peak
+from pyarray._inspection.stacks import Call
+from pyarray._peaks.records import Peak, PeakShares
 
 from .timeline import Timeline
 
@@ -45,6 +46,8 @@ class Finding(Record, Shown):
     bytes_per_step: float | None = None
     """None for a run with no marks."""
     period: str = ""
+    _stack: int | None = field(default=None, compare=False, kw_only=True)
+    """The number of the call that `site` stands for."""
 
     @property
     def _growth(self) -> str:
@@ -100,6 +103,8 @@ class LeakReport(Plotted):
     _groups: list[Group] = field(default_factory=list, compare=False)
     _samples: list[Sample] = field(default_factory=list, compare=False)
     _timeline: Timeline = field(default_factory=Timeline, compare=False)
+    _calls: dict[int, Call] = field(default_factory=dict, compare=False)
+    _peak_shares: PeakShares | None = field(default=None, compare=False)
 
     @property
     def _summary(self) -> str:

@@ -27,11 +27,19 @@ class Series:
         return "".join(common_path(group.path for group in self.last)) or "<many variables>"
 
     @property
-    def site(self) -> str | None:
+    def _sited(self) -> Group | None:
         for now in reversed(self.groups):
             if sited := [group for group in now if group.site]:
-                return max(sited, key=lambda group: (group.buffer_bytes, group.pending)).site
+                return max(sited, key=lambda group: (group.buffer_bytes, group.pending))
         return None
+
+    @property
+    def site(self) -> str | None:
+        return group.site if (group := self._sited) else None
+
+    @property
+    def stack(self) -> int | None:
+        return group.stack if (group := self._sited) else None
 
     @property
     def in_library(self) -> bool:

@@ -62,6 +62,10 @@ class Group:
     """For some of the arrays: the tick of birth, the evaluations by then, the tick of last use."""
     seen: int | None = None
     """In a closing sample, the earlier tick that these figures are from."""
+    stack: int | None = None
+    """The number of the call that `site` stands for."""
+    shares: list[tuple[int, ...]] | None = None
+    """`buffer_bytes` by birth stack: pairs of a call's number and bytes."""
 
     @property
     def key(self) -> Key:
@@ -82,6 +86,12 @@ class Group:
             raise ValueError("it is damaged: a group's path, via and fanout differ in length")
         if any(len(dates) != 3 for dates in self.lives or ()):
             raise ValueError("it is damaged: a life is not three numbers")
+        check_shares(self.shares or [])
+
+
+def check_shares(shares: list[tuple[int, ...]]) -> None:
+    if any(len(share) != 2 for share in shares):
+        raise ValueError("it is damaged: a stack's share is not two numbers")
 
 
 @dataclass(slots=True)
@@ -97,6 +107,7 @@ class Compiled:
     call: str | None = None
     """Where the latest was asked for."""
     in_library: bool | None = None
+    stack: int | None = None
 
 
 @dataclass(slots=True)
@@ -106,6 +117,7 @@ class Request:
     site: str
     bytes: int
     in_library: bool
+    stack: int | None = None
 
 
 class Occasion(enum.StrEnum):

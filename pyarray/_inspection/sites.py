@@ -1,19 +1,18 @@
 """Where arrays are made, from the calls that the probe recorded."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterable
-from types import CodeType
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from pyarray._base.sources import cite, is_plumbing, is_users
-from pyarray._cpython.frames import stack
+from pyarray._cpython import frames
 from pyarray._native import probe
 
 from .sample import Request
+from .stacks import Calls, Stacks
 
-Calls = list[tuple[CodeType, int]]
 Before = Callable[[list[mx.array], bool], Callable[[bool], None] | None]
 
 _MOST_REQUESTS = 32
@@ -48,31 +47,29 @@ def site_of_calls(calls: Calls) -> Site:
 
 
 def running_site() -> str | None:
-    calls = [(frame.f_code, frame.f_lineno) for frame in stack(sys._getframe())]
+    calls = [(frame.f_code, frame.f_lineno) for frame in frames.stack(sys._getframe())]
     return site_of_calls(calls).text
 
 
-def site_of(arrays: Iterable[mx.array]) -> Site:
-    """Where the newest of the arrays was made, or last updated in place."""
-    newest = max(arrays, key=probe.order, default=None)
-    birth = None if newest is None else probe.birth(newest)
-    return site_of_calls(birth[3]) if birth else Site()
+def site_of_stack(stack: probe.Stack | None) -> Site:
+    return site_of_calls(stack.calls) if stack else Site()
 
 
-def requests(births: list[tuple[int, Calls]]) -> list[Request]:
+def requests(births: list[tuple[int, Calls]], stacks: Stacks) -> list[Request]:
     """The largest array that each line made, in the order that the lines first ran."""
     by_stack: dict[tuple[tuple[int, int], ...], tuple[int, Calls]] = {}
     for size, calls in births:
         key = tuple([(id(code), line) for code, line in calls])
         if size > by_stack.get(key, (0,))[0]:
             by_stack[key] = size, calls
-    largest: dict[Site, int] = {}
+    largest: dict[Site, tuple[int, Calls]] = {}
     for size, calls in by_stack.values():
         site = site_of_calls(calls)
-        largest[site] = max(size, largest.get(site, 0))
-    wanted = sorted(largest, key=lambda site: -largest[site])[:_MOST_REQUESTS]
+        if size > largest.get(site, (0,))[0]:
+            largest[site] = size, calls
+    wanted = sorted(largest, key=lambda site: -largest[site][0])[:_MOST_REQUESTS]
     return [
-        Request(site.text, size, site.in_library)
-        for site, size in largest.items()
+        Request(site.text, size, site.in_library, stacks.number(calls))
+        for site, (size, calls) in largest.items()
         if site.text and site in wanted
     ]

@@ -22,7 +22,8 @@ from .code import compiled_body, compiles
 from .finder import Finder, Hurry
 from .roots import Roots
 from .sample import MAX_GROUPS, Compiled, Group, Key, Memory, Sample
-from .sites import Calls, site_of, site_of_calls
+from .sites import site_of_calls, site_of_stack
+from .stacks import Calls, Stacks
 
 # Reading a node costs 3 us and 700 bytes, so a graph larger than this is read only once.
 _MAX_NODES = 100_000
@@ -48,7 +49,8 @@ class Survey(NamedTuple):
 class Surveyor:
     """Takes samples of one program. While the probe records, they have sites, dates and traces."""
 
-    def __init__(self, hurry: Hurry | None = None) -> None:
+    def __init__(self, hurry: Hurry | None = None, stacks: Stacks | None = None) -> None:
+        self._stacks = stacks
         self.hurry = hurry
         """With one, only the arrays that the probe knows of are listed, and found where usual."""
         self.witnesses: dict[Key, list[probe.Life]] = {}
@@ -88,7 +90,7 @@ class Surveyor:
             self._unowned, self._may_miss_arrays = totals.unowned_bytes, True
         if self.hurry:
             self.hurry.wants_opaque = totals.unowned_bytes > _LEAST_UNOWNED
-        compiled = [_compiled(body, entries, finder) for body, entries in retraced.items()]
+        compiled = [_compiled(*each, finder, self._stacks) for each in retraced.items()]
         sample = Sample(totals, self._group(finder, paths, buffers) if grouped else [], compiled)
         sample.lost_captures = probe.lost_captures()
         return Survey(sample, finder.found, paths, buffers)
@@ -119,7 +121,12 @@ class Surveyor:
             group.nbytes = sum(array.nbytes for array in arrays.values())
             group.elements = sum(array.size for array in arrays.values())
             group.pending = len(lazy)
-            group.site, group.in_library = site_of(lazy or arrays.values())
+            newest = max(lazy or arrays.values(), key=probe.order, default=None)
+            stack = None if newest is None else probe.birth_stack(newest)
+            group.site, group.in_library = site_of_stack(stack)
+            if self._stacks:
+                made = ((probe.birth_stack(a), buffers.owned[i]) for i, a in arrays.items())
+                group.stack, group.shares = self._stacks.number_of(stack), self._stacks.shares(made)
             self.witnesses[key] = _witnesses(list(arrays.values()))
             if len(self.witnesses[key]) >= min(2, len(arrays)):
                 group.lives = dates(self.witnesses[key])
@@ -170,15 +177,18 @@ def _definition(body: CodeType) -> str:
     return cite(body.co_filename, body.co_firstlineno)
 
 
-def _compiled(body: CodeType, entries: Traced, finder: Finder) -> Compiled:
+def _compiled(body: CodeType, entries: Traced, finder: Finder, stacks: Stacks | None) -> Compiled:
     functions, traces, operations, calls = zip(*entries, strict=True)
     holders = Counter({f"{body.co_name}()": 0})
     for function in functions:
         if id(function) in finder.walk.parents:
             holders[pattern(folded(finder.paths.to(function)))] += 1
     holder = max(sorted(holders), key=holders.__getitem__)
-    call = max(zip(traces, map(site_of_calls, calls), strict=True), key=lambda pair: pair[0])[1]
-    return Compiled(holder, _definition(body), sum(traces), sum(operations), *call)
+    call = calls[traces.index(max(traces))]
+    stack = stacks.number(call) if stacks else None
+    return Compiled(
+        holder, _definition(body), sum(traces), sum(operations), *site_of_calls(call), stack
+    )
 
 
 def _key(steps: Path) -> Key:

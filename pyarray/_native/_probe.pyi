@@ -25,8 +25,11 @@ def set_up(
 def birth(array: mx.array, /) -> tuple[int, int, Owner | None, _Calls] | None:
     """Its order, thread, open scope and calls (innermost first), if it was seen made or updated."""
 
+def birth_stack(array: mx.array, /) -> Stack | None:
+    """Its calls alone."""
+
 def order(array: mx.array, /) -> int:
-    """The first of those alone, or 0."""
+    """Its order alone, or 0."""
 
 def recorded() -> list[mx.array]:
     """Every array that has a record, in no order."""
@@ -131,6 +134,9 @@ class Life:
 class Stack:
     @property
     def calls(self) -> _Calls: ...
+    @property
+    def key(self) -> int:
+        """A hash of the calls, which holds for as long as this stack lives."""
     @property
     def module(self) -> int:
         """The id that the innermost `nn.Module` among the callers had, or 0."""

@@ -180,6 +180,11 @@ static PyObject *py_birth(PyObject *Py_UNUSED(module), PyObject *array) {
     return facts;
 }
 
+static PyObject *py_birth_stack(PyObject *Py_UNUSED(module), PyObject *array) {
+    Birth *birth = birth_of(array);
+    return Py_NewRef(birth && birth->stack ? (PyObject *)birth->stack : Py_None);
+}
+
 static PyObject *py_order(PyObject *Py_UNUSED(module), PyObject *array) {
     Birth *birth = birth_of(array);
     return PyLong_FromUnsignedLongLong(birth ? birth->order : 0);
@@ -209,6 +214,7 @@ PyMethodDef birth_functions[] = {
     {"adopt_unowned", py_adopt_unowned, METH_O, NULL},
     {"set_class", py_set_class, METH_VARARGS, NULL},
     {"birth", py_birth, METH_O, NULL},
+    {"birth_stack", py_birth_stack, METH_O, NULL},
     {"order", py_order, METH_O, NULL},
     {"is_tracked", py_is_tracked, METH_O, NULL},
     {"recorded", py_recorded, METH_NOARGS, NULL},

@@ -82,6 +82,16 @@ static PyObject *get_calls(PyObject *stack, void *Py_UNUSED(closure)) {
     return stack_as_list((Stack *)stack);
 }
 
+// FNV-1a, over whole words.
+static PyObject *get_key(PyObject *object, void *Py_UNUSED(closure)) {
+    const uint64_t prime = 0x100000001b3;
+    uint64_t key = 0xcbf29ce484222325;
+    for (const Stack *stack = (Stack *)object; stack; stack = stack->caller) {
+        key = ((key ^ (uintptr_t)stack->code) * prime ^ (uint64_t)stack->offset) * prime;
+    }
+    return PyLong_FromUnsignedLongLong(key);
+}
+
 static PyObject *get_module(PyObject *object, void *Py_UNUSED(closure)) {
     const Stack *stack = (Stack *)object;
     while (stack && !stack->module) stack = stack->caller;
@@ -96,6 +106,7 @@ PyTypeObject StackType = {
     .tp_dealloc = (destructor)stack_dealloc,
     .tp_getset = (PyGetSetDef[]){
         {"calls", get_calls, NULL, NULL, NULL},
+        {"key", get_key, NULL, NULL, NULL},
         {"module", get_module, NULL, NULL, NULL},
         {NULL, NULL, NULL, NULL, NULL},
     },

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pyarray._holders.paths import folded
 from pyarray._inspection.sample import Group, Key, by_holder
+from pyarray._inspection.stacks import Stacks
 from pyarray._inspection.survey import Survey, by_pattern
 from pyarray._native import probe
 
@@ -25,7 +26,7 @@ class Holdings:
     An array that is an operation's input at the tick `since` or later counts as used.
     """
 
-    def __init__(self, survey: Survey, roles: Sequence[str], since: int) -> None:
+    def __init__(self, survey: Survey, roles: Sequence[str], since: int, stacks: Stacks) -> None:
         self._since = since
         sharers = defaultdict(list)
         for i, owner in enumerate(survey.buffers.owners):
@@ -37,6 +38,10 @@ class Holdings:
             is_idle = all(lives) and all(roles[i] == "idle" for i in indices)
             known = list(filter(None, lives)) if is_idle else None
             buffers.append(_Buffer(survey.buffers.owned[owner], len(indices), known))
+        self.shares = stacks.shares(
+            (probe.birth_stack(survey.arrays[owner]), survey.buffers.owned[owner])
+            for owner in sharers
+        )
         paths = [folded(survey.paths[indices[0]]) for indices in sharers.values()]
         self._buffers: dict[Key, list[_Buffer]] = {
             key: [buffers[i] for i in members] for key, members in by_pattern(paths).items()

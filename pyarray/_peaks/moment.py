@@ -10,7 +10,7 @@ import mlx.core as mx
 from pyarray._holders import threads
 from pyarray._holders.blame import paths_to_modules
 from pyarray._holders.paths import pattern, spelled
-from pyarray._inspection.sites import site_of_calls
+from pyarray._inspection.sites import site_of_stack
 from pyarray._native import probe
 from pyarray._native.model.loader import Graph, Model
 
@@ -71,7 +71,7 @@ def read_if_safe(model: Model, roots: list[mx.array], resident: list[mx.array]) 
 
 
 def _site(stack: probe.Stack | None) -> str | None:
-    return site_of_calls(stack.calls).text if stack else None
+    return site_of_stack(stack).text
 
 
 def temporaries(buffers: Iterable[Buffer]) -> list[Temporary]:

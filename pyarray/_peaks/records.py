@@ -7,7 +7,7 @@ from pyarray._base.text import format_shape, printable
 from pyarray._base.views import Shown
 from pyarray._base.wrapping import fitted
 from pyarray._inspection.census import Record
-from pyarray._inspection.sample import Holder
+from pyarray._inspection.sample import Holder, check_shares
 from pyarray._inspection.wording import counted, size
 
 ROWS = 5
@@ -51,6 +51,17 @@ class HeldAtPeak(Holder):
     @property
     def _note(self) -> str:
         return counted(self.arrays, "array") + (", unused" if self.unused else "")
+
+
+@dataclass(slots=True)
+class PeakShares:
+    """A peak by birth stack: pairs of a call's number and bytes."""
+
+    held: list[tuple[int, ...]]
+    temporaries: list[tuple[int, ...]]
+
+    def __post_init__(self) -> None:
+        check_shares(self.held + self.temporaries)
 
 
 def _line(amount: int, text: str) -> str:

@@ -12,6 +12,7 @@ from pyarray._cpython.locking import lock
 from pyarray._inspection.finder import Hurry
 from pyarray._inspection.roots import Roots
 from pyarray._inspection.sites import running_site
+from pyarray._inspection.stacks import Stacks
 from pyarray._inspection.survey import Survey, Surveyor
 from pyarray._native import probe
 from pyarray._native.model import loader
@@ -19,7 +20,7 @@ from pyarray._native.model import loader
 from . import advice, moment
 from .gauge import Gauge
 from .holdings import Holdings
-from .records import HeldAtPeak, Peak, Temporary, caveats
+from .records import HeldAtPeak, Peak, PeakShares, Temporary, caveats
 
 # Explaining takes a survey. So a line is explained again only once its peak is this much higher.
 _GROWTH, _LEAST_GROWTH = 1.1, 64 << 10
@@ -35,6 +36,7 @@ class _Explanation(NamedTuple):
     temporaries: list[Temporary]
     advice: str | None
     notes: list[str]
+    shares: PeakShares
 
     def covers(self, peak: int) -> bool:
         return peak <= max(self.bytes * _GROWTH, self.bytes + _LEAST_GROWTH)
@@ -52,8 +54,8 @@ def _progress() -> _Progress:
 class PeakWatch:
     """Give `before` to the probe. Each graph is copied, and modelled only if it set a record."""
 
-    def __init__(self, first_roots: Callable[[], Roots] = list) -> None:
-        self.explanations = 0
+    def __init__(self, stacks: Stacks, first_roots: Callable[[], Roots] = list) -> None:
+        self._stacks, self.explanations = stacks, 0
         self.evaluating = set[int]()
         """The threads that are inside an evaluation."""
         self._model, self._first_roots = loader.load_if_possible(), first_roots
@@ -88,29 +90,50 @@ class PeakWatch:
         now, released = _progress(), gauge.active - mx.get_active_memory()
         survey = self._surveyor.survey(self._first_roots(), grouped=False)
         if not self._model:
-            holdings = Holdings(survey, ["idle"] * len(survey.arrays), self._previous.ticks)
+            idle = ["idle"] * len(survey.arrays)
+            holdings = Holdings(survey, idle, self._previous.ticks, self._stacks)
             note = f"Naming the temporaries needs a C++ compiler. {loader.HOW_TO_INSTALL}."
-            return _Explanation(peak, holdings, [], [], None, [note])
-        holdings = Holdings(survey, self._model.roles(gauge.graph, survey.arrays), now.ticks + 1)
-        others = self._held_by_other_graphs(self._model, survey, peak)
+            return _Explanation(
+                peak, holdings, [], [], None, [note], self._shares(holdings, [], [])
+            )
+        roles = self._model.roles(gauge.graph, survey.arrays)
+        holdings = Holdings(survey, roles, now.ticks + 1, self._stacks)
+        waiting = self._held_by_other_graphs(self._model, survey, peak)
+        others = _inputs("<other pending graphs>", waiting)
         if not gauge.graph:
-            return _Explanation(peak, holdings, others, [], None, [])
+            shares = self._shares(holdings, waiting, [])
+            return _Explanation(peak, holdings, others, [], None, [], shares)
         top = moment.highest(self._model, gauge.graph, gauge.room)
         inputs = _inputs("<pending graph>", top.inputs) + others
         gradients = now.gradients - self._previous.gradients
         trains = now.gradients > self._start.gradients
         text = advice.on_evaluation(top, peak, released, gradients, trains)
         notes = caveats(top.unknown, top.on_metal)
-        return _Explanation(peak, holdings, inputs, moment.temporaries(top.made), text, notes)
+        shares = self._shares(holdings, top.inputs + waiting, top.made)
+        temporaries = moment.temporaries(top.made)
+        return _Explanation(peak, holdings, inputs, temporaries, text, notes, shares)
+
+    def _shares(
+        self, holdings: Holdings, inputs: list[moment.Buffer], made: list[moment.Buffer]
+    ) -> PeakShares:
+        in_graphs, temporaries = (
+            self._stacks.shares((buffer.stack, buffer.bytes) for buffer in buffers)
+            for buffers in (inputs, made)
+        )
+        return PeakShares(holdings.shares + in_graphs, temporaries)
 
     def _held_by_other_graphs(
         self, model: loader.Model, survey: Survey, peak: int
-    ) -> list[HeldAtPeak]:
+    ) -> list[moment.Buffer]:
         graph = None
         if survey.sample.totals.unowned_bytes > _NOTABLE * peak:
             with suppress(BlockingIOError):
                 graph = moment.read_if_safe(model, survey.arrays, [])
-        return _inputs("<other pending graphs>", moment.inputs_of(model, graph)) if graph else []
+        return moment.inputs_of(model, graph) if graph else []
+
+    def shares(self) -> PeakShares | None:
+        with lock:
+            return self._by_site[self._site].shares if self._bytes else None
 
     def peak(self) -> Peak | None:
         """The highest so far, or None before anything was allocated."""

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import mlx.core as mx
 
@@ -17,6 +17,7 @@ from pyarray._inspection import wording
 from pyarray._inspection.buffers import buffer_size
 from pyarray._inspection.sample import Holder, Memory
 from pyarray._inspection.snapshot import Diff, HeldArray, Snapshot
+from pyarray._inspection.stacks import Call, chain
 from pyarray._inspection.wording import counted, size
 from pyarray._lifetime.sweep import SweepResult, Swept
 from pyarray._peaks.records import Estimate, HeldAtPeak, Peak, Temporary
@@ -26,19 +27,20 @@ from .table import ROWS, LiveArrays, amount, kind, left_out, pending_bytes, trai
 from .variables import Listing, Variable, variables
 
 Parts = list[Html]
+F = TypeVar("F", bound=Callable[..., Parts])
 
 _PEAK_ROWS = 8
 
 
-def _display(cls: type) -> Callable[[Callable[[Any], Parts]], Callable[[Any], Parts]]:
-    def register(parts: Callable[[Any], Parts]) -> Callable[[Any], Parts]:
-        as_html.register(cls, lambda obj: str(framed(parts(obj))))
+def _display(cls: type) -> Callable[[F], F]:
+    def register(parts: F) -> F:
+        as_html.register(cls, lambda obj: str(_framed(parts(obj))))
         return parts
 
     return register
 
 
-def framed(parts: Parts) -> Html:
+def _framed(parts: Parts) -> Html:
     # The classes keep MathJax from reading a name with dollar signs as a formula.
     return tag("div.pyarray.tex2jax_ignore.mathjax_ignore", _style(), *parts)
 
@@ -53,8 +55,10 @@ def _row(element: str, shown: str, share: float, name: str, *notes: str) -> Html
     bar = tag(shape, style=f"width:{min(1, abs(share)):.1%}")
     note = ", ".join(filter(None, notes))
     # The spaces keep the words apart where styles are dropped, as on GitHub.
-    cells = tag("span.pa-size", shown), tag("span.pa-track", bar), " ", tag("span.pa-name", name)
-    return tag(f"{element}.pa-row", *cells, " ", tag("span.pa-note", note))
+    text = tag("span", tag("span.pa-name", name), " ", tag("span.pa-note", note))
+    return tag(
+        f"{element}.pa-row", tag("span.pa-size", shown), tag("span.pa-track", bar), " ", text
+    )
 
 
 def _notes(texts: Sequence[str]) -> Parts:
@@ -152,12 +156,21 @@ def _fact(label: str, text: str) -> Html:
 
 
 @_display(Finding)
-def _finding(finding: Finding) -> Parts:
+def _finding(finding: Finding, stack: Sequence[Call] = ()) -> Parts:
     head = tag(
         "div", tag("b.pa-kind", finding.kind), " ", tag("b", finding._growth), f", {finding.period}"
     )
     rows = [_fact(label, text) for label, text in finding._facts]
+    if stack:
+        summary = tag("summary.pa-note", f"The whole stack, {counted(len(stack), 'call')}")
+        rows.append(tag("details.pa-stack", summary, *map(_call, stack)))
     return [tag("div.pa-finding", head, *rows)]
+
+
+def _call(call: Call) -> Html:
+    where = tag("div.pa-name.pa-note", f"{call.site} in {call.function}")
+    source = tag("code.pa-name", call.source) if call.source else None
+    return tag("div.pa-call" if call.in_library else "div.pa-call.pa-users", where, source)
 
 
 def _temporaries(rows: Sequence[Temporary], most: int) -> Parts:
@@ -191,9 +204,13 @@ def _peak(peak: Peak) -> Parts:
     return [*parts, _fact("advice", peak.advice), *_notes(peak.notes)]
 
 
-def verdict(report: LeakReport) -> Parts:
-    found = [part for finding in report.findings for part in _finding(finding)]
-    parts = found or [tag("div.pa-finding.pa-clean", f"No lasting growth in {report.period}.")]
+def findings(report: LeakReport) -> Parts:
+    found = [part for f in report.findings for part in _finding(f, chain(report._calls, f._stack))]
+    return found or [tag("div.pa-finding.pa-clean", f"No lasting growth in {report.period}.")]
+
+
+def besides_findings(report: LeakReport) -> Parts:
+    parts = []
     if report.transient:
         parts += [tag("div.pa-title", "Transient, given back"), *holders(report.transient)]
     if report.peak:
@@ -206,7 +223,7 @@ def verdict(report: LeakReport) -> Parts:
 @_display(LeakReport)
 def _report(report: LeakReport) -> Parts:
     largest = tag("details", tag("summary.pa-title", "Largest holders"), *holders(report.holders))
-    return [*verdict(report), largest, figures(report.totals)]
+    return [*findings(report), *besides_findings(report), largest, figures(report.totals)]
 
 
 def cluster(found: Cluster) -> Parts:

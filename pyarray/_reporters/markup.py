@@ -9,6 +9,10 @@ from pyarray._base.text import printable
 class Html(str):
     """Markup. Any other string is escaped."""
 
+    def __html__(self) -> str:
+        """By this, Jinja2 knows it too."""
+        return self
+
 
 def tag(name: str, *children: object, **attributes: object) -> Html:
     """An element. `div.row` gives it a class, and None and empty children are left out."""

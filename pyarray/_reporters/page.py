@@ -1,89 +1,107 @@
 """The report: one HTML file that needs no network."""
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pyarray._base.extras import need
+from pyarray._base.text import printable
 from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.report import LeakReport
 from pyarray._inspection import wording
 from pyarray._inspection.snapshot import Diff, HeldArray, Snapshot
 from pyarray._inspection.wording import size
 
-from . import charts, displays
-from .markup import Html, asset, tag
+from . import displays
+from .charts import flames
+from .charts.holders import growth, treemap
+from .charts.timeline import ranks, timeline
+from .markup import Html, asset
 from .table import kind, traits
 
 _ROWS = 1000
-_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
-)
 _KEYS = re.compile(r"\[[^\]]*\]")
 
 Cell = str | tuple[int, str]
 """Text, or a number to sort by with its text."""
+Content = Snapshot | Diff | LeakReport | Cluster
 
 
-def page(title: str, content: Snapshot | Diff | LeakReport | Cluster) -> str:
+def page(title: str, content: Content) -> str:
     plotly = Html(need("plotly.offline", "plot").get_plotlyjs())
-    head = [
-        Html('<meta charset="utf-8"><link rel="icon" href="data:,">'),
-        Html('<meta name="viewport" content="width=device-width, initial-scale=1">'),
-        Html(f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'),
-        Html('<meta name="generator" content="pyarray.page 1">'),
-        tag("title", f"pyarray: {title}"),
-        tag("style", asset("page.css")),
-        tag("script", plotly),
-    ]
-    parts = [tag("h1", tag("span", "pyarray "), title), *_sections(content)]
-    body = tag("body", displays.framed(parts), tag("script", asset("page.js")))
-    return f"<!doctype html>{tag('html', tag('head', *head), body, lang='en')}\n"
+    return _render("page.html", _context(content) | {"title": title, "plotly": plotly})
 
 
-def _sections(content: Snapshot | Diff | LeakReport | Cluster) -> list[Html]:
+def _render(template: str, context: dict[str, Any]) -> str:
+    return f"{_templates().get_template(template).render(context)}\n"
+
+
+@functools.cache
+def _templates() -> Any:
+    jinja2 = need("jinja2", "plot")
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(asset=asset, drawn=_drawn, counted=wording.counted, most_rows=_ROWS)
+    return environment
+
+
+def _context(content: Content) -> dict[str, Any]:
+    """The template for this kind of content, and what it shows."""
     if isinstance(content, Cluster):
-        return [
-            *displays.cluster(content),
-            *_chart("Active memory by rank", charts.ranks(content)),
-            tag("h1", f"Rank {content.worst.rank}"),
-            *_sections(content.worst),
-        ]
+        return _context(content.worst) | {
+            "template": "cluster.html",
+            "summary": displays.cluster(content),
+            "ranks": ranks(content),
+            "rank": content.worst.rank,
+        }
     if isinstance(content, Diff):
-        changes = [
-            [r.holder, _bytes(r.bytes, True), (r.arrays, f"{r.arrays:+,}")] for r in content.holders
-        ]
-        return [
-            displays.figures(content.totals, signed=True),
-            *_chart("What grew", charts.growth(content)),
-            *_table("Holders", ["Holder", "Change", "Arrays"], changes),
-        ]
+        return {
+            "template": "diff.html",
+            "figures": displays.figures(content.totals, signed=True),
+            "growth": growth(content),
+            "rows": [
+                [row.holder, _bytes(row.bytes, True), (row.arrays, f"{row.arrays:+,}")]
+                for row in content.holders
+            ],
+        }
     if isinstance(content, Snapshot):
-        return [
-            displays.figures(content.totals),
-            *(tag("p.pa-note", note) for note in wording.notes(content.groups)),
-            *_chart("Who holds it", charts.treemap(content.groups, content.totals)),
-            *_table("Arrays", ["Holder", "Buffer", "Arrays", "Type", "Notes"], _arrays(content)),
-        ]
-    groups = [
-        [
-            "".join(g.path),
-            _bytes(g.buffer_bytes),
-            _count(g.arrays),
-            _count(g.pending_nodes or 0),
-            g.site or "",
-        ]
-        for g in sorted(content._groups, key=lambda group: -group.buffer_bytes)
-    ]
+        return {
+            "template": "snapshot.html",
+            "figures": displays.figures(content.totals),
+            "notes": wording.notes(content.groups),
+            "treemap": treemap(content.groups, content.totals),
+            "rows": _arrays(content),
+        }
+    return {
+        "template": "run.html",
+        "findings": displays.findings(content),
+        "besides_findings": displays.besides_findings(content),
+        "figures": displays.figures(content.totals),
+        "timeline": timeline(content),
+        "treemap": treemap(content._groups, content.totals),
+        "flames_at_end": flames.at_end(content),
+        "flames_at_peak": flames.at_peak(content),
+        "rows": _holders(content),
+    }
+
+
+def _holders(report: LeakReport) -> list[list[Cell]]:
     return [
-        *displays.verdict(content),
-        displays.figures(content.totals),
-        *_chart("Memory over time", charts.timeline(content._timeline)),
-        *_chart("Who holds it at the end", charts.treemap(content._groups, content.totals)),
-        *_table(
-            "Holders", ["Holder", "Buffers", "Arrays", "Pending operations", "Made at"], groups
-        ),
+        [
+            "".join(group.path),
+            _bytes(group.buffer_bytes),
+            _count(group.arrays),
+            _count(group.pending_nodes or 0),
+            group.site or "",
+        ]
+        for group in sorted(report._groups, key=lambda group: -group.buffer_bytes)
     ]
 
 
@@ -112,37 +130,8 @@ def _count(number: int) -> Cell:
     return number, f"{number:,}"
 
 
-def _chart(title: str, figure: Any) -> list[Html]:
-    tools = (
-        [["toImage", "zoom2d", "pan2d", "resetScale2d"]]
-        if figure.layout.hovermode
-        else [["toImage"]]
-    )
-    config = {"displaylogo": False, "modeBarButtons": tools, "showTips": False}
-    drawn = figure.to_html(config, include_plotlyjs=False, full_html=False)
-    return [tag("h2", title), Html(drawn)]
-
-
-def _table(title: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[Html]:
-    def cells(row: Sequence[Cell]) -> Iterable[Html]:
-        for i, cell in enumerate(row):
-            if isinstance(cell, tuple):
-                yield tag("td.number", cell[1], data_value=cell[0])
-            else:
-                yield tag("td" if i else "td.pa-name", cell)
-
-    numeric = [bool(rows) and isinstance(rows[0][i], tuple) for i in range(len(columns))]
-    headers = [
-        tag("th.number" if is_number else "th", tag("button", column))
-        for column, is_number in zip(columns, numeric, strict=True)
-    ]
-    body = tag("tbody", *(tag("tr", *cells(row)) for row in rows[:_ROWS]))
-    shown = wording.counted(len(rows), "row")
-    if len(rows) > _ROWS:
-        shown = f"the largest {_ROWS:,} of {shown}"
-    return [
-        tag("h2", title),
-        Html('<input type="search" placeholder="Filter" aria-label="Filter the table">'),
-        tag("output.pa-note", shown),
-        tag("div.scroll", tag("table", tag("thead", tag("tr", *headers)), body)),
-    ]
+def _drawn(figure: Any) -> Html:
+    tools = ["toImage", "zoom2d", "pan2d", "resetScale2d"] if figure.layout.hovermode else []
+    config: dict[str, object] = {"displaylogo": False, "showTips": False}
+    config |= {"modeBarButtons": [tools]} if tools else {"displayModeBar": False}
+    return Html(figure.to_html(config, include_plotlyjs=False, full_html=False))

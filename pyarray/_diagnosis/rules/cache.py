@@ -28,13 +28,13 @@ def buffer_cache(history: History) -> Finding | None:
         # A library that keeps no more than it has needed at once is only reusing its buffers.
         if doubtful and grown < 2 * history.final.totals.peak_bytes:
             return None
-    site = request.site if request else None
+    site, stack = (request.site, request.stack) if request else (None, None)
     fix = (
         "allocate once at the full size and write into it, or pad to a few sizes; or else call "
         "mx.clear_cache() after each request, or mx.set_cache_limit()"
     )
     detail = "MLX keeps freed buffers for reuse, and new sizes never match them"
-    return Finding(LeakKind.BUFFER_CACHE, None, site, grown, detail, fix)
+    return Finding(LeakKind.BUFFER_CACHE, None, site, grown, detail, fix, _stack=stack)
 
 
 def _most_varied(history: History) -> Request | None:

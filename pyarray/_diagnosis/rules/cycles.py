@@ -32,4 +32,12 @@ def cycles(history: History) -> Iterator[Finding]:
             grown = sum(max(0, b - a) for a, b in pairwise(values))
             detail = f"up to {size(max(values))} waits for the garbage collector"
             fix = "break the cycle (a weakref, or a loop for a recursive closure), or gc.collect()"
-            yield Finding(LeakKind.REFERENCE_CYCLE, series.holder, series.site, grown, detail, fix)
+            yield Finding(
+                LeakKind.REFERENCE_CYCLE,
+                series.holder,
+                series.site,
+                grown,
+                detail,
+                fix,
+                _stack=series.stack,
+            )

@@ -46,7 +46,8 @@ def unread_graphs(history: History) -> Iterator[tuple[Finding, Series]]:
     for leaf in filter(_is_touched, suspects):
         detail, amount = "always pending; its graph was not read", 0 if unowned else grown
         fix = advice([leaf])
-        yield Finding(LeakKind.PENDING_GRAPH, leaf.holder, leaf.site, amount, detail, fix), leaf
+        kind = LeakKind.PENDING_GRAPH
+        yield Finding(kind, leaf.holder, leaf.site, amount, detail, fix, _stack=leaf.stack), leaf
 
 
 def _is_touched(leaf: Series) -> bool:

@@ -88,7 +88,7 @@ def held(history: History, fork: int | None, series: Series) -> Finding:
     )
 
     def finding(kind: LeakKind, fix: str, amount: int = buffers, detail: str = detail) -> Finding:
-        return Finding(kind, holder, series.site, amount, detail, fix)
+        return Finding(kind, holder, series.site, amount, detail, fix, _stack=series.stack)
 
     # Only a holder that multiplies is to blame: one generator with a growing list in it is not.
     crossed = (

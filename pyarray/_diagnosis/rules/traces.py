@@ -50,7 +50,7 @@ def retraces(history: History, unowned: int) -> Iterator[Finding]:
             kind, amount = LeakKind.COMPILE_RETRACE, host + int(unowned * share)
             fix = "pad its inputs to a few fixed shapes, and pass changing numbers as arrays"
         detail = f"traced again {counted(traces, 'time')}"
-        yield Finding(kind, holder, last.call or last.site, amount, detail, fix)
+        yield Finding(kind, holder, last.call or last.site, amount, detail, fix, _stack=last.stack)
 
 
 def _more_traces(history: History, found: list[Compiled | None]) -> int:

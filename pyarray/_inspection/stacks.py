@@ -1,0 +1,98 @@
+"""The stacks that made a recording's arrays, as a tree of numbered calls with their source."""
+
+import linecache
+import tokenize  # noqa: F401  `linecache` would import it late, from the watched program's path.
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import CodeType
+
+from pyarray._base.sources import cite, is_command, is_ours, is_users
+from pyarray._cpython.locking import lock
+from pyarray._native import probe
+
+Calls = list[tuple[CodeType, int]]
+"""As the probe gives them: innermost first."""
+Shares = list[tuple[int, ...]]
+"""Pairs of a call's number and the bytes that were made there."""
+
+NO_STACK = 0
+# These bound what a program that generates code, or recurses to many depths, adds to a recording.
+_MOST_CALLS, _MOST_SHARES, _MOST_SOURCE = 20_000, 200, 200
+
+
+@dataclass(slots=True)
+class Call:
+    number: int
+    caller: int
+    function: str
+    site: str
+    source: str
+    in_library: bool
+
+
+def chain(calls: dict[int, Call], number: int | None) -> list[Call]:
+    """The call and its callers, outermost first. A file may lack some."""
+    found: list[Call] = []
+    while (call := calls.get(number or NO_STACK)) and (not found or call.number < found[-1].number):
+        found.append(call)
+        number = call.caller
+    return found[::-1]
+
+
+class Stacks:
+    """Numbers each stack that it is shown."""
+
+    def __init__(self) -> None:
+        self.calls: dict[int, Call] = {}
+        self._by_place: dict[tuple[int, str, str, int], int] = {}
+        self._by_key: dict[int, tuple[int, probe.Stack]] = {}
+
+    def number(self, calls: Calls) -> int:
+        number = NO_STACK
+        with lock:
+            for code, line in _worth_showing(calls):
+                place = number, code.co_filename, code.co_qualname, line
+                if place not in self._by_place:
+                    if len(self.calls) == _MOST_CALLS:
+                        return NO_STACK
+                    self._by_place[place] = self._add(*place)
+                number = self._by_place[place]
+        return number
+
+    def _add(self, caller: int, file: str, function: str, line: int) -> int:
+        number, source = len(self.calls) + 1, linecache.getline(file, line).strip()[:_MOST_SOURCE]
+        site = cite(file, line)
+        self.calls[number] = Call(number, caller, function, site, source, not is_users(file))
+        return number
+
+    def number_of(self, stack: probe.Stack | None) -> int:
+        if stack is None:
+            return NO_STACK
+        if not (known := self._by_key.get(key := stack.key)):
+            if len(self._by_key) >= _MOST_CALLS:
+                self._by_key.clear()
+            known = self._by_key[key] = self.number(stack.calls), stack
+        return known[0]
+
+    def shares(self, made: Iterable[tuple[probe.Stack | None, int]]) -> Shares:
+        """The bytes of each stack. All but the largest few count as having none."""
+        sizes = Counter[int]()
+        for stack, size in made:
+            if size:
+                sizes[self.number_of(stack)] += size
+        for number, _ in sizes.most_common()[_MOST_SHARES:]:
+            size = sizes.pop(number)
+            sizes[NO_STACK] += size
+        return list(sizes.items())
+
+
+def _worth_showing(calls: Calls) -> Calls:
+    """Outermost first, less pyarray's own and whatever launched the user's code."""
+    kept = [(code, line) for code, line in reversed(calls) if not _is_launcher(code.co_filename)]
+    first = next((i for i, (code, _) in enumerate(kept) if is_users(code.co_filename)), 0)
+    return kept[first:]
+
+
+def _is_launcher(file: str) -> bool:
+    return is_ours(file) or is_command(file) or file.startswith("<frozen ")

@@ -1,0 +1,1 @@
+"""Charts, as Plotly figures: a file for each kind."""
