@@ -238,6 +238,7 @@ def test_compact_evaluates_and_tightens_in_place():
     pa.pin(holder)
     result = pa.compact(holder, None)
     assert before - active() == result.released_bytes == about(2 * MIB)
+    assert "1 compacted" in repr(result) and buffer_size(row) is not None
     assert (holder.row is row, type(row), row.tolist()) == (True, mx.array, [[3, 3]])
     assert (len(result.freed), buffer_size(holder.total) is None) == (1, False)
 

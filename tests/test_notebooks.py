@@ -69,6 +69,24 @@ def test_the_memory_of_a_language_model(run):
     assert f"(-{sizes[2]} MiB)" in outputs("pa.free")[0][0]
 
 
+def test_peaks(run):
+    outputs = run("4-peaks")
+    (small, _), (huge, _) = outputs("%estimate")
+    (high, rich), (low, _) = outputs("%%peak")
+    assert re.search(r"rise by 25\d\.\d MiB", small) and re.search(r"rise by 12\d\.\d GiB", huge)
+    assert re.search(r"Peak 25\d\.\d MiB", high) and "slice first" in rich["text/html"]
+    assert re.search(r"Peak \d\.\d MiB", low) and high.split()[0] == low.split()[0]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+def test_a_notebook_is_saved_with_outputs_that_need_no_script(path):
+    """`python notebooks/save.py` saves them so."""
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    kinds = {kind for cell in cells for output in cell.outputs for kind in output.get("data", ())}
+    assert {"text/plain"} <= kinds <= {"text/plain", "image/png"}
+
+
 def test_release_frees_what_a_kernels_last_traceback_holds(tmp_path):
     sources = [
         "%load_ext pyarray\nimport mlx.core as mx",

@@ -35,7 +35,7 @@ def is_users(filename: str) -> bool:
 
 
 def cite(filename: str, line: int) -> str:
-    short = cell_name(filename) or _INSTALLED.sub("", filename)
+    short = cell_name(filename) or _INSTALLED.sub("", filename).removeprefix(_STDLIB[0])
     with suppress(OSError):  # The working folder is gone.
         short = short.removeprefix(os.getcwd() + os.sep)
     return f"{short}:{line}"

@@ -5,8 +5,11 @@ import shutil
 import textwrap
 
 _GAP = re.compile(r"^ +|  +")
-# A size, or a call that is short enough to copy.
-_UNBROKEN = re.compile(r"\d (?:B|[KMGT]iB)\b|\w\([^()]{1,40}\)|`[^`]{1,40}`")
+_UNBROKEN = re.compile(
+    r"\d (?:B|[KMGT]iB)\b"  # A size.
+    r"|\w\([^()]{1,40}\)|`[^`]{1,40}`"  # Code that is short enough to copy.
+    r"|called from|made at|owned by no array|perhaps in flight"
+)
 # Users' text has been made printable, so it has none of these.
 _GLUE = "\0"
 # In fewer columns than this, wrapping makes nothing easier to read.

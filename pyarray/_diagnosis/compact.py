@@ -44,6 +44,7 @@ def _compact(holders: list[object]) -> SweepResult:
         if not refusals:
             refusals = overwrite(arrays, copies, list(map(type, arrays)))
     del copies
+    evaluate(arrays)  # Assigning leaves a reshape pending where a shape starts with 1.
     work.wait()
     return outcome(records(arrays), refusals, before)
 

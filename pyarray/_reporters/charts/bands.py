@@ -20,8 +20,11 @@ class Band(NamedTuple):
 
 
 def moments(report: LeakReport) -> list[Sample]:
-    """Less the program's exit, which would end each chart in a cliff."""
-    return [s for s in report._samples if s.occasion != Occasion.END] or report._samples
+    """Less the exit, which is a cliff, and those amid a graph, when a holder's arrays are lazy."""
+    left_out = {Occasion.END}
+    if any(sample.occasion == Occasion.EVALUATION for sample in report._samples):
+        left_out.add(Occasion.BIRTHS)
+    return [s for s in report._samples if s.occasion not in left_out] or report._samples
 
 
 def grows(values: list[int]) -> bool:
