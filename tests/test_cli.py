@@ -190,7 +190,7 @@ def test_a_signal_logs_live_memory_and_ctrl_c_ends_with_a_report(script):
     with subprocess.Popen([sys.executable, "-m", "pyarray", "run", "job.py"], **options) as server:
         assert server.stdout.readline() == "ready\n"
         server.send_signal(signal.SIGUSR1)
-        assert "name=weights" in server.stderr.readline()
+        assert [server.stderr.readline().split()[-1] for _ in range(2)] == ["name", "weights"]
         assert server.poll() is None
         server.send_signal(signal.SIGINT)
         assert "Largest holders" in server.stderr.read()

@@ -1,5 +1,9 @@
 import json
 import re
+import subprocess
+import sys
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 from conftest import ROOT, python, run_code
@@ -19,14 +23,19 @@ def test_the_quick_start_shows_a_sweep_and_the_log():
     assert re.findall(r"Active (\S+) MiB", result.stderr) == ["13.0", "1.0"]
 
 
-@pytest.mark.parametrize("example", ["leaky_training", "long_prompt"])
-def test_the_readme_shows_what_run_prints(example):
-    script = f"examples/{example}.py"
-    shown = re.search(rf"pyarray run {script}\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1]
-    printed = python("-m", "pyarray", "run", script, cwd=ROOT).stderr
-    for line in shown.splitlines():
-        # Sizes move a little with the backend.
-        assert re.sub(r"[\d.]+ MiB", "", line) in re.sub(r"[\d.]+ MiB", "", printed)
+SHOWN = re.findall(r"^\$ (.*)\n([^`]*)```", PAGES[0].read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize(("line", "shown"), SHOWN, ids=[line for line, _ in SHOWN])
+def test_the_readme_shows_what_each_command_prints(line, shown):
+    def without_figures(text):
+        """They move a little with the backend."""
+        return re.sub(r"[\d.]+ (bytes|B|[KM]iB)\b", "", " ".join(text.split()))
+
+    program, *arguments = line.split()
+    result = python(*["-m", "pyarray"] * (program == "pyarray"), *arguments, cwd=ROOT)
+    for part in shown.split("...\n"):
+        assert without_figures(part) in without_figures(result.stdout + result.stderr)
 
 
 def test_will_it_fit_agrees_with_a_measured_prefill(language_model):
@@ -64,3 +73,30 @@ def test_scopes_keep_a_real_models_memory_flat():
 def test_the_examples_on_each_page_run(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(BLOCKS[page]))
     run_code("import runpy; runpy.run_path('page.py', run_name='__main__')", cwd=tmp_path)
+
+
+def findings_of_the_chat_server(script, model):
+    command = [sys.executable, "-m", "pyarray", "run", "--json", script, "--model", model]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, "--port", "0"], **pipes) as server:
+        try:
+            port = int(re.search(r"\d+", server.stdout.readline())[0])
+            for user in range(60):
+                with closing(HTTPConnection("127.0.0.1", port)) as connection:
+                    connection.request("POST", f"/{user}", "w1 w2 w3")
+                    assert b"MiB" in connection.getresponse().read()
+        finally:
+            server.terminate()
+        report = json.loads(server.communicate()[1].splitlines()[-1])
+    return [(finding["kind"], finding["holder"]) for finding in report["findings"]]
+
+
+def test_the_tutorial_finds_two_leaks_and_its_diff_cures_them(language_model, tmp_path):
+    script, text = ROOT / "examples" / "chat_server.py", (ROOT / "docs" / "tutorial.md").read_text()
+    found = findings_of_the_chat_server(script, language_model / "model")
+    assert found == re.findall(r"(\w+)  \+.*\n  held by  (\S+)", text)
+    assert re.search(r"```py\n(.*?)```", text, re.DOTALL)[1] in script.read_text()
+    lines = re.search(r"```diff\n(.*?)```", text, re.DOTALL)[1].splitlines(keepends=True)
+    old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
+    (fixed := tmp_path / "fixed.py").write_text(script.read_text().replace(old, new))
+    assert findings_of_the_chat_server(fixed, language_model / "model") == []

@@ -8,7 +8,7 @@ import re
 import mlx.core as mx
 import pytest
 import structlog
-from conftest import MIB, about, active, megabyte, plain_megabyte
+from conftest import MIB, about, active, megabyte, plain_megabyte, run_code
 from IPython.lib.pretty import pretty
 
 import pyarray as pa
@@ -100,20 +100,25 @@ def test_pinned_holders_are_named_and_strong_pins_shown():
     assert (first["pins"], totals["kept_by_pins"]) == (0, list(first["pinned_by"]))
 
 
-def test_with_no_configuration_the_log_is_a_table_named_by_holders(capsys):
-    model = {"layers": [plain_megabyte(), mx.contiguous(mx.zeros((2, MIB), mx.int8))]}
-    mx.eval(model)
-    named, lazy = megabyte(name="cache"), mx.ones((3, MIB // 4)) + 1
-    pa.log_arrays()
-    out, err = capsys.readouterr()
-    head, *rows = err.splitlines()
-    assert not out and not structlog.is_configured() and "None" not in err
-    assert rows[0].split()[:4] == ["2.0", "MiB", "int8", "2x1048576"]
-    assert rows[0].endswith("model['layers'][1]")
-    assert f"  {named.name}\n" in err and re.search(r"\(3.0 MiB\) .* lazy\s+\(pending\)", err)
-    for column in map(head.index, ("dtype", "shape", "name")):
-        assert all(row[column - 2 : column + 1].lstrip() == row[column] for row in rows[:-2])
-    assert rows[-2].startswith("Active 4.0 MiB") and buffer_size(lazy) is None
+def test_with_no_configuration_the_log_is_a_table_named_by_holders():
+    code = """
+        import mlx.core as mx, pyarray as pa
+        model = {"layers": [mx.arange(1 << 18), mx.contiguous(mx.zeros((2, 1 << 20), mx.int8))]}
+        named = pa.track(mx.arange(1 << 17), "cache")
+        mx.eval(model, named)
+        lazy = mx.ones((3, 1 << 18))
+        pa.log_arrays(limit=4)
+        """
+    result = run_code(code)
+    assert not result.stdout
+    assert result.stderr.splitlines()[:5] == [
+        "     size  dtype    shape      name",
+        "  2.0 MiB  int8     2x1048576  model['layers'][1]",
+        "  1.0 MiB  int32    262144     model['layers'][0]",
+        "512.0 KiB  int32    131072     cache",
+        "(3.0 MiB)  float32  3x262144   lazy (pending)",
+    ]
+    assert result.stderr.splitlines()[-2].startswith("Active 3.5 MiB")
 
 
 @pytest.mark.parametrize(("columns", "most"), [(200, 100), (80, 80)])

@@ -37,7 +37,7 @@ def _as_table(limit: int | None, min_bytes: int, holders: bool) -> str:
     after.append(f"{wording.totals(taken.totals)} Peak {wording.size(taken.totals.peak_bytes)}.")
     if kept := _kept_by_pins():
         after.append(printable(f"Kept alive by a pin: {', '.join(kept)}."))
-    heading = "" if ranks.rank() is None else f"Rank {ranks.rank()}:\n"
+    heading = "" if ranks.rank() is None else f"rank={ranks.rank()}\n"
     return heading + table(arrays, after, holders=holders)
 
 
