@@ -193,7 +193,7 @@ def test_a_signal_logs_live_memory_and_ctrl_c_ends_with_a_report(script):
         assert [server.stderr.readline().split()[-1] for _ in range(2)] == ["name", "weights"]
         assert server.poll() is None
         server.send_signal(signal.SIGINT)
-        assert "Largest holders" in server.stderr.read()
+        assert 0 <= (text := server.stderr.read()).find("pyarray, so far:") < text.find("pyarray:")
     assert server.returncode == -signal.SIGINT
 
 

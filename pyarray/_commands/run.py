@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from typing import NoReturn
 
@@ -22,6 +23,9 @@ from pyarray._reporters.log import log_arrays
 from .children import Children, note_pythons
 from .launch import launch
 from .output import refuse_to_overwrite, render
+
+# For a report so far to end. It may be waiting for a lock of the program's, which is now ending.
+_PATIENCE_SECONDS = 10
 
 
 def main(options: argparse.Namespace) -> int:
@@ -62,7 +66,7 @@ class _Watch:
     """It records from now on, and reports when the program ends or is sent SIGUSR1."""
 
     def __init__(self, options: argparse.Namespace, guard: Guard | None) -> None:
-        self.has_findings = False
+        self.has_findings, self._reporting = False, threading.Lock()
         self._options, self._guard, self._pid = options, guard, os.getpid()
         self._recorder = record(options.output, ignore=options.ignore).__enter__()
         endings.arrange(self._finish, self._recorder._is_free)
@@ -76,11 +80,14 @@ class _Watch:
         signal.signal(signal.SIGUSR1, lambda *_: threads.start_observer(self._so_far))
 
     def _so_far(self) -> None:
-        log_arrays(limit=20, holders=True)
-        if os.getpid() == self._pid:
-            self._print(self._recorder._report_so_far())
+        with self._reporting:
+            log_arrays(limit=20, holders=True)
+            if os.getpid() == self._pid:
+                self._print(self._recorder._report_so_far())
 
     def _finish(self) -> None:
+        # Held for good: a thread that is inside MLX when Python exits aborts the process.
+        self._reporting.acquire(timeout=_PATIENCE_SECONDS)
         self._recorder.__exit__()
         self.has_findings = self._print(self._recorder.report)
         if self._children:
