@@ -132,6 +132,13 @@ def test_a_variable_from_before_the_cell_survives_its_scope(run, make, flag):
     assert active() - before == about(MIB)
 
 
+@pytest.mark.parametrize("flag", ["", "--include-untracked"])
+def test_a_variable_from_a_start_up_file_survives_a_scope_too(run, shell, flag):
+    shell.push({"w": megabyte(), "state": {}}, interactive=False)
+    run(f"%%scope {flag}\nw = w * 2; state['w'] = w + 1")
+    assert run("w.max().item(), state['w'].valid") == (2, not flag)
+
+
 def test_scope_keeps_what_the_cell_stores_in_an_older_object(run):
     run("state = {'w': tracked()}")
     run("%%scope\nstate['w'] = state['w'] * 2")

@@ -39,12 +39,8 @@ def run_in_scope(cell: str, names: list[str], include_untracked: bool) -> Any:
 
 
 def _variables() -> dict[str, Any]:
-    shell = notebook.shell()
-    return {
-        name: value
-        for name, value in list(shell.user_ns.items())
-        if not notebook.is_history(name) and name not in shell.user_ns_hidden
-    }
+    space = notebook.shell().user_ns.copy()
+    return {name: value for name, value in space.items() if not notebook.is_history(name)}
 
 
 def _older_variables(cell: str) -> dict[str, int]:
