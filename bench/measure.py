@@ -1,12 +1,13 @@
 """Timing two ways to do one thing in alternating rounds."""
 
+import os
 import statistics
 import time
 import timeit
 from collections.abc import Callable
 from typing import NamedTuple
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = os.environ.get("BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 class Row(NamedTuple):

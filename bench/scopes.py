@@ -32,7 +32,7 @@ def beside_a_model() -> Iterator[Row]:
         return (scope(), others)[0]
 
     with pa.pinned(model, x):
-        work = "A scope that frees one array, SmolLM2 pinned, against `model.parameters()`"
+        work = "A scope that frees one array, a model pinned, against `model.parameters()`"
         yield compare(work, scope, per_call("f()", 50, f=model.parameters), 0.5)
         work = "The same scope with a million other objects alive, against without"
         yield compare(work, crowded, lambda: (gc.collect(), scope())[1], 1.2, 7)

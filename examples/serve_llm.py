@@ -1,8 +1,11 @@
 """Serve requests with unmodified mlx-lm while a list keeps every prompt cache.
 
-Needs the `examples` extra, and downloads a 270 MB model on its first run.
+Needs the `examples` extra, and downloads a 270 MB model on its first run. To use another, name it:
+
+    python examples/serve_llm.py openai-community/gpt2
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -20,8 +23,10 @@ QUESTIONS = ["What is the capital of France?", "Name a prime number.", "What do 
 def serve(model: Any, tokenizer: Any, around: Callable[[], AbstractContextManager]) -> list[str]:
     caches, answers = [], []
     for question in QUESTIONS:
-        messages = [{"role": "user", "content": question}]
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        prompt = f"Q: {question}\nA:"
+        if tokenizer.has_chat_template:
+            messages = [{"role": "user", "content": question}]
+            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
         mx.synchronize()
         before = mx.get_active_memory()
         with around():
@@ -34,7 +39,7 @@ def serve(model: Any, tokenizer: Any, around: Callable[[], AbstractContextManage
 
 
 def main() -> None:
-    model, tokenizer = load(MODEL)
+    model, tokenizer = load(sys.argv[1] if sys.argv[1:] else MODEL)
     print("Without pyarray:")
     plain = serve(model, tokenizer, nullcontext)
 

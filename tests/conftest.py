@@ -22,6 +22,9 @@ from pyarray._native import probe
 MIB = 1 << 20
 ON_GPU = mx.default_device().type == mx.gpu
 ROOT = Path(__file__).parent.parent
+LANGUAGE_MODEL = "openai-community/gpt2"
+KV_BYTES_A_TOKEN = 12 * 2 * 768 * 4  # Its layers, a key and a value, their width, float32.
+KV_CACHE_BYTES = 256 * KV_BYTES_A_TOKEN  # mlx-lm makes room for 256 tokens at a time.
 mx.eval(mx.random.state[0])  # Made on first use, which would fall into some test's count.
 collected = None
 

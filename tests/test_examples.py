@@ -6,7 +6,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 import pytest
-from conftest import ROOT, python, run_code
+from conftest import KV_CACHE_BYTES, LANGUAGE_MODEL, MIB, ROOT, python, run_code
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {
@@ -58,15 +58,15 @@ def test_will_it_fit_agrees_with_a_measured_prefill(language_model):
 
 @pytest.mark.model
 def test_scopes_keep_a_real_models_memory_flat():
-    result = python(ROOT / "examples" / "serve_llm.py")
+    result = python(ROOT / "examples" / "serve_llm.py", LANGUAGE_MODEL)
     assert result.returncode == 0, result.stderr
     growth, answers = zip(*re.findall(r"(\S+) MiB  (.*)", result.stdout), strict=True)
     # Metal may reuse a buffer that is a page larger.
-    assert all(5.1 < float(megabytes) < 7 for megabytes in growth[:3])
+    assert list(map(float, growth[:3])) == pytest.approx([KV_CACHE_BYTES / MIB] * 3, rel=0.1)
     assert sum(map(float, growth[3:])) < 0.5
     assert answers[:3] == answers[3:]
     assert "Paris" in answers[0]
-    assert re.search(r"54.0 MiB .* model.model.embed_tokens.weight", result.stderr)
+    assert re.search(r"147.[23] MiB .* model.model.wte.weight", result.stderr)
 
 
 @pytest.mark.parametrize("page", BLOCKS)

@@ -11,7 +11,16 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 import pytest
-from conftest import MIB, about, active, paused_thread, plain_megabyte, python
+from conftest import (
+    KV_CACHE_BYTES,
+    LANGUAGE_MODEL,
+    MIB,
+    about,
+    active,
+    paused_thread,
+    plain_megabyte,
+    python,
+)
 
 import pyarray as pa
 from pyarray._inspection.buffers import buffer_size
@@ -214,7 +223,7 @@ def test_a_language_model_with_and_without_a_kept_prompt_cache():
     from mlx_lm import generate, load
     from mlx_lm.models.cache import make_prompt_cache
 
-    model, tokenizer = load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model, tokenizer = load(LANGUAGE_MODEL)
     caches, prompts = [], itertools.cycle(["Hi", "Name a fruit", "Why is"])
 
     def request(keep):
@@ -227,7 +236,7 @@ def test_a_language_model_with_and_without_a_kept_prompt_cache():
     (finding,) = pa.find_leaks(lambda: request(True), steps=4, warmup=1).findings
     assert finding.kind == "growing_container"
     assert finding.holder.endswith("caches[*][*]")
-    assert finding.bytes_per_step == pytest.approx(5.6 * MIB, rel=0.05)
+    assert finding.bytes_per_step == pytest.approx(KV_CACHE_BYTES, rel=0.05)
     assert finding.site.startswith("mlx_lm/models/cache.py:")
     assert ", called from " in finding.site and "test_find_leaks.py:" in finding.site
 

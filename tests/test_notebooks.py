@@ -2,7 +2,7 @@ import re
 
 import nbformat
 import pytest
-from conftest import ROOT
+from conftest import KV_BYTES_A_TOKEN, LANGUAGE_MODEL, ROOT
 from nbclient import NotebookClient
 
 PLOT = "application/vnd.plotly.v1+json"
@@ -26,7 +26,10 @@ def execute(notebook, folder):
 @pytest.fixture
 def run(tmp_path):
     def run(name):
-        cells = execute(nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4), tmp_path)
+        notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4)
+        for cell in notebook.cells:  # The tests share one download.
+            cell.source = re.sub(r'\bload\(".*"\)', f"load({LANGUAGE_MODEL!r})", cell.source)
+        cells = execute(notebook, tmp_path)
         return lambda start: [cell[1:] for cell in cells if cell[0].startswith(start)]
 
     return run
@@ -61,11 +64,12 @@ def test_hunting_a_leak(run):
 @pytest.mark.model
 def test_the_memory_of_a_language_model(run):
     outputs = run("3-language-model")
-    assert re.search(r"25[67]\.\d MiB +272 arrays  model", outputs("%arrays")[0][0])
+    assert re.search(r"47[45]\.\d MiB +148 arrays  model", outputs("%arrays")[0][0])
     sizes = list(map(float, re.findall(r"(\S+) MiB of cache", outputs("PIECE")[0][0])))
     assert sizes[0] == sizes[1] < sizes[2]
     per_token = re.search(r"(\S+) KiB a token", outputs("per_token")[0][0])[1]
-    assert float(per_token) == pytest.approx(22.5, rel=0.1)  # A GPU rounds buffers up to pages.
+    # A GPU rounds buffers up to pages.
+    assert float(per_token) == pytest.approx(KV_BYTES_A_TOKEN / 1024, rel=0.1)
     assert f"(-{sizes[2]} MiB)" in outputs("pa.free")[0][0]
 
 
