@@ -2,7 +2,7 @@ import re
 
 import nbformat
 import pytest
-from conftest import KV_BYTES_A_TOKEN, LANGUAGE_MODEL, ROOT
+from conftest import KV_BYTES_A_TOKEN, ROOT
 from nbclient import NotebookClient
 
 PLOT = "application/vnd.plotly.v1+json"
@@ -26,10 +26,7 @@ def execute(notebook, folder):
 @pytest.fixture
 def run(tmp_path):
     def run(name):
-        notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4)
-        for cell in notebook.cells:  # The tests share one download.
-            cell.source = re.sub(r'\bload\(".*"\)', f"load({LANGUAGE_MODEL!r})", cell.source)
-        cells = execute(notebook, tmp_path)
+        cells = execute(nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4), tmp_path)
         return lambda start: [cell[1:] for cell in cells if cell[0].startswith(start)]
 
     return run
