@@ -269,16 +269,39 @@ def test_mistakes_get_one_line(script, arguments, message):
     assert message in result.stderr
 
 
+WARMING = """\
+import mlx.core as mx
+cache = []
+for _ in range(8):
+    cache.append(mx.random.normal((512, 512)))
+    mx.eval(cache[-1])
+"""
+
+
 def test_the_pyarray_command_itself_is_not_taken_for_the_users_code(tmp_path):
     """A library's cache that is still filling is a leak only if a line of the user's led to it."""
     (library := tmp_path / "site-packages").mkdir()
-    (library / "warming.py").write_text(
-        "import mlx.core as mx\n"
-        "cache = []\n"
-        "for _ in range(8):\n"
-        "    cache.append(mx.random.normal((512, 512)))\n"
-        "    mx.eval(cache[-1])\n"
-    )
+    (library / "warming.py").write_text(WARMING)
     (launcher := tmp_path / "pyarray").write_text("from pyarray._commands.cli import main; main()")
     printed = python(launcher, "run", "-m", "warming", cwd=library).stderr
     assert "No lasting growth" in printed and "at warming.py:5\n" in printed
+
+
+@pytest.mark.parametrize("installed", ["warming.py", "warming/__main__.py"])
+def test_a_library_is_told_from_the_users_code_in_any_folder(tmp_path, installed):
+    """As `pip install --target` leaves it, here beside a file of the user's."""
+    files = {
+        installed: WARMING,
+        "warming-1.0.dist-info/RECORD": f"warming-1.0.dist-info/RECORD,,\r\n{installed},,\r\n",
+        "mine.py": WARMING,
+    }
+    for name, text in files.items():
+        (file := tmp_path / "vendor" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    (tmp_path / "vendor" / "unreadable-1.0.dist-info" / "RECORD").mkdir(parents=True)
+    folders = os.pathsep.join([str(tmp_path / "vendor"), os.environ.get("PYTHONPATH", "")])
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": folders}}
+    printed = pyarray("run", "-m", "warming", **options).stderr
+    assert "No lasting growth" in printed and f"at {installed}:5\n" in printed
+    printed = pyarray("run", "-m", "mine", **options).stderr
+    assert "growing_container" in printed and "vendor/mine.py:4" in printed
