@@ -1,10 +1,15 @@
+import dataclasses
 import os
 import platform
 import re
+from contextlib import nullcontext
 
 import mlx.core as mx
 import pytest
-from conftest import pyarray
+from conftest import MIB, pyarray
+
+import pyarray as pa
+from pyarray._commands import checks
 
 pytestmark = pytest.mark.once
 
@@ -43,3 +48,14 @@ sweep.level = lambda: sweep.Level(0, False)
     assert failed.pop("the counters add up").startswith("It crashed")
     assert "C++ compiler" in failed.pop("an estimate matches a measured peak")
     assert list(failed) == ["the guards hold"]
+
+
+@pytest.mark.parametrize(("missed", "passes"), [(MIB // 4, True), (4 * MIB, False)])
+def test_an_estimate_may_miss_a_kernels_workspace_but_not_an_array(monkeypatch, missed, passes):
+    def short(array):
+        estimate = pa.estimate(array)
+        return dataclasses.replace(estimate, bytes=estimate.bytes - missed)
+
+    monkeypatch.setattr(checks, "estimate", short)
+    with nullcontext() if passes else pytest.raises(pa.PyArrayError, match="measured peak"):
+        checks.for_this_machine()["an estimate matches a measured peak"]()

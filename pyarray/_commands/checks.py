@@ -23,6 +23,8 @@ _SIDE = 1024
 _MATRIX = 4 * _SIDE * _SIDE
 # Covers scalars, and buffers that are rounded up to pages.
 _SLACK = 64 << 10
+# A GPU's kernels have working space that is not modelled. A matrix too many or too few still shows.
+_ESTIMATE_SLACK = _MATRIX // 4
 
 
 def _expect(holds: object, problem: str) -> None:
@@ -30,8 +32,8 @@ def _expect(holds: object, problem: str) -> None:
         raise PyArrayError(problem)
 
 
-def _expect_size(what: str, found: int, expected: int) -> None:
-    _expect(abs(found - expected) <= _SLACK, f"{what} is {size(found)}, not {size(expected)}.")
+def _expect_size(what: str, found: int, expected: int, slack: int = _SLACK) -> None:
+    _expect(abs(found - expected) <= slack, f"{what} is {size(found)}, not {size(expected)}.")
 
 
 def _matrix(value: float = 1.0) -> mx.array:
@@ -117,7 +119,8 @@ def _estimates() -> None:
     before, predicted = _active(), estimate(total)
     mx.reset_peak_memory()
     mx.eval(total)
-    _expect_size("The measured peak", mx.get_peak_memory() - before, predicted.bytes)
+    measured = mx.get_peak_memory() - before
+    _expect_size("The measured peak", measured, predicted.bytes, _ESTIMATE_SLACK)
 
 
 def _process() -> None:
