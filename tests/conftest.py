@@ -21,6 +21,7 @@ from pyarray._native import probe
 
 MIB = 1 << 20
 ON_GPU = mx.default_device().type == mx.gpu
+ON_CUDA = mx.cuda.is_available()
 ROOT = Path(__file__).parent.parent
 LANGUAGE_MODEL = "openai-community/gpt2"
 KV_BYTES_A_TOKEN = 12 * 2 * 768 * 4  # Its layers, a key and a value, their width, float32.

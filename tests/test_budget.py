@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from conftest import (
     MIB,
+    ON_CUDA,
     ON_GPU,
     about,
     active,
@@ -238,6 +239,9 @@ def test_strict_evicts_for_an_evaluation_but_not_for_one_that_could_never_fit():
         assert spike(4).item() > 1 and not cache
 
 
+@pytest.mark.xfail(
+    ON_CUDA, reason="the model has Metal's command buffers, and a card's can be longer"
+)
 def test_strict_slows_mlx_down_for_what_fits_only_so():
     x = plain_megabyte()
     total = sum(mx.exp(x * -i).sum() for i in range(60))

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, command, pyarray
+from conftest import ON_CUDA, ROOT, command, pyarray
 
 LEAKING = """\
 import os, select, signal, sys, threading
@@ -184,6 +184,7 @@ def test_each_child_that_uses_mlx_gets_a_report_and_a_recording(method):
     assert "history[*]" in command("show", f"run.child{leaking['child']}.jsonl").stdout
 
 
+@pytest.mark.skipif(ON_CUDA, reason="a forked child cannot make an array")
 def test_a_child_that_was_forked_after_an_evaluation_does_not_hang():
     body = """
         leak(1)
