@@ -1,5 +1,6 @@
 import gc
 import io
+import os
 import subprocess
 import sys
 import textwrap
@@ -130,6 +131,12 @@ def on_thread(function):
     thread = threading.Thread(target=function, name="worker")
     thread.start()
     thread.join()
+
+
+def with_python_path(folder):
+    """The environment with this folder first. MLX itself may be on the rest of the path."""
+    folders = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
 
 
 def python(*args, **options):

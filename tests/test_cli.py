@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from conftest import MIB, ROOT, about, command, plain_megabyte, pyarray, python
+from conftest import MIB, ROOT, about, command, plain_megabyte, pyarray, python, with_python_path
 
 import pyarray as pa
 
@@ -299,8 +299,7 @@ def test_a_library_is_told_from_the_users_code_in_any_folder(tmp_path, installed
         (file := tmp_path / "vendor" / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
     (tmp_path / "vendor" / "unreadable-1.0.dist-info" / "RECORD").mkdir(parents=True)
-    folders = os.pathsep.join([str(tmp_path / "vendor"), os.environ.get("PYTHONPATH", "")])
-    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": folders}}
+    options = {"cwd": tmp_path, "env": with_python_path(tmp_path / "vendor")}
     printed = pyarray("run", "-m", "warming", **options).stderr
     assert "No lasting growth" in printed and f"at {installed}:5\n" in printed
     printed = pyarray("run", "-m", "mine", **options).stderr

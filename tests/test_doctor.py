@@ -1,12 +1,11 @@
 import dataclasses
-import os
 import platform
 import re
 from contextlib import nullcontext
 
 import mlx.core as mx
 import pytest
-from conftest import MIB, pyarray
+from conftest import MIB, pyarray, with_python_path
 
 import pyarray as pa
 from pyarray._commands import checks
@@ -39,9 +38,8 @@ pins.roots = list
 sweep.level = lambda: sweep.Level(0, False)
 """
     )
-    folders = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    broken = {"PYTHONPATH": folders, "CXX": "false", "XDG_CACHE_HOME": str(tmp_path)}
-    result = pyarray("doctor", env=os.environ | broken)
+    broken = {"CXX": "false", "XDG_CACHE_HOME": str(tmp_path)}
+    result = pyarray("doctor", env=with_python_path(tmp_path) | broken)
     assert result.returncode == 1 and "bug report" in result.stdout
     failed = dict(re.findall(r"^FAILED +(.*)\n +(.*)", result.stdout, re.MULTILINE))
     assert failed.pop("a free returns memory and changes no value").startswith("released_bytes")

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from conftest import ON_CUDA, ROOT, command, pyarray
+from conftest import ON_CUDA, ROOT, command, pyarray, with_python_path
 
 LEAKING = """\
 import os, select, signal, sys, threading
@@ -209,7 +209,7 @@ def test_a_child_keeps_its_own_sitecustomize_and_gets_the_budget():
     code = "import job, sys; print(sys.mine); job.leak()"
     body = f"import subprocess\nif sys.argv[1:]: subprocess.run([sys.executable, '-c', {code!r}])"
     options = ["--children", "--budget", "8 MiB"]
-    result = pyarray("run", *options, job(body), "parent", env=os.environ | {"PYTHONPATH": "."})
+    result = pyarray("run", *options, job(body), "parent", env=with_python_path("."))
     assert result.stdout == "True\n" and "over the budget of 8.0 MiB" in result.stderr
     assert "pyarray, child " in result.stderr
 
