@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from pyarray._diagnosis.leaks import Ignore, find_leaks
+from pyarray._diagnosis.leaks import UNREAD_GRAPHS, Ignore, find_leaks
 from pyarray._diagnosis.unloading import Release
+from pyarray._native.model import loader
 
 __all__ = ["assert_no_leaks", "assert_released"]
 
@@ -14,6 +15,7 @@ def assert_no_leaks(
 ) -> None:
     """Run `find_leaks`, and raise an `AssertionError` that prints any findings."""
     __tracebackhide__ = True
+    loader.warn_if_missing(UNREAD_GRAPHS)
     report = find_leaks(step, steps, warmup, ignore=ignore)
     if report.findings:
         raise AssertionError(f"MLX memory grows with each step.\n\n{report}")
@@ -24,4 +26,5 @@ def assert_released(*objs: object) -> AbstractContextManager[None]:
 
     It keeps no reference to them. Its `AssertionError` says what stayed, and who holds that.
     """
+    loader.warn_if_missing("a pending graph that keeps memory cannot be named")
     return Release(objs)

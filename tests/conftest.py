@@ -1,6 +1,7 @@
 import gc
 import io
 import os
+import queue
 import subprocess
 import sys
 import textwrap
@@ -27,13 +28,27 @@ ROOT = Path(__file__).parent.parent
 LANGUAGE_MODEL = "openai-community/gpt2"
 KV_BYTES_A_TOKEN = 12 * 2 * 768 * 4  # Its layers, a key and a value, their width, float32.
 KV_CACHE_BYTES = 256 * KV_BYTES_A_TOKEN  # mlx-lm makes room for 256 tokens at a time.
+mx.default_stream(mx.default_device())  # An imported function runs on the first stream.
 mx.eval(mx.random.state[0])  # Made on first use, which would fall into some test's count.
+NO_BYTECODE = "-B"  # Under a limit on the size of files, Python leaves its own cut short.
 collected = None
+HEAVY = {
+    "test_magics",
+    "test_notebooks",
+    "test_onnx",
+    "test_readers",
+    "test_report",
+    "test_runtime",
+}
 
 
 def pytest_collection_modifyitems(items):
-    """Real models come last: their imports make the heap several times slower to search."""
-    items.sort(key=lambda item: bool(item.get_closest_marker("model")))
+    """Tests that import much come last: a larger heap is several times slower to search."""
+
+    def weight(item):
+        return bool(item.get_closest_marker("model")), item.path.stem in HEAVY
+
+    items.sort(key=weight)
 
 
 def leftovers():
@@ -127,6 +142,47 @@ def paused_thread(function):
         thread.join()
 
 
+@contextmanager
+def blocked_thread():
+    """One that can reach MLX, and is idle in C code, where an evaluation would be too."""
+    (reader, writer), ready = os.pipe(), threading.Event()
+
+    def work():
+        ready.set()
+        os.read(reader, mx.float32.size)
+
+    (thread := threading.Thread(target=work)).start()
+    try:
+        assert ready.wait(30)
+        while sys._current_frames()[thread.ident].f_code is not work.__code__:
+            os.sched_yield()
+        yield
+    finally:
+        os.close(writer)
+        thread.join()
+        os.close(reader)
+
+
+@contextmanager
+def inside_an_evaluation():
+    """Keep another thread in a call that evaluates. Gives a pending array of that thread's."""
+    made, leave = queue.SimpleQueue(), queue.SimpleQueue()
+
+    class Slow(io.BytesIO):
+        def write(self, data):
+            if not self.tell():
+                made.put(mx.ones(2) + 1)
+                leave.get(timeout=300)
+            return super().write(data)
+
+    (thread := threading.Thread(target=lambda: mx.save(Slow(), mx.array(1)))).start()
+    try:
+        yield made.get(timeout=30)
+    finally:
+        leave.put(None)
+        thread.join()
+
+
 def on_thread(function):
     thread = threading.Thread(target=function, name="worker")
     thread.start()
@@ -156,7 +212,7 @@ def command(*args):
     return subprocess.CompletedProcess(args, status, out.getvalue(), err.getvalue())
 
 
-def run_code(code, **options):
-    result = python("-c", textwrap.dedent(code), **options)
+def run_code(code, *flags, **options):
+    result = python(*flags, "-c", textwrap.dedent(code), **options)
     assert result.returncode == 0, result.stderr
     return result

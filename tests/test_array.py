@@ -10,7 +10,18 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 import pytest
-from conftest import MIB, ROOT, about, active, dlpack_view, fresh, megabyte, python, run_code
+from conftest import (
+    MIB,
+    NO_BYTECODE,
+    ROOT,
+    about,
+    active,
+    dlpack_view,
+    fresh,
+    megabyte,
+    python,
+    run_code,
+)
 
 import pyarray as pa
 
@@ -186,6 +197,7 @@ def test_a_failed_save_raises_and_leaves_the_earlier_file(tmp_path):
         except OSError as error:
             print(error)
         """,
+        NO_BYTECODE,
         cwd=tmp_path,
     )
     assert "a.npy" in result.stdout

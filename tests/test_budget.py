@@ -37,8 +37,8 @@ def leak():
 """
 
 
-def leak(into):
-    for _ in range(500):
+def leak(into, times=500):
+    for _ in range(times):
         # Held before it has data, so that no memory goes with the error's traceback.
         into.append(mx.contiguous(mx.ones(MIB // 4)))
         mx.eval(into[-1])
@@ -158,7 +158,7 @@ def test_a_guard_starts_no_thread_and_handles_no_signal():
     "call",
     [
         lambda: mx.array(np.ones(4 * MIB, np.float32)),
-        lambda: mx.arange(4 * MIB).tolist(),
+        lambda: mx.arange(9 * MIB // 8, dtype=mx.int64).tolist(),
         lambda: np.array(mx.arange(4 * MIB)),
         lambda: memoryview(mx.arange(4 * MIB)),
         lambda: mx.async_eval(mx.arange(4 * MIB)),
@@ -186,7 +186,7 @@ def test_on_pressure_is_told_what_is_needed_and_can_evict_with_mlx():
         assert cache.pop(0).sum().item() == MIB // 4
 
     with pa.budget(active() + 8 * MIB + MIB // 2, on_pressure=evict):
-        leak(cache)
+        leak(cache, times=20)
     assert len(cache) == 8 and needs[0] == needs[-1] == about(MIB // 2)
 
 

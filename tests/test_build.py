@@ -19,6 +19,23 @@ def test_zig_is_needed_only_without_a_working_compiler(hook, monkeypatch):
         assert [need.partition(">")[0] for need in hook.dependencies()] == wanted
 
 
+def test_an_install_leaves_the_extension_in_the_clone_too(hook, monkeypatch, tmp_path):
+    """A Python that is started in the clone imports the clone."""
+    from pyarray._native import build
+
+    def compile_into(folder):
+        (built := folder / "_probe.so").write_text("new")
+        return built
+
+    (tmp_path / "_probe.so").write_text("stale")
+    monkeypatch.setattr(build, "_HERE", tmp_path)
+    monkeypatch.setattr(build, "_compile", compile_into)
+    hook.initialize("standard", data := {"force_include": {}})
+    hook.finalize("standard", data, "")
+    assert list(data["force_include"].values()) == ["pyarray/_native/_probe.so"]
+    assert (tmp_path / "_probe.so").read_text() == "new"
+
+
 def test_missing_headers_name_the_package_to_install(hook, monkeypatch, tmp_path):
     monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
     with pytest.raises(SystemExit, match=r"Install python3\.\d+-dev "):

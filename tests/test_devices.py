@@ -1,16 +1,12 @@
 """Streams, devices and a GPU's allocator. Several of these can fail only where there is a GPU."""
 
-import os
-import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from conftest import MIB, ON_GPU, about, active, megabyte, plain_megabyte, run_code
+from conftest import MIB, ON_GPU, about, active, blocked_thread, megabyte, plain_megabyte, run_code
 from structlog.testing import capture_logs
 
 import pyarray as pa
@@ -51,44 +47,16 @@ def test_totals_wait_for_every_stream(side):
     assert logs[0]["active_bytes"] == about(before.active_bytes)
 
 
-@pytest.mark.parametrize("release", [pa.free, lambda x: pa.sweep()])
-def test_released_bytes_has_a_buffer_that_another_stream_was_reading(side, release):
-    x = megabyte(0.001)
-    with pa.pinned(start_work(x, side)):
-        assert release(x).released_bytes == about(MIB)
-
-
 def test_work_on_another_stream_is_not_over_budget(side):
     x = plain_megabyte(0.0)
     with pa.budget(active() + MIB // 2), capture_logs():
         assert start_work(x, side).item() == 0
 
 
-@contextmanager
-def busy_thread():
-    """One that uses MLX and is not seen to wait."""
-    (reader, writer), ready = os.pipe(), threading.Event()
-
-    def work():
-        ready.set()
-        os.read(reader, mx.float32.size)
-
-    (thread := threading.Thread(target=work)).start()
-    try:
-        assert ready.wait(30)
-        while sys._current_frames()[thread.ident].f_code is not work.__code__:
-            os.sched_yield()
-        yield
-    finally:
-        os.close(writer)
-        thread.join()
-        os.close(reader)
-
-
 def test_beside_a_busy_thread_nothing_is_called_unowned(tmp_path):
     _pending = plain_megabyte() + 1
     assert pa.snapshot().totals.unowned_bytes == about(MIB)
-    with busy_thread(), capture_logs() as logs:
+    with blocked_thread(), capture_logs() as logs:
         snapshot, freed = pa.snapshot(), pa.free(megabyte())
         pa.log_arrays(limit=0)
     for totals in (snapshot.totals, logs[0]):

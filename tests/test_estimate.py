@@ -87,13 +87,13 @@ def test_a_recording_gives_temporaries_their_line_and_module():
 
 
 def test_an_operation_with_no_rule_is_named():
-    graph = loader.load().read([mx.linalg.inv(mx.eye(4), stream=mx.cpu)], [], False)
+    graph = loader.load().read([mx.linalg.inv(mx.eye(4), stream=mx.cpu)])
     assert moment.highest(loader.load(), graph, MIB, all_on_metal=True).unknown == ["Inverse"]
 
 
 def test_metals_rules_round_to_pages_and_convolve_without_unfolding():
     def on_metal(array):
-        graph = loader.load().read([array], [], False)
+        graph = loader.load().read([array])
         return moment.highest(loader.load(), graph, 1 << 40, all_on_metal=True).rise
 
     images, kernel = mx.random.normal((1, 64, 64, 16)), mx.random.normal((16, 3, 3, 16))

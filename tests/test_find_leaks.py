@@ -17,13 +17,13 @@ from conftest import (
     MIB,
     about,
     active,
-    paused_thread,
+    inside_an_evaluation,
     plain_megabyte,
     python,
 )
 
 import pyarray as pa
-from pyarray._inspection.buffers import buffer_size
+from pyarray._arrays.graph import buffer_size
 
 
 def summary(report):
@@ -107,20 +107,12 @@ def test_healthy_ups_and_downs_are_not_findings():
 
 def test_a_pending_graph_is_found_while_a_thread_makes_it_unreadable():
     state = types.SimpleNamespace(total=mx.array(0.0), merely_lazy=mx.zeros(4))
-    lock = threading.Lock()
 
     def step():
         state.total = state.total + plain_megabyte().sum()
 
-    def work(pause):
-        threading.Thread(target=pause).start()
-        with lock:
-            mx.eval(mx.ones(1))
-
-    lock.acquire()
-    with paused_thread(work):
+    with pa.budget("1 GiB"), inside_an_evaluation():  # The budget has the probe see it begin.
         report = pa.find_leaks(step)
-        lock.release()
     assert summary(report) == [("pending_graph", "state.total")]
     assert "left out" in str(report)
 

@@ -7,7 +7,7 @@ import sys
 import threading
 
 import pytest
-from conftest import has_data, run_code
+from conftest import NO_BYTECODE, has_data, run_code
 
 import pyarray as pa
 from pyarray._cpython.frames import stack
@@ -144,5 +144,5 @@ def test_a_disk_that_refuses_loses_no_earlier_file(tmp_path, writer, refusal):
         except OSError:
             print("refused")
         """
-    assert run_code(code, cwd=tmp_path).stdout.endswith("\nrefused\n")
+    assert run_code(code, NO_BYTECODE, cwd=tmp_path).stdout.endswith("\nrefused\n")
     assert [(f.name, f.read_text()) for f in tmp_path.iterdir()] == [("file", "earlier")]

@@ -8,7 +8,15 @@ import pytest
 
 import pyarray as pa
 
-cases = pytest.mark.parametrize("name", leak_cases.CASES)
+# Their holders are frames, tracebacks and threads, which each Python lays out in its own way.
+OF_THE_INTERPRETER = {"held_exception", "suspended_frame", "idle_thread", "reference_cycle"}
+cases = pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if kind in OF_THE_INTERPRETER else [pytest.mark.once])
+        for name, (_, kind, _) in leak_cases.CASES.items()
+    ],
+)
 pytestmark = pytest.mark.filterwarnings("ignore:Attempting to work in a virtualenv")
 
 

@@ -3,13 +3,14 @@ import re
 import nbformat
 import pytest
 from conftest import KV_BYTES_A_TOKEN, ROOT
-from nbclient import NotebookClient
 
 PLOT = "application/vnd.plotly.v1+json"
 
 
 def execute(notebook, folder):
     """Each code cell's source, text and rich outputs, from a real kernel."""
+    from nbclient import NotebookClient
+
     resources = {"metadata": {"path": folder}}
     NotebookClient(notebook, timeout=600, kernel_name="python3", resources=resources).execute()
     return [

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from conftest import MIB, ROOT, about, active, megabyte, python, run_code
+from conftest import MIB, NO_BYTECODE, ROOT, about, active, megabyte, python, run_code
 
 import pyarray as pa
 from pyarray.onnx import GraphWriter
@@ -164,7 +164,7 @@ def test_a_full_disk_leaves_the_earlier_export_whole(folder):
         except OSError as error:
             print(error.strerror)
         """
-    assert run_code(code).stdout == "File too large\n"
+    assert run_code(code, NO_BYTECODE).stdout == "File too large\n"
     assert folder() == earlier
 
 

@@ -26,17 +26,43 @@ with open(f"totals{rank}.json", "w") as file:
 """
 
 
-@pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    (folder / "script.py").write_text(SCRIPT)
+def on_two_ranks(folder, script, *launcher):
+    (folder / "script.py").write_text(script)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(20_000 + probe.getsockname()[1] % 10_000)
     command = [Path(sys.executable).with_name("mlx.launch"), "-n", "2", "--backend", "ring"]
-    command += ["--starting-port", port, "--", sys.executable, "script.py"]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+    command += ["--starting-port", port, "--", sys.executable, *launcher, "script.py"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    result = on_two_ranks(folder := tmp_path_factory.mktemp("ranks"), SCRIPT)
     assert (folder / "totals1.json").exists(), result.stderr
     return folder, result.stderr
+
+
+# Rank 1 sends only once rank 0, which has posted its `recv`, has gone through a scope and a sweep.
+POSTED = """
+import mlx.core as mx, pyarray as pa
+if mx.distributed.init().rank():
+    open("go").read()
+    mx.eval(mx.distributed.send(mx.array([7]), 0))
+else:
+    mx.async_eval(received := mx.distributed.recv((1,), mx.int32, 1, stream=mx.new_stream(mx.cpu)))
+    for i in range(20):
+        with pa.scope(include_untracked=True):
+            mx.eval(x := mx.ones(4) + i)
+    pa.track(x := mx.ones(4)), pa.sweep(), pa.live_arrays()
+    open("go", "w").close()
+    print("received", received.item())
+"""
+
+
+def test_a_posted_recv_deadlocks_neither_a_run_nor_a_scope(tmp_path):
+    os.mkfifo(tmp_path / "go")
+    result = on_two_ranks(tmp_path, POSTED, "-m", "pyarray", "run")
+    assert "received 7" in result.stdout, result.stderr
 
 
 def test_every_rank_gets_every_ranks_totals_and_logs_its_own(launched):

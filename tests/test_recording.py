@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import signal
-import sys
 import types
 from collections import deque
 
@@ -42,19 +41,23 @@ def test_a_program_gets_the_same_findings_every_time():
 
 
 def test_it_uses_no_signal_tracer_or_thread():
-    def state():
-        handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-        return (
-            handlers,
-            sys.gettrace(),
-            sys.getprofile(),
-            gc.callbacks[:],
-            sys._current_frames().keys(),
-        )
-
-    before = state()
-    with pa.record():
-        assert state() == before
+    """An audit hook hears of each thread, however short its life."""
+    code = """
+        import gc, signal, sys, mlx.core as mx, pyarray as pa
+        def state():
+            handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+            return handlers, sys.gettrace(), sys.getprofile(), gc.callbacks[:]
+        started, before, total, history = [], state(), mx.array(0.0), []
+        sys.addaudithook(lambda event, _: "_thread.start" in event and started.append(event))
+        with pa.record() as recording:
+            for _ in range(40):
+                history.append(mx.arange(1 << 16))
+                total = total + 1
+                mx.eval(history)
+                assert state() == before
+        print(started, sorted(str(finding.kind) for finding in recording.report.findings))
+        """
+    assert run_code(code).stdout == "[] ['growing_container', 'pending_graph']\n"
 
 
 def test_building_a_model_is_no_finding():

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import mlx.core as mx
 import pytest
 from conftest import MIB, ROOT, command, megabyte, plain_megabyte, pyarray, python
-from playwright.sync_api import sync_playwright
 
 import pyarray as pa
 
@@ -23,13 +22,22 @@ def recording(tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def open_report(tmp_path):
-    """Opens the report of some files. Any console error or network request fails the test."""
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
     names = ("chromium", "chromium-browser", "google-chrome")
     program = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
     if not program:
         pytest.skip("Put Chromium on PATH, or its path in $CHROMIUM.")
+    with sync_playwright() as playwright:
+        yield (launched := playwright.chromium.launch(executable_path=program))
+        launched.close()
+
+
+@pytest.fixture
+def open_report(browser, tmp_path):
+    """Opens the report of some files. Any console error or network request fails the test."""
     problems = []
 
     def open_report(*files, width=1280):
@@ -43,10 +51,9 @@ def open_report(tmp_path):
         page.wait_for_selector(".main-svg")
         return page
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program)
-        yield open_report
-        browser.close()
+    yield open_report
+    for context in browser.contexts:
+        context.close()
     assert problems == []
 
 

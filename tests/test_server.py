@@ -5,14 +5,30 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 
 import pytest
-from conftest import MIB, ROOT
+from conftest import MIB, ROOT, run_code
 from language_model import VOCABULARY, serving
+
+# Counts the waits that pyarray asks for. On the CPU, clearing the cache is one too.
+WAITS = """
+import functools, sys, mlx.core as mx, pyarray as pa
+
+with pa.scope():  # So that the probe has met MLX's own functions.
+    mx.array(0)
+waits = []
+
+def counting(wait, *args):
+    if sys._getframe(1).f_globals["__name__"].startswith("pyarray"):
+        waits.append(args)
+    wait(*args)
+
+for name in ("synchronize", "clear_cache", "eval"):
+    setattr(mx, name, functools.partial(counting, getattr(mx, name)))
+"""
 
 # Keeps every token's logits, and reports memory as each request starts. The first prompts get no
 # scope, for comparison.
-LEAKY_SERVER = """
-import runpy, sys
-import mlx.core as mx
+LEAKY_SERVER = f"""{WAITS}
+import runpy
 from mlx_lm import server
 
 Scoped, history = runpy.run_path(sys.argv.pop(1))["ScopedGenerator"], []
@@ -23,7 +39,7 @@ class Leaky(Scoped):
 
     def _serve_single(self, *request):
         mx.synchronize()
-        print(mx.get_active_memory(), flush=True)
+        print(mx.get_active_memory(), len(waits), flush=True)
         self.served += 1
         (Stock if self.served <= 12 else Scoped)._serve_single(self, *request)
 
@@ -38,11 +54,50 @@ def test_a_scope_for_each_request_keeps_memory_flat_and_the_texts_the_same(langu
     command = ["-c", LEAKY_SERVER, ROOT / "examples" / "scoped_server.py"]
     with serving(language_model, command, "--prompt-cache-size", 1) as (server, ask):
         unscoped, scoped = ask(prompts, clients=4), ask(prompts, clients=4)
-        active = [int(server.stdout.readline()) for _ in unscoped + scoped]
+        lines = [map(int, server.stdout.readline().split()) for _ in unscoped + scoped]
+    active, waits = zip(*lines, strict=True)
     assert scoped == unscoped and len(set(scoped)) > 1
     leaked = active[11] - active[2]
     assert leaked > 9 * 64 << 10
     assert active[23] - active[14] < leaked / 20
+    assert not any(waits)
+
+
+LEAKY_GENERATE = f"""{WAITS}
+import contextlib, json
+from mlx_lm import load, stream_generate
+from mlx_lm.generate import generation_stream
+
+(model, tokenizer), history = load("model"), []
+
+def generate(around):
+    text, active = "", []
+    keep = [lambda _, logits: history.append(logits) or logits]
+    steps = stream_generate(model, tokenizer, "w1 w2", max_tokens=200, logits_processors=keep)
+    with pa.pinned(model, steps):
+        for token in range(200):
+            with around() as scope:
+                text += next(steps).text
+            if token in (20, 180):
+                mx.synchronize(generation_stream)
+                active.append(mx.get_active_memory())
+            elif scope and 0 < token < 199:
+                assert scope.result.in_flight  # The next token is still on its way.
+    return text, active[1] - active[0]
+
+runs = [generate(contextlib.nullcontext), generate(lambda: pa.scope(include_untracked=True))]
+counted = len(waits)
+pa.snapshot()
+print(json.dumps([*runs, counted, len(waits)]))
+"""
+
+
+def test_a_scope_for_each_token_gives_the_same_text_and_waits_for_no_stream(language_model):
+    printed = run_code(LEAKY_GENERATE, cwd=language_model).stdout
+    (text, leaked), (scoped_text, scoped_growth), waits, with_a_snapshot = json.loads(printed)
+    assert scoped_text == text and len(set(text.split())) > 10
+    assert leaked >= 160 * 4096 and scoped_growth < leaked / 20
+    assert waits == 0 < with_a_snapshot
 
 
 def test_a_budget_evicts_and_fails_only_the_request_that_cannot_fit(language_model):

@@ -1,8 +1,8 @@
 import codecs
+import contextlib
 import gc
 import json
 import pickle
-import queue
 import sys
 import threading
 import types
@@ -13,12 +13,22 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 import structlog
-from conftest import MIB, ROOT, about, active, paused_thread, plain_megabyte, run_code
+from conftest import (
+    MIB,
+    ROOT,
+    about,
+    active,
+    inside_an_evaluation,
+    paused_thread,
+    plain_megabyte,
+    run_code,
+)
 
 import pyarray as pa
 from pyarray._arrays import graph
+from pyarray._arrays.graph import buffer_size
+from pyarray._holders import threads
 from pyarray._inspection import storage
-from pyarray._inspection.buffers import buffer_size
 
 SAMPLE = ROOT / "tests" / "samples" / "snapshot-1.json"
 LEFT_OUT = "left out where another thread may be evaluating"
@@ -223,29 +233,19 @@ def test_a_pending_chain_of_a_million_nodes_is_measured():
     assert result.stdout == "1000000\n"
 
 
-def test_a_graph_is_not_read_once_a_waiting_thread_has_woken():
-    pending, turn = -mx.array(1.0), threading.Condition()
-    awake, orders = queue.SimpleQueue(), queue.SimpleQueue()
+def test_a_graph_is_not_read_once_a_waiting_thread_has_begun_to_evaluate(monkeypatch):
+    def begin_after_the_guess(idents):
+        evaluating.enter_context(inside_an_evaluation())
+        return False
 
-    def work(job):
-        with turn:
-            turn.notify()
-            turn.wait()
-        awake.put(None)
-        orders.get()  # A call into C, as an evaluation is.
-
-    with turn:
-        (thread := threading.Thread(target=work, args=(pending,), daemon=True)).start()
-        assert turn.wait(30)
-        reader = graph.Reader()
-        waiting = reader.sizes([[pending]]), str(pa.snapshot())
-        turn.notify()
-    awake.get(timeout=30)
-    woken = reader.sizes([[pending]]), str(pa.snapshot())
-    orders.put(None)
-    thread.join()
-    assert waiting[0] == [(1, 1)] and LEFT_OUT not in waiting[1]
-    assert woken[0] is None and LEFT_OUT in woken[1]
+    pending = -mx.array(1.0)
+    with paused_thread(lambda pause: pause()), contextlib.ExitStack() as evaluating:
+        assert graph.sizes([[pending]]) == [{"operations": 1, "inputs": 1}]
+        assert LEFT_OUT not in str(pa.snapshot())
+        with monkeypatch.context() as patch:
+            patch.setattr(threads, "any_busy", begin_after_the_guess)
+            assert graph.sizes([[pending]]) == [None]
+        assert LEFT_OUT in str(pa.snapshot())
 
 
 def test_looking_while_threads_evaluate_never_crashes():

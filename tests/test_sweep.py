@@ -1,4 +1,7 @@
+import functools
 import gc
+import io
+import os
 import pickle
 import re
 import weakref
@@ -31,6 +34,23 @@ def test_plain_arrays_are_left_alone_by_default():
     a = plain_megabyte()
     assert not pa.sweep().freed
     assert has_data(a)
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_sweep_says_what_it_left_in_plain_arrays_without_a_scan(dry_run, monkeypatch):
+    weight, kept, x = megabyte(), [plain_megabyte()], megabyte()
+    with pa.pinned(weight, plain := [plain_megabyte()]):
+        assert "left" not in repr(pa.sweep(keep=[kept, x]))
+        mx.eval(hidden := nn.relu(x * weight))
+        with monkeypatch.context() as patch:
+            patch.delattr(gc, "get_objects")
+            result = pa.sweep(keep=kept, dry_run=dry_run)
+        for text in (repr(result), result._repr_html_()):
+            assert "1.0 MiB in plain MLX arrays" in text and "include_untracked=True" in text
+        followed = pa.sweep(keep=[kept, x], include_untracked=True)
+    assert (
+        followed.released_bytes == about(hidden.nbytes) and "left" not in repr(followed) and plain
+    )
 
 
 def test_a_dry_run_frees_nothing():
@@ -106,6 +126,19 @@ USES = [
     lambda a: core.eval(mx.exp(a)),
     lambda a: (pa.Array(1.0) + mx.sum(a)).item(),
     lambda a: repr(pa.track(mx.exp(a))),
+    lambda a: mx.eval(nn.Linear(3, 2)(a)),
+    lambda a: mx.async_eval({"result": nn.relu(a)}),
+    lambda a: mx.exp(a).tolist(),
+    lambda a: print(mx.exp(a)),
+    lambda a: bool(mx.sum(a)),
+    lambda a: np.array(mx.exp(a)),
+    lambda a: memoryview(mx.exp(a)),
+    lambda a: mx.save(io.BytesIO(), mx.exp(a)),
+    lambda a: mx.grad(lambda v: v * mx.sum(a).item())(mx.array(1.0)),
+    lambda a: mx.eval(mx.compile(lambda v: mx.exp(mx.add(v, a)))(mx.ones(3, mx.float16))),
+    lambda a: mx.export_function(os.devnull, lambda v: mx.add(v, a), mx.ones(3)),
+    lambda a: mx.export_function(os.devnull, fun=lambda: mx.exp(a)),
+    lambda a: mx.exporter(os.devnull, functools.partial(mx.add, mx.exp(a)))(mx.ones(3)),
     list,
     np.array,
     np.from_dlpack,
@@ -144,10 +177,33 @@ def test_the_error_is_ours_when_the_freed_array_is_gone():
     pa.free(a)
     result = mx.exp(a)
     del a
-    with pytest.raises(pa.FreedArrayError, match="since been dropped"):
-        core.eval(result)
-    with pytest.raises(RuntimeError):
-        mx.eval(result)
+    for use in (core.eval, mx.eval, lambda x: mx.export_function(os.devnull, lambda: x)):
+        with pytest.raises(pa.FreedArrayError, match="since been dropped"):
+            use(result)
+
+
+def test_what_does_not_need_a_freed_array_is_built_exported_and_fails_as_ever(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    pa.free(model.layers[1])
+    assert nn.relu(mx.matmul(mx.ones(2), model.layers[1].weight)).shape == (2,)
+    mx.export_function(path := str(tmp_path / "f.mlxfn"), lambda x: model.layers[0](x), mx.ones(2))
+    assert mx.import_function(path)(mx.ones(2))[0].tolist() == model.layers[0](mx.ones(2)).tolist()
+    with pytest.raises(ValueError, match="during function transformations"):
+        mx.vmap(lambda x: x.item())(mx.ones(2))
+
+
+def test_an_exporter_from_before_the_first_free_refuses_too(tmp_path):
+    code = """
+        import mlx.core as mx, mlx.nn as nn, pyarray as pa
+        model = pa.track(nn.Linear(2, 2), "model")
+        with mx.exporter("f.mlxfn", model) as exporter:
+            pa.free(model)
+            try:
+                exporter(mx.ones(2))
+            except pa.FreedArrayError as error:
+                print(error)
+        """
+    assert "'model." in run_code(code, cwd=tmp_path).stdout
 
 
 def test_a_freed_array_still_shows_itself():

@@ -5,20 +5,22 @@ import os
 import sys
 from functools import partial
 from types import FrameType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import mlx.core as mx
-import numpy as np
 
+from pyarray._base.dtypes import dtype_name, stream_for
 from pyarray._base.files import replacing
-from pyarray._base.text import Bytes, dtype_name
+from pyarray._base.text import Bytes
 from pyarray._base.views import as_html
 from pyarray._cpython.frames import package_of
 from pyarray._native import probe
 
 from . import freed, registry
-from .convert import DtypeLike, convert, stream_for
 from .signatures import Signatures
+
+if TYPE_CHECKING:
+    from .convert import DtypeLike
 
 _plain = mx.array
 
@@ -32,7 +34,11 @@ class Array(Signatures):
     __slots__ = ()
     __module__ = "pyarray"
 
-    def __new__(cls, data: Any, dtype: DtypeLike | None = None, *, name: str | None = None) -> Self:
+    def __new__(
+        cls, data: Any, dtype: "DtypeLike | None" = None, *, name: str | None = None
+    ) -> Self:
+        from .convert import convert  # It imports NumPy.
+
         # Not in `__init__`: an error there would leave a half-made array in the traceback.
         registry.check_name(name)
         value = convert(data, dtype)
@@ -43,7 +49,7 @@ class Array(Signatures):
         return named(value, name)  # type: ignore[return-value]
 
     def __init__(
-        self, data: Any, dtype: DtypeLike | None = None, *, name: str | None = None
+        self, data: Any, dtype: "DtypeLike | None" = None, *, name: str | None = None
     ) -> None:
         pass
 
@@ -73,6 +79,8 @@ class Array(Signatures):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.npy` file at exactly `path`. A failure leaves an earlier file as it was."""
+        import numpy as np
+
         # NumPy has no bfloat16; `mx.load` reads two-byte records as that.
         bfloat16 = self.dtype == mx.bfloat16
         data = (self.view(mx.uint16) if bfloat16 else self).__array__()
@@ -113,11 +121,7 @@ def _text(array: Array, spec: str | None, caller: FrameType | None) -> str:
         return f"Array({fields})"
     if not array.valid and not spec:
         return f"<Array: {freed.fate(array)}>"
-    try:
-        return _plain.__repr__(array) if spec is None else _plain.__format__(array, spec)
-    except (RuntimeError, ValueError) as error:
-        freed.explain(error, array)
-        raise
+    return _plain.__repr__(array) if spec is None else _plain.__format__(array, spec)
 
 
 def named(array: mx.array, name: str | None) -> Array:

@@ -1,9 +1,9 @@
 """Constructors that never change a value silently."""
 
-import numbers
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
+import numbers
+from typing import TYPE_CHECKING, Any
 
 from pyarray._base.errors import BadTypeError
 from pyarray._cpython.frames import call_site
@@ -11,9 +11,14 @@ from pyarray._native import probe
 
 from . import freed
 from .array import Array, named
-from .convert import DtypeLike, ShapeLike, convert, to_dtype, to_shape
 from .placeholder import no_data
 from .wrappers import freed_class
+
+# `convert` imports NumPy, so it is imported only once there is data to convert.
+if TYPE_CHECKING:
+    import numpy as np
+
+    from .convert import DtypeLike, ShapeLike
 
 
 def from_value(
@@ -36,11 +41,15 @@ def from_values(
     name: str | None = None,
 ) -> Array:
     """An array from a sequence, an iterable or a typed buffer. One size in `shape` may be -1."""
+    from .convert import convert
+
     return named(convert(values, dtype, shape), name)
 
 
 def declare(shape: ShapeLike, dtype: DtypeLike, *, name: str | None = None) -> Array:
     """An array with a shape and a dtype but no data, until `set` gives it some."""
+    from .convert import to_dtype, to_shape
+
     array = named(no_data(to_shape(shape), to_dtype(dtype)), name)
     event = f"was declared at {call_site()} and has no data yet"
     freed.causes[id(array)] = freed.Cause(event, "Give it data with set() first.")

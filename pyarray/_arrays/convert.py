@@ -13,8 +13,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from pyarray._base.dtypes import DTYPES, stream_for
 from pyarray._base.errors import BadTypeError, BadValueError
-from pyarray._base.text import DTYPES
 from pyarray._cpython.frames import package_of, stack
 
 from .cast import cast, element
@@ -84,11 +84,6 @@ def warn_of_float64(device: mx.Device) -> None:
             "round it, or dtype=mx.float64 and compute with stream=mx.cpu.",
             stacklevel=next((i for i, f in enumerate(frames, 1) if package_of(f) != "pyarray"), 1),
         )
-
-
-def stream_for(*dtypes: mx.Dtype) -> mx.Device:
-    """A GPU has no float64."""
-    return mx.Device(mx.cpu) if mx.float64 in dtypes else mx.default_device()
 
 
 def _convert(data: Any, target: mx.Dtype | None) -> mx.array:

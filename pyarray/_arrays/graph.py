@@ -1,78 +1,79 @@
 """Reading pending graphs without evaluating them.
 
 MLX takes a graph apart as it evaluates it, so reading one crashes if another thread is doing that.
+Beside a thread that may be, what is safe goes by streams: a thread evaluates only on its own.
 """
 
-import _thread
-import io
-import threading
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import TypeVar
 
 import mlx.core as mx
 
-from pyarray._cpython import collector
-from pyarray._cpython.locking import lock
 from pyarray._holders import threads
 from pyarray._native import probe
+from pyarray._native.model import loader
+from pyarray._native.model.interface import Graph, Model, Size
 
-# MLX's export recurses once a node: 100,000 nodes overflow an ordinary stack.
-_STACK_BYTES = 1 << 30
-
-
-class Size(NamedTuple):
-    nodes: int
-    """Pending operations."""
-    inputs: int
-    """The arrays that those need, and that need nothing."""
+T = TypeVar("T")
 
 
-class Reader:
-    def __init__(self) -> None:
-        self._waiting, self._blocked = threads.waiting_and_busy()
+def buffer_size(array: mx.array) -> int | None:
+    """None for an array that is still pending."""
+    try:
+        return mx.get_array_buffer_size(array)
+    except ValueError:
+        return None
 
-    def sizes(self, groups: list[list[mx.array]]) -> list[Size] | None:
-        """What each group's graph adds to those before it, or None if that is not safe to read."""
-        if self._blocked:
-            return None
-        # MLX lists the graphs in order, so one operation on `mark` after each group parts them.
-        mark, arrays = mx.array([]), []
-        for group in groups:
-            arrays += [*group, mx.negative(mark, stream=mx.cpu)]
-        if not (text := self._export([mark, *arrays], mark)):
-            return None
-        parts = text.partition('"_mark"; }')[2].split('"_mark" ->')[:-1]
-        return [
-            Size(part.count("shape=rectangle") - 1, part.count("rank=source")) for part in parts
-        ]
 
-    def _export(self, arrays: list[mx.array], mark: mx.array) -> str | None:
-        """In Graphviz's language."""
-        file, done = io.StringIO(), _thread.allocate_lock()
+def _safely(read: Callable[[], T], beside_unseen: Callable[[], T] | None = None) -> T:
+    """Call one of the model's functions. BlockingIOError if another thread is evaluating.
 
-        def work() -> None:
-            try:
-                export = partial(mx.export_to_dot, file, arrays, _mark=mark)
-                probe.call_unless_moved(self._waiting, export)
-            finally:
-                done.release()
+    `beside_unseen` is called instead if one may have begun to before the probe was watching.
+    """
+    if not probe.other_threads():
+        return probe.call_unless_evaluating(read)
+    probe.make_ready()
+    token = object()
+    try:
+        probe.watch(token)  # So that a thread which wakes now is seen.
+        if not threads.any_busy(probe.unseen_threads()):
+            return probe.call_unless_evaluating(read)
+        if beside_unseen:
+            return probe.call_unless_evaluating(beside_unseen)
+        raise BlockingIOError
+    finally:
+        probe.unwatch(token)
 
-        done.acquire()
-        with lock, collector.paused():
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                threads.start_observer(work)
-            except RuntimeError:  # No room for the stack.
-                return None
-            finally:
-                threading.stack_size(usual)
-            done.acquire()
-        return file.getvalue() or None
+
+def read(model: Model, roots: list[mx.array], resident: list[mx.array]) -> Graph | None:
+    """None if nothing is pending. BlockingIOError if another thread may be evaluating the graph."""
+    try:
+        return _safely(partial(model.read, roots, resident=resident))
+    except BlockingIOError:
+        return model.read(roots, resident=resident, on_default_streams=True)
+
+
+def sizes(groups: list[list[mx.array]]) -> list[Size | None]:
+    """What each group's graph adds to those before it, or None where that cannot be read."""
+    unread: list[Size | None] = [None] * len(groups)
+    if not (model := loader.load_if_possible()):
+        return unread
+    # The thread that made one of these during a recording was in no older evaluation.
+    recent = [array for group in groups for array in group if probe.birth_stack(array)]
+    on_their_streams = partial(model.sizes, groups, on_streams_of=recent) if recent else None
+    try:
+        return _safely(partial(model.sizes, groups), on_their_streams)
+    except BlockingIOError:
+        return unread
 
 
 def inputs_among(suspects: list[mx.array], arrays: list[mx.array]) -> list[mx.array] | None:
     """The suspects that the graphs of `arrays` contain, or None if those cannot be read."""
-    sizes = Reader().sizes([arrays, *([suspect] for suspect in suspects)])
-    if sizes is None:
+    if not (model := loader.load_if_possible()):
         return None
-    return [suspect for suspect, size in zip(suspects, sizes[1:], strict=True) if not any(size)]
+    try:
+        contained = model.contains(read(model, arrays, []), suspects)
+    except BlockingIOError:
+        return None
+    return [suspect for suspect, is_in in zip(suspects, contained, strict=True) if is_in]

@@ -50,7 +50,6 @@ class custom_function(mx.custom_function):
     __doc__ = mx.custom_function.__doc__
     __module__ = "pyarray.core"
     __call__ = probe.Method(mx.custom_function.__call__)
-    __call__.opaque = True
 
 
 def mirror(source: ModuleType, target: ModuleType) -> None:
@@ -64,8 +63,6 @@ def mirror(source: ModuleType, target: ModuleType) -> None:
             mirror(value, submodule)
             value = sys.modules[submodule.__name__] = submodule
         elif type(value) is type(mx.exp) and name != "__getattr__":
-            # The first line of the docstring is the signature.
-            opaque = "Callable" in (value.__doc__ or "").partition("\n")[0]
-            value = tracking(value, opaque=opaque)
+            value = tracking(value)
             value.__module__, value.__name__ = target.__name__, name
         setattr(target, name, replaced.get(id(value), value))

@@ -9,11 +9,12 @@ with, has no data and no way to compute any: evaluating whatever depends on it r
 import functools
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Protocol
 
 import mlx.core as mx
 
+from pyarray._base.dtypes import DTYPES, dtype_name
 from pyarray._base.errors import unsupported
-from pyarray._base.text import DTYPES
 from pyarray._native import probe
 
 WHOLE = ...
@@ -41,7 +42,7 @@ def _placeholder(dtype: mx.Dtype) -> mx.array:
     if dtype not in made:
         # Not `compile`: its stand-ins are real values when compilation is turned off.
         with suppress(_Traced):
-            mx.vmap(capture)(mx.zeros((1,), dtype, stream=mx.cpu))
+            probe.quietly(lambda: mx.vmap(capture)(mx.zeros((1,), dtype, stream=mx.cpu)))
     return made[dtype]
 
 
@@ -52,33 +53,45 @@ def no_data(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
     return mx.broadcast_to(_placeholder(dtype), shape, stream=mx.cpu)
 
 
-def nothings(kinds: Iterable[tuple[str, tuple[int, ...]]]) -> list[mx.array]:
-    """For each dtype's name and shape, what to assign so that an array has no data.
+class _Described(Protocol):
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+def nothings(dtypes: Iterable[mx.Dtype], arrays: Iterable[_Described]) -> list[mx.array]:
+    """What to assign to each of these arrays, which have these dtypes, so that it has no data.
 
     Each array gets a node of its own, by which an error can tell it from the others.
     """
-    shared = functools.cache(lambda name: _placeholder(DTYPES[name]))
+    shared = {dtype_name(dtype): _placeholder(dtype) for dtype in dtypes}
     # Assigning makes that node by broadcasting, unless the shapes are equal.
-    return [shared(name) if shape else no_data(shape, DTYPES[name]) for name, shape in kinds]
+    return [shared[a.dtype] if a.shape else no_data((), DTYPES[a.dtype]) for a in arrays]
+
+
+def _refusal(array: mx.array) -> type[Exception]:
+    """MLX refuses an array with no data before it starts any work, so this waits for nothing."""
+    try:
+        probe.quietly(functools.partial(mx.async_eval, array))
+    except (ValueError, RuntimeError) as error:
+        return type(error)
+    raise unsupported("an array with no data can be evaluated")
 
 
 def in_transform() -> bool:
     """Whether this thread is inside `grad`, `compile`, `vmap` or the like."""
-    try:
-        mx.async_eval(_placeholder(mx.float32))
-    except (ValueError, RuntimeError) as error:
-        return isinstance(error, ValueError)
-    raise unsupported("a placeholder can be evaluated")
+    return _refusal(_placeholder(mx.float32)) is ValueError
 
 
 @functools.cache
 def check_support() -> None:
-    """Call outside any transform."""
+    """Call quietly, and outside any transform. Nothing is evaluated."""
     sample = mx.array([1.0, 2.0])
-    earlier = mx.negative(sample, stream=mx.cpu)
+    earlier = mx.array.__copy__(sample)  # A graph refers to its inputs in the same way.
     sample[WHOLE] = _placeholder(mx.float32)
-    if earlier.tolist() != [-1.0, -2.0]:
-        raise unsupported("freeing changes a graph built earlier")
+    _refusal(sample)
     with suppress(RuntimeError):
-        mx.eval(sample)
-        raise unsupported("a freed array can be evaluated")
+        if earlier.tolist() == [1.0, 2.0]:
+            return
+    raise unsupported("freeing changes a graph built earlier")

@@ -9,33 +9,21 @@ from mlx.utils import tree_flatten
 
 from pyarray._native import probe
 
-from . import freed
+from . import dependents, freed
 from .array import Array, named
 
 _plain = mx.array
 
 
-def tracking(function: Callable[..., Any], *, opaque: bool = False) -> probe.Function:
-    """Wrap an MLX function: freed arguments raise, and arrays in the result are tracked.
-
-    An opaque function runs a user's, which may use arrays that are not among its arguments.
-    """
-    wrapper = probe.Function(function)
-    wrapper.opaque = opaque
-    return wrapper
+tracking = probe.Function
+"""Wraps an MLX function: freed arguments raise, and arrays in the result are tracked."""
 
 
 def _refuse(array: mx.array, *args: Any, **kwargs: Any) -> NoReturn:
     raise freed.error(array)
 
 
-def _explain(function: probe.Function, error: Exception, arguments: list[Any]) -> None:
-    freed.explain(error, arguments, opaque=vars(function).get("opaque", False))
-
-
-probe.set_up_tracking(
-    Array, freed.classes, _refuse, _explain, functools.partial(tracking, opaque=True)
-)
+probe.set_up_tracking(array=Array, freed_classes=freed.classes, refuse=_refuse)
 
 _eval = tracking(mx.eval)
 
@@ -108,6 +96,7 @@ def freed_class(cls: type) -> type:
     def forget(self: Array, causes: dict[int, Any] = freed.causes) -> None:
         causes.pop(id(self), None)
 
+    dependents.guard()
     base = Array if cls is _plain else cls
     members: dict[str, Any] = {
         name: property(_refuse) if isinstance(member, property) else _refuse

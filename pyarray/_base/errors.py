@@ -1,5 +1,7 @@
 """Every exception that pyarray raises."""
 
+KNOWN_MLX = "0.32.5"
+
 
 class PyArrayError(Exception):
     """The base of every error that pyarray raises."""
@@ -33,7 +35,7 @@ class MissingExtraError(PyArrayError, ImportError):
     """An optional package is not installed."""
 
 
-class MissingCompilerError(PyArrayError, RuntimeError):
+class NoModelError(PyArrayError, RuntimeError):
     """The model of MLX's evaluation could not be compiled."""
 
 
@@ -48,5 +50,5 @@ class LoadError(PyArrayError, RuntimeError):
 def unsupported(symptom: str) -> PyArrayError:
     return PyArrayError(
         f"pyarray cannot work safely with this MLX: {symptom}. Nothing was freed. "
-        "Upgrade pyarray, or install mlx 0.32.5."
+        f"Upgrade pyarray, or install mlx {KNOWN_MLX}."
     )

@@ -1,11 +1,8 @@
 """Sizes, shapes and users' names as people read them."""
 
-import functools
 import re
 import reprlib
 from fractions import Fraction
-
-import mlx.core as mx
 
 from .errors import BadValueError
 
@@ -26,14 +23,6 @@ class Bytes(int):
 
     def __repr__(self) -> str:
         return format_bytes(self)
-
-
-@functools.cache
-def dtype_name(dtype: mx.Dtype) -> str:
-    return str(dtype).rpartition(".")[2]
-
-
-DTYPES = {dtype_name(dtype): dtype for dtype in vars(mx).values() if isinstance(dtype, mx.Dtype)}
 
 
 def format_shape(shape: tuple[int, ...]) -> str:

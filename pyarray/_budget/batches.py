@@ -8,15 +8,14 @@ from operator import setitem
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
 from pyarray._arrays import freed
 from pyarray._arrays.array import Array
-from pyarray._arrays.convert import convert, stream_for
 from pyarray._arrays.placeholder import in_transform
 from pyarray._arrays.wrappers import evaluate
 from pyarray._base import events
+from pyarray._base.dtypes import stream_for
 from pyarray._base.errors import BadTypeError, BadValueError, InUseError
 from pyarray._config import device, limits, settings
 from pyarray._holders import work
@@ -112,6 +111,8 @@ class _Joined:
 
 class _Job:
     def __init__(self, fn: Any, data: Any, compile: bool, progress: Progress | None) -> None:
+        import numpy as np
+
         if not callable(fn) or not (progress is None or callable(progress)):
             raise BadTypeError("Write map_batches(fn, data), with functions as fn and progress.")
         leaves = _leaves(data, "The data", mx.array, np.ndarray)
@@ -205,6 +206,8 @@ class _Job:
         return needed
 
     def _slice(self, start: int, rows: int) -> Any:
+        from pyarray._arrays.convert import convert  # It imports NumPy.
+
         def cut(leaf: Any) -> Array:
             part = call_on(stream_for(leaf.dtype), lambda: leaf[start : start + rows])
             return Array(convert(part, warn=False))

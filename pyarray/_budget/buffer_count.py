@@ -1,11 +1,11 @@
 """A warning before Metal runs out of buffers, which can happen while bytes look flat."""
 
 from pyarray._arrays import graph
+from pyarray._arrays.graph import buffer_size
 from pyarray._base.logger import emit
 from pyarray._config import device
 from pyarray._cpython import process
 from pyarray._cpython.locking import lock
-from pyarray._inspection.buffers import buffer_size
 from pyarray._inspection.census import everything
 from pyarray._native import probe
 
@@ -24,7 +24,7 @@ class BufferWatch:
 
     def on_moment(self, evaluated: bool) -> int:
         """The probe calls this. Returns the tick for the next call."""
-        if (ticks := probe.counters()[0]) >= self._next:
+        if (ticks := probe.counters().ticks) >= self._next:
             self._next = ticks + _TICKS
             is_free = not lock._is_owned()  # type: ignore[attr-defined]
             if is_free and process.host_bytes() > self._count_at:
@@ -32,12 +32,12 @@ class BufferWatch:
         return self._next
 
     def _count(self) -> None:
-        host = process.host_bytes()  # Before the graph's text, which is large, adds to it.
+        host = process.host_bytes()  # Before the graph's copy, which is large, adds to it.
         with lock:
             arrays = everything()
             pending = [array for array in arrays if buffer_size(array) is None]
-            sizes = graph.Reader().sizes([pending]) if pending else None
-            held, inputs = len(arrays) - len(pending), sizes[0].inputs if sizes else 0
+            size = graph.sizes([pending])[0] if pending else None
+            held, inputs = len(arrays) - len(pending), size["inputs"] if size else 0
         to_go = _NEAR * self._cap - held - inputs
         self._count_at = host + max(to_go, self._cap / 20) * _HOST_BYTES
         if to_go <= 0:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from pyarray._holders import work
 from pyarray._inspection.census import Totals, census
 
 
@@ -14,6 +15,7 @@ class RankTotals(Totals):
 
 def gather_memory(group: mx.distributed.Group | None = None) -> list[RankTotals]:
     """The log's totals for each rank, in order. Every rank of the group must call this."""
-    ours = mx.array([list(dict(census().totals).values())], mx.int64)
-    rows = mx.distributed.all_gather(ours, group=group or mx.distributed.init()).tolist()
+    with work.waited_for() as is_settled:  # The other ranks must not be left waiting.
+        ours = mx.array([list(dict(census(in_flight=not is_settled).totals).values())], mx.int64)
+        rows = mx.distributed.all_gather(ours, group=group or mx.distributed.init()).tolist()
     return [RankTotals(*row, rank=rank) for rank, row in enumerate(rows)]  # type: ignore[arg-type,misc]

@@ -10,13 +10,14 @@ import mlx.core as mx
 
 from pyarray._base.errors import BadTypeError, BadValueError
 from pyarray._base.logger import emit, get_logger
-from pyarray._base.text import parse_bytes
 from pyarray._config import limits, settings
+from pyarray._config.config import parse_budget
 from pyarray._cpython.locking import lock
 from pyarray._inspection.sites import running_site, start_recording
 from pyarray._inspection.wording import size
 from pyarray._native import probe
 from pyarray._native.model import loader
+from pyarray._native.model.interface import Model
 from pyarray._peaks import moment
 from pyarray._peaks.gauge import Gauge
 from pyarray._peaks.records import temporary_lines
@@ -38,6 +39,10 @@ _armed: list["Guard"] = []
 def in_force() -> int:
     """The smallest armed budget, or else the configured one."""
     return min((guard.bytes for guard in _armed), default=0) or settings.current().budget_bytes
+
+
+def is_overrun(peak: int, limit: int) -> bool:
+    return peak > limit + int(limit * _SLACK)
 
 
 class Guard:
@@ -62,7 +67,7 @@ class Guard:
         if self._model:  # To name the lines of temporaries.
             start_recording(self, BufferWatch().on_moment, self._before)
         else:
-            probe.watch(self, False, BufferWatch().on_moment, self._before)
+            probe.watch(self, callback=BufferWatch().on_moment, before=self._before)
         return self
 
     def __exit__(self, kind: object, *exc_info: object) -> None:
@@ -71,9 +76,6 @@ class Guard:
         limits.cap(self, None)
         if kind is None:
             self._check_level(self._tolerated)
-
-    def is_overrun(self, peak: int) -> bool:
-        return peak > self.bytes + self._slack
 
     def _before(
         self, arrays: list[mx.array], may_be_ignored: bool
@@ -129,15 +131,15 @@ class Guard:
             log=not may_be_ignored,
         )
 
-    def _admit(self, model: loader.Model, arrays: list[mx.array], may_be_ignored: bool) -> None:
+    def _admit(self, model: Model, arrays: list[mx.array], may_be_ignored: bool) -> None:
         """Raise unless the evaluation fits, if need be with MLX waiting for each of its tasks."""
         self._turns.end()  # In case an interrupt came between the last one's start and its end.
-        graph = model.read(arrays, [], False)
-        if graph is None or not (rise := model.rise(graph, moment.headroom(), False, False)):
+        graph = model.read(arrays)
+        if graph is None or not (rise := model.rise(graph, headroom=moment.headroom())):
             return
         if self._turns.begin_beside_others(rise, self.bytes):
             return
-        least = min(rise, model.rise(graph, 0, False, False))
+        least = min(rise, model.rise(graph, headroom=0))
         if least <= self.bytes:
             level = self._level_after_evicting(self.bytes - least, self.bytes - least)
         else:  # No eviction could be enough.
@@ -165,9 +167,8 @@ def budget(
     With no size, it uses the configured budget. With `strict`, an evaluation that would go over it
     is refused before it starts. `on_pressure` is first called with the bytes to give back.
     """
-    limit = settings.current().budget_bytes if size is None else parse_bytes(size)
-    if not limit:
-        raise BadValueError("A budget must be above 0 bytes. Give a size such as '8 GiB'.")
+    limit = settings.current().budget_bytes if size is None else parse_budget(size)
     if on_pressure is not None and not callable(on_pressure):
         raise BadTypeError(f"on_pressure must be a function, not a {type(on_pressure).__name__}.")
+    probe.check()
     return Guard(limit, strict, on_pressure)

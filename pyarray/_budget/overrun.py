@@ -12,6 +12,7 @@ from pyarray._holders import work
 from pyarray._inspection import wording
 from pyarray._inspection.census import held_bytes
 from pyarray._inspection.snapshot import Snapshot, take
+from pyarray._native import probe
 
 _HOLDERS = 5
 
@@ -45,10 +46,13 @@ def make_room(limit: int, evaluators: Collection[int] | None = None) -> int:
     While one of the other `evaluators` is at work, that is only what arrays hold.
     """
     level = mx.get_active_memory()
-    if level > limit and (level := _level(evaluators)) > limit:
+    has_room = level <= limit
+    if not has_room and (level := _level(evaluators)) > limit:
         collector.collect()
         level = _level(evaluators)
-    if mx.get_active_memory() + mx.get_cache_memory() > limit:
+    # On the CPU, clearing the cache waits for the streams. With room, that is not worth it.
+    may_wait = not has_room or not probe.in_flight()
+    if may_wait and mx.get_active_memory() + mx.get_cache_memory() > limit:
         mx.clear_cache()
     return level
 

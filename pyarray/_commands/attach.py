@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pyarray._base.errors import BadValueError, PyArrayError
 from pyarray._cpython import process
-from pyarray._diagnosis import journal
+from pyarray._diagnosis import writer
 
 from .inputs import expand, read_recording
 from .output import render
@@ -125,7 +125,7 @@ class _Visit:
 
     def end(self) -> None:
         (self._folder / "watching").unlink(missing_ok=True)
-        self.wait_until(lambda: not journal.is_being_written(self.recording))
+        self.wait_until(lambda: not writer.is_being_written(self.recording))
 
     def tidy(self) -> None:
         if self._is_script_queued:  # The target would print an error if it woke to find none.

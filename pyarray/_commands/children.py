@@ -8,22 +8,20 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pyarray._base.errors import BadFileError
-from pyarray._budget.guard import budget
 from pyarray._cpython import endings
-from pyarray._diagnosis import journal
-from pyarray._diagnosis.recorder import record
-from pyarray._diagnosis.report import LeakReport
-from pyarray._native import probe
+from pyarray._diagnosis.writer import Writer, for_this_rank
 
-from .inputs import read_recording
+from .watch import Budget, Watch
+
+if TYPE_CHECKING:
+    from pyarray._diagnosis.report import LeakReport
 
 _VARIABLE = "_PYARRAY_CHILDREN"
 
@@ -33,26 +31,26 @@ class Children:
     folder: str
     """It has an empty file for each child that has used MLX, named by its process id."""
     output: str
-    budget_bytes: int | None
-    strict: bool
 
     @classmethod
-    def begin(cls, output: str | None, budget_bytes: int | None, strict: bool) -> "Children":
+    def begin(cls, output: str | None, budget: Budget | None) -> "Children":
         folder = tempfile.mkdtemp(prefix="pyarray-")
-        children = cls(folder, os.path.abspath(output or f"{folder}/run"), budget_bytes, strict)
-        os.environ[_VARIABLE] = json.dumps(asdict(children))
+        children = cls(folder, os.path.abspath(output or f"{folder}/run"))
+        os.environ[_VARIABLE] = json.dumps([asdict(children), budget and asdict(budget)])
         folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         return children
 
-    def watch_forks(self) -> None:
+    def watch_forks(self, watch: Watch) -> None:
         """Call this after `endings.arrange`, whose own hook must run first in a child."""
-        os.register_at_fork(after_in_child=self._wait_for_mlx)
+        os.register_at_fork(after_in_child=functools.partial(self._record_this_child, watch))
 
-    def reports(self, ignore: list[str]) -> Iterator[LeakReport]:
+    def reports(self, ignore: list[str]) -> Iterator["LeakReport"]:
+        from .inputs import read_recording  # It imports MLX.
+
         for pid in sorted(int(path.stem) for path in Path(self.folder).glob("*.pid")):
             with suppress(OSError, BadFileError):  # It was killed as it began.
-                report = read_recording(journal.for_this_rank(self._recording(pid)), ignore)
+                report = read_recording(for_this_rank(self._recording(pid)), ignore)
                 yield replace(report, child=pid)
 
     def end(self) -> None:
@@ -61,35 +59,24 @@ class Children:
     def _recording(self, pid: int) -> Path:
         return Path(self.output).with_stem(f"{Path(self.output).stem}.child{pid}")
 
-    def _wait_for_mlx(self) -> None:
+    def _record_this_child(self, watch: Watch) -> None:
         """Most children never use MLX, and get no recording."""
-        recorder, first = record(self._recording(os.getpid())), threading.Lock()
-        begun: list[bool] = []
+        watch.record(self._open_writer)
+        endings.arrange(watch.end_recording, watch.is_free)
 
-        def begin(evaluated: bool) -> int:
-            if first.acquire(blocking=False):
-                with suppress(OSError):  # The parent has ended.
-                    Path(self.folder, f"{os.getpid()}.pid").touch()
-                    recorder.__enter__()
-                    begun.append(True)
-                probe.unwatch(_VARIABLE)
-            return 0
-
-        probe.watch(_VARIABLE, True, begin)
-        endings.arrange(
-            lambda: recorder.__exit__() if begun else None, lambda: not begun or recorder._is_free()
-        )
+    def _open_writer(self) -> Writer:
+        """This fails once the parent has ended."""
+        Path(self.folder, f"{os.getpid()}.pid").touch()
+        return Writer(self._recording(os.getpid()))
 
 
 def watch_spawned() -> None:
     if _VARIABLE not in os.environ:
         return
-    children = Children(**json.loads(os.environ[_VARIABLE]))
-    probe.make_ready()
-    if children.budget_bytes:
-        budget(children.budget_bytes, strict=children.strict).__enter__()
-    children._wait_for_mlx()
-    children.watch_forks()
+    fields, budget = json.loads(os.environ[_VARIABLE])
+    children, watch = Children(**fields), Watch(budget and Budget(**budget), [])
+    children._record_this_child(watch)
+    children.watch_forks(watch)
     atexit.register(endings.speak)
 
 

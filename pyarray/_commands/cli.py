@@ -1,119 +1,25 @@
 """The `pyarray` command."""
 
-import argparse
 import os
 import sys
 
+from pyarray._base import imports
 from pyarray._base.errors import PyArrayError
-from pyarray._base.text import printable
-from pyarray._base.versions import versions
-
-from . import attach, config, diff, doctor, export, report, run, show
-
-_COMMANDS = {
-    "run": run.main,
-    "attach": attach.main,
-    "show": show.main,
-    "diff": diff.main,
-    "report": report.main,
-    "export": export.main,
-    "config": config.main,
-    "doctor": doctor.main,
-}
-
-
-class _Version(argparse.Action):
-    """Looking up a version is slow, so it is not done for every command."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        print(versions())
-        parser.exit()
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("pyarray", description="Explain why MLX memory grows.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the versions and exit")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    run = commands.add_parser(
-        "run",
-        help="run a program as python does, then report its growth",
-        usage="pyarray run [options] (script | -m module) [args ...]",
-        epilog="Send the process SIGUSR1 for its live arrays and the report so far.",
-        allow_abbrev=False,
-    )
-    attach = commands.add_parser("attach", help="watch a running process for a while, then report")
-    attach.add_argument("pid", type=int, metavar="PID")
-    attach.add_argument(
-        "--for", dest="seconds", type=float, default=30.0, metavar="SECONDS", help="default: 30"
-    )
-    show = commands.add_parser(
-        "show", help="explain a snapshot, a recording or all ranks' recordings"
-    )
-    diff = commands.add_parser("diff", help="show what changed between two files, by holder")
-    report = commands.add_parser("report", help="draw a file, or the change between two, as a page")
-    export = commands.add_parser("export", help="write a recording as a Chrome trace, for Perfetto")
-    for command, name in ((report, "report.html"), (export, "trace.json")):
-        command.add_argument("files", nargs="+", metavar="FILE")
-        command.add_argument(
-            "-o", "--output", default=name, metavar="FILE", help=f"default: {name}"
-        )
-    for command in (run, attach):
-        command.add_argument("-o", "--output", metavar="FILE", help="keep a recording")
-    for command in (run, attach, show, diff):
-        command.add_argument("--json", action="store_true", help="report as one line of JSON")
-    for command in (run, attach, show):
-        command.add_argument(
-            "--fail-on-leak", action="store_true", help="exit with 1 if there is a finding"
-        )
-    for command in (run, attach, show, report):
-        command.add_argument(
-            "--ignore",
-            action="append",
-            default=[],
-            metavar="WHAT",
-            help="a kind or a holder that is meant to grow; may be repeated",
-        )
-    run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
-    run.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
-    run.add_argument(
-        "--budget",
-        nargs="?",
-        const="",
-        metavar="SIZE",
-        help="raise in a call that goes over SIZE, or the configured budget",
-    )
-    run.add_argument(
-        "--strict", action="store_true", help="refuse an evaluation that would go over the budget"
-    )
-    run.add_argument("--children", action="store_true", help="also watch the Pythons it starts")
-    show.add_argument("--follow", action="store_true", help="keep showing it as it is recorded")
-    show.add_argument("files", nargs="+", metavar="FILE")
-    settings = commands.add_parser("config", help="print each setting, its source and the device")
-    settings.add_argument("file", nargs="?", metavar="FILE", help="instead of the nearest one")
-    commands.add_parser("doctor", help="check on this machine what pyarray assumes of MLX")
-    diff.add_argument("earlier")
-    diff.add_argument("later")
-    return parser
-
-
-def _parse(given: list[str]) -> argparse.Namespace:
-    """What follows `--budget` is its size only if it looks like one, and is not the program."""
-    arguments = [
-        "--budget="
-        if word == "--budget" and (not after[:1].isdigit() or os.path.exists(after))
-        else word
-        for word, after in zip(given, [*given[1:], ""], strict=False)
-    ]
-    options = _parser().parse_args(arguments)
-    if "program" in options:
-        options.program = given[len(given) - len(options.program) :]
-    return options
 
 
 def main() -> int:
-    options = _parse(sys.argv[1:])
+    # Under `python -m pyarray`, the working folder comes first on the path.
+    with imports.apart():
+        from importlib import import_module
+
+        from pyarray._base.text import printable
+
+        from .options import parse
+
+        options = parse(sys.argv[1:])
+        command = import_module(f".{options.command}", __package__)
     try:
-        return _COMMANDS[options.command](options)
+        return int(command.main(options))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from pyarray._base.text import format_bytes
 from pyarray._config import device
-from pyarray._config.config import Config, chosen_device, load
+from pyarray._config.config import Config, load
 
 
 def main(options: argparse.Namespace) -> int:
@@ -15,7 +15,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _describe(config: Config, sources: dict[str, str]) -> str:
-    chosen = chosen_device(config)
+    chosen = device.chosen(config.execution_mode)
     detected = {"device_memory": device.memory(chosen), "cpu_threads": device.cores()}
     lines = []
     for key, given in vars(config).items():

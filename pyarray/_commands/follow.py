@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 
 from pyarray._base.errors import BadFileError
-from pyarray._diagnosis import journal
+from pyarray._diagnosis import writer
 from pyarray._diagnosis.report import LeakReport
 from pyarray._inspection.sample import Occasion
 
@@ -25,7 +25,7 @@ def reports(path: str, ignore: list[str]) -> Iterator[LeakReport]:
     while not _has_begun(path) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     while True:
-        start, has_writer = time.monotonic(), journal.is_being_written(path)
+        start, has_writer = time.monotonic(), writer.is_being_written(path)
         is_gone, had_writer = had_writer and not has_writer, has_writer
         if (now := os.path.getsize(path)) != size or is_gone or not size:
             size = now

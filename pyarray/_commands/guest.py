@@ -6,9 +6,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from pyarray._cpython import process
+from pyarray._cpython import observers, process
 from pyarray._diagnosis.recorder import record
-from pyarray._holders import threads
 
 _POLL_SECONDS = 0.1
 
@@ -31,4 +30,4 @@ def begin(folder: str, output: str, host: int) -> None:
 
     recorder.__enter__()
     atexit.register(end)
-    threads.start_observer(stay)
+    observers.start(stay)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pyarray._base.errors import BadValueError
-from pyarray._diagnosis import journal
+from pyarray._diagnosis import journal, writer
 from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.report import LeakReport
 from pyarray._diagnosis.timeline import Entry
@@ -69,7 +69,7 @@ def expand(paths: list[str]) -> list[str]:
     found = []
     for path in paths:
         absent = Path(path).name and not os.path.exists(path)
-        ranks = sorted(glob.glob(str(journal.ranked(glob.escape(path), "*")))) if absent else []
+        ranks = sorted(glob.glob(str(writer.ranked(glob.escape(path), "*")))) if absent else []
         found += ranks or [path]
     return found
 

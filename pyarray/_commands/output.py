@@ -1,6 +1,8 @@
 """What the commands print and write."""
 
 import os
+import sys
+from contextlib import suppress
 from typing import Any
 
 from pyarray._base.errors import BadValueError
@@ -15,3 +17,10 @@ def render(result: Any, as_json: bool) -> str:
 def refuse_to_overwrite(inputs: list[str], output: str | None, new: str, old: str) -> None:
     if output and os.path.exists(output) and any(os.path.samefile(output, i) for i in inputs):
         raise BadValueError(f"The {new} would overwrite the {old}. Choose another -o FILE.")
+
+
+def write_aside(text: str) -> None:
+    """To stderr, if that takes it. In a process that began with none, 2 is some other file."""
+    if sys.__stderr__ is not None:
+        with suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as stderr:
+            stderr.write(text)

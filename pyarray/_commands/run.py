@@ -1,28 +1,27 @@
-"""`pyarray run`: run a program, then report its growth."""
+"""`pyarray run`: run a program, then report its growth. Importing this imports no MLX."""
 
 import argparse
 import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
+from pyarray._base import imports
 from pyarray._base.errors import BadValueError
-from pyarray._base.logger import get_logger
-from pyarray._base.wrapping import fitted
-from pyarray._budget.guard import Guard, budget
-from pyarray._config import config
-from pyarray._cpython import collector, endings
-from pyarray._diagnosis.recorder import UNWATCHED_CHILDREN, record
-from pyarray._diagnosis.report import LeakReport
-from pyarray._holders import threads
-from pyarray._inspection.wording import size
-from pyarray._reporters.log import log_arrays
+from pyarray._base.text import printable
+from pyarray._config.config import Config, parse_budget
+from pyarray._cpython import collector, endings, observers
+from pyarray._diagnosis.writer import Writer
+from pyarray._native.extension import compiled
 
 from .children import Children, note_pythons
 from .launch import launch
-from .output import refuse_to_overwrite, render
+from .output import refuse_to_overwrite, write_aside
+from .watch import Budget, Watch
 
 # For a report so far to end. It may be waiting for a lock of the program's, which is now ending.
 _PATIENCE_SECONDS = 10
@@ -36,94 +35,113 @@ def main(options: argparse.Namespace) -> int:
     if not options.is_module and target != "-":
         os.stat(target)
         refuse_to_overwrite([target], options.output, "recording", "script")
-    guard = _guard(options)
-    get_logger()  # Its imports must come before the program changes `sys.path`.
+    budget = _budget(options)
+    with imports.apart():
+        run = _Run(options, budget)
     # Our own start-up should not decide when the program's first collection comes.
     collector.collect()
-    watch = _Watch(options, guard)
     try:
-        ending = launch(target, arguments, guard, is_module=options.is_module)
-        with suppress(OSError, ValueError):
+        budgeted = run.watch.budgeted() if budget else None
+        ending = launch(target, arguments, budgeted, is_module=options.is_module)
+        with suppress(Exception):  # The interpreter tries again, and says what went wrong.
             sys.stdout.flush()
     finally:
         endings.speak()
-    if isinstance(ending, SystemExit) and ending.code in (None, 0):
-        ending = None
-    if ending:
+    if ending and not _is_success(ending):
         _end_with(ending)
-    return int(options.fail_on_leak and watch.has_findings)
+    return int(options.fail_on_leak and run.has_findings)
 
 
-def _guard(options: argparse.Namespace) -> Guard | None:
+def _budget(options: argparse.Namespace) -> Budget | None:
     if options.budget is not None:
-        return budget(options.budget or config.Config.load().budget_bytes, strict=options.strict)
+        size = parse_budget(options.budget) if options.budget else vars(Config.load())
+        return Budget(size, options.strict)
     if options.strict:
         raise BadValueError("--strict needs a budget: pyarray run --budget SIZE --strict ...")
     return None
 
 
-class _Watch:
-    """It records from now on, and reports when the program ends or is sent SIGUSR1."""
+class _Run:
+    """It reports when the program ends or is sent SIGUSR1."""
 
-    def __init__(self, options: argparse.Namespace, guard: Guard | None) -> None:
+    def __init__(self, options: argparse.Namespace, budget: Budget | None) -> None:
         self.has_findings, self._reporting = False, threading.Lock()
-        self._options, self._guard, self._pid = options, guard, os.getpid()
-        self._recorder = record(options.output, ignore=options.ignore).__enter__()
-        endings.arrange(self._finish, self._recorder._is_free)
-        self._children = None
-        if options.children:
-            limit = guard.bytes if guard else None
-            self._children = Children.begin(options.output, limit, options.strict)
-            self._children.watch_forks()
+        self._options, self._budget, self._pid = options, budget, os.getpid()
+        writer = Writer(options.output) if options.output is not None else None
+        if writer:
+            os.register_at_fork(after_in_child=writer.close)
+        self.watch = Watch(budget, options.ignore)
+        self.watch.record(lambda: writer)
+        endings.arrange(partial(_never_failing, self._finish), self.watch.is_free)
+        self._children = Children.begin(options.output, budget) if options.children else None
+        if self._children:
+            self._children.watch_forks(self.watch)
         self._pythons = [] if options.children else note_pythons()
         # Not in the handler, which may have interrupted the program's own logging.
-        signal.signal(signal.SIGUSR1, lambda *_: threads.start_observer(self._so_far))
+        so_far = partial(_never_failing, self._so_far)
+        signal.signal(signal.SIGUSR1, lambda *_: observers.start(so_far))
 
     def _so_far(self) -> None:
         with self._reporting:
-            log_arrays(limit=20, holders=True)
-            if os.getpid() == self._pid:
-                self._print(self._recorder._report_so_far())
+            self.watch.begin()
+            with imports.apart():
+                from pyarray._reporters.log import log_now
+
+                log_now(limit=20, min_bytes=0, holders=True, in_flight=compiled.in_flight())
+                if os.getpid() == self._pid:
+                    self._print(running=True)
 
     def _finish(self) -> None:
         # Held for good: a thread that is inside MLX when Python exits aborts the process.
         self._reporting.acquire(timeout=_PATIENCE_SECONDS)
-        self._recorder.__exit__()
-        self.has_findings = self._print(self._recorder.report)
-        if self._children:
-            self._children.end()
+        try:
+            if not self.watch.recorder:
+                self.watch.begin()
+            with imports.apart():
+                self.watch.end_recording()
+                self._print(running=False)
+        finally:
+            if self._children:
+                self._children.end()
 
-    def _print(self, own: LeakReport) -> bool:
-        """The children's reports, then the program's. Returns whether any has a finding."""
-        others = list(self._children.reports(self._options.ignore)) if self._children else []
-        own.notes = [note for note in own.notes if note != UNWATCHED_CHILDREN or not self._children]
-        if self._pythons and UNWATCHED_CHILDREN not in own.notes:
-            own.notes.append(UNWATCHED_CHILDREN)
-        if growing := [str(report.child) for report in others if report.findings]:
-            own.notes.append(f"Memory grew in child {', '.join(growing)}: see above.")
-        reports = [*others, own]
-        for report in reports:
-            report.running = own.running
-            report.notes += self._on_budget(report)
-        with open(2, "w", errors="backslashreplace", closefd=False) as stderr:
-            stderr.write("".join(f"{self._text(report)}\n" for report in reports))
-        return any(report.findings for report in reports)
+    def _print(self, *, running: bool) -> None:
+        from . import summary  # It imports MLX.
 
-    def _on_budget(self, report: LeakReport) -> list[str]:
-        if not (self._guard and report.peak and self._guard.is_overrun(report.peak.bytes)):
-            return []
-        note = f"The peak of {size(report.peak.bytes)} was over the budget of "
-        note += f"{size(self._guard.bytes)}."
-        return [note if self._options.strict else f"{note} --strict refuses such an evaluation."]
+        if not (recorder := self.watch.recorder):
+            return
+        reports = summary.of_run(
+            recorder._report_so_far() if running else recorder.report,
+            children=list(self._children.reports(self._options.ignore)) if self._children else None,
+            started_pythons=bool(self._pythons),
+            budget=self._budget,
+        )
+        if not running:
+            self.has_findings = any(report.findings for report in reports)
+        write_aside("".join(f"{summary.text(r, self._options.json)}\n" for r in reports))
 
-    def _text(self, report: LeakReport) -> str:
-        if self._options.json:
-            return render(report, True)
-        labels = ["pyarray"]
-        labels += [] if report.rank is None else [f"rank {report.rank}"]
-        labels += [f"child {report.child}"] if report.child else []
-        labels += ["so far"] if report.running else []
-        return fitted(f"\n{', '.join(labels)}: {report}")
+
+def _never_failing(report: Callable[[], None]) -> None:
+    """How the program ends is its own affair, whatever becomes of the report.
+
+    A program may have asked to die of SIGPIPE, which a report behind `| head` must not bring on.
+    """
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    try:
+        report()
+    except Exception as error:
+        write_aside(f"pyarray: there is no report: {printable(repr(error))}\n")
+    finally:
+        if signal.SIGPIPE not in blocked:
+            if signal.SIGPIPE in signal.sigpending():
+                signal.sigwait([signal.SIGPIPE])
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPIPE])
+
+
+def _is_success(ending: BaseException) -> bool:
+    """To Python, only None and an int that is 0 are: not 0.0, nor NumPy's 0."""
+    if not isinstance(ending, SystemExit):
+        return False
+    return ending.code is None or (isinstance(ending.code, int) and not ending.code)
 
 
 def _end_with(ending: BaseException) -> NoReturn:

@@ -9,13 +9,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-import mlx.core as mx
-
 from pyarray._base.errors import BadValueError, ConfigError
 from pyarray._base.text import format_bytes, parse_bytes, printable
 from pyarray._inspection.storage import FilePath
-
-from . import device
 
 FILE_NAME = "pyarray.config.json"
 _MAX_FILE = 64 << 10
@@ -94,19 +90,19 @@ class Config:
     @property
     def budget_bytes(self) -> int:
         """The share of the device's memory that pyarray may fill."""
-        total = self.device_memory or device.memory(chosen_device(self))
+        from . import device  # `pyarray run` reads the settings before MLX is imported.
+
+        total = self.device_memory or device.memory(device.chosen(self.execution_mode))
         return max(1, int(total * self.memory_fill_ratio))
 
 
 _FIELDS = {f.name: f for f in fields(Config)}
 
 
-def chosen_device(config: Config) -> mx.Device:
-    if config.execution_mode == "auto":
-        return mx.default_device()
-    return mx.Device(
-        mx.gpu if config.execution_mode != "prefer_cpu" and device.has_gpu() else mx.cpu
-    )
+def parse_budget(size: object) -> int:
+    if not (limit := parse_bytes(size)):
+        raise BadValueError("A budget must be above 0 bytes. Give a size such as '8 GiB'.")
+    return limit
 
 
 def checked(

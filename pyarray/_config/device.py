@@ -14,6 +14,12 @@ def has_gpu() -> bool:
     return mx.device_count(mx.gpu) > 0
 
 
+def chosen(execution_mode: str) -> mx.Device:
+    if execution_mode == "auto":
+        return mx.default_device()
+    return mx.Device(mx.gpu if execution_mode != "prefer_cpu" and has_gpu() else mx.cpu)
+
+
 def cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1

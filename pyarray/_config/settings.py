@@ -16,7 +16,7 @@ from pyarray._holders.walk import used_by
 from pyarray._inspection.code import compiles
 
 from . import device, limits
-from .config import Config, checked, chosen_device, load
+from .config import Config, checked, load
 
 
 class _Mlx(NamedTuple):
@@ -82,7 +82,10 @@ class Configured:
             if config.optimization == "size":
                 cache = 0
             traces = now.compiles and config.optimization != "debug"
-            _install(_State(config, now), _Mlx(budget, cache, chosen_device(config), traces))
+            _install(
+                _State(config, now),
+                _Mlx(budget, cache, device.chosen(config.execution_mode), traces),
+            )
 
     def __enter__(self) -> Config:
         return self.config

@@ -6,7 +6,6 @@ import sys
 from types import ModuleType
 
 bytes_at = ctypes.string_at
-references_to = sys.getrefcount
 
 
 def script_attributes(path: str) -> dict[str, object]:
@@ -23,3 +22,10 @@ def new_main_module() -> ModuleType:
     if sys.version_info < (3, 14):
         main.__annotations__ = {}
     return main
+
+
+def keep_as_last_error(error: BaseException) -> None:
+    """As the interpreter does with an error that nothing caught."""
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    if sys.version_info >= (3, 12):
+        sys.last_exc = error

@@ -10,7 +10,7 @@ import signal
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from pyarray._native import probe
+from pyarray._native.extension import compiled
 
 _signal: Any = importlib.import_module("_signal")  # `signal` looks up its functions at each call.
 _set_handler, _get_handler, _exit = _signal.signal, _signal.getsignal, os._exit
@@ -54,7 +54,7 @@ def _on_terminate(signum: int, frame: object) -> None:
 
 def _take_sigterm() -> object:
     earlier = _set_handler(signal.SIGTERM, _on_terminate)
-    probe.insist_on_sigterm(_PATIENCE_SECONDS)
+    compiled.insist_on_sigterm(_PATIENCE_SECONDS)
     return earlier
 
 

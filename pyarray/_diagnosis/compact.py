@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from pyarray._arrays.convert import stream_for
 from pyarray._arrays.placeholder import in_transform
 from pyarray._arrays.wrappers import evaluate
+from pyarray._base.dtypes import stream_for
 from pyarray._cpython.locking import lock
 from pyarray._holders import work
 from pyarray._holders.arguments import holders_only
 from pyarray._inspection.buffers import buffers_of, is_oversized
 from pyarray._inspection.census import is_live
 from pyarray._lifetime.overwrite import TRANSFORM, overwrite
-from pyarray._lifetime.sweep import SweepResult, level, outcome, records, shared_with_threads
+from pyarray._lifetime.sweep import Level, SweepResult, outcome, records, shared_with_threads
 from pyarray._native.probe import arrays_under, call_on
 
 # Less is not worth a copy.
@@ -33,7 +33,11 @@ def _compact(holders: list[object]) -> SweepResult:
     arrays = list(filter(is_live, arrays_under(holders)))
     if in_transform():
         return outcome(records(arrays), dict.fromkeys(range(len(arrays)), TRANSFORM), None)
-    before = level()
+    with work.waited_for() as is_settled:
+        return _tighten(arrays, Level(mx.get_active_memory(), in_flight=not is_settled))
+
+
+def _tighten(arrays: list[mx.array], before: Level) -> SweepResult:
     evaluate(arrays)
     arrays[:] = _oversized(arrays)
     copies = list(map(_tight_copy, arrays))

@@ -23,6 +23,8 @@ from .verdict import diagnose
 
 Ignore = str | Iterable[object]
 
+UNREAD_GRAPHS = "a pending graph that grows may go unnoticed"
+
 _MOST_SAMPLES = 64
 _IGNORED = "<ignored>"
 
@@ -42,6 +44,7 @@ def find_leaks(
             raise BadValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     ignored = [ignore] if isinstance(ignore, str) else list(ignore)
     exempt = [(roots.root(_IGNORED), obj) for obj in ignored if not isinstance(obj, str)]
+    probe.check()
     work.wait()
     mx.clear_cache()
     stacks = Stacks()
@@ -56,7 +59,8 @@ def find_leaks(
             if done:
                 _call(step)
             if _is_sampled(done, steps):
-                in_flight = not work.wait() and bool(peaks.evaluating)
+                work.wait()
+                in_flight = probe.in_flight()
                 sample = surveyor.survey(exempt + roots.of_callable(step)).sample
                 sample.step, sample.requests = done, sites.requests(births, stacks)
                 sample.in_flight = in_flight
@@ -64,6 +68,7 @@ def find_leaks(
     finally:
         probe.log_births(None)
         probe.unwatch(surveyor)
+    probe.check()  # If it was too early for that at the start.
     patterns = [pattern for pattern in ignored if isinstance(pattern, str)]
     timeline = Timeline("steps", [Point(sample.step, sample.totals) for sample in samples])
     report = diagnose(samples, timeline, [*patterns, _IGNORED])

@@ -5,16 +5,15 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from typing import Any, Self
 
-from pyarray._arrays.placeholder import in_transform
-from pyarray._base import events, ranks
+from pyarray._base import events, forks, ranks
+from pyarray._base.errors import PyArrayError
 from pyarray._cpython.locking import lock
-from pyarray._holders import work
 from pyarray._inspection import sites, storage
 from pyarray._inspection.finder import Hurry
 from pyarray._inspection.sample import Occasion, Sample
@@ -25,11 +24,12 @@ from pyarray._native import probe
 from pyarray._peaks.records import Peak
 from pyarray._peaks.watch import PeakWatch
 
-from .journal import Samples, Writer
+from .journal import Samples
 from .report import LeakReport
 from .schedule import Schedule
 from .timeline import Mark, Point, Span, Timeline
 from .verdict import diagnose
+from .writer import Writer
 
 # A look that cannot be taken now is tried again after this many ticks.
 _LATER = 256
@@ -42,7 +42,6 @@ UNWATCHED_CHILDREN = (
 )
 
 _active: list["Recorder"] = []
-_forks = 0
 
 
 class Recorder:
@@ -51,24 +50,27 @@ class Recorder:
     report: LeakReport
     """The findings, once the `with` block has ended."""
 
-    def __init__(self, path: storage.FilePath | None, ignore: list[str]) -> None:
-        self._path, self._ignore = path, ignore
+    def __init__(self, open_writer: Callable[[], Writer | None], ignore: list[str]) -> None:
+        self._open_writer, self._ignore = open_writer, ignore
 
     def __enter__(self) -> Self:
+        return self._begin(forks.started(), None)
+
+    def _begin(self, children: object, hurry: Hurry | None) -> Self:
+        """`children` is from `forks.started`. A `hurry` will do if the probe knows every array."""
         probe.make_ready()
-        _watch_forks()
+        _forget_in_forks()
         self._stacks, self._written_calls = Stacks(), 0
         self._peaks, self._explanations = PeakWatch(self._stacks), 0
         self._written_peak: Peak | None = None
-        self._writer = Writer(self._path) if self._path is not None else None
+        self._writer = self._open_writer()
         self._samples, self._timeline = Samples[Sample](), Timeline()
-        self._surveyor, self._schedule = Surveyor(stacks=self._stacks), Schedule()
+        self._surveyor, self._schedule = Surveyor(hurry, self._stacks), Schedule()
         self._busy = _thread.allocate_lock()
         self._births: list[tuple[int, Calls]] = []
-        self._steps, self._failed, self._children = 0, False, _children()
+        self._steps, self._failed, self._children = 0, False, children
         self._began = time.perf_counter()
-        self._first_tick, self._first_evaluation, self._async = probe.counters()
-        probe.quietly(in_transform)  # Its first call allocates.
+        self._start = probe.counters()
         self._keep(self._look(Occasion.START))
         self._surveyor.hurry = Hurry()
         _active.append(self)
@@ -85,11 +87,15 @@ class Recorder:
                 finally:
                     self._stop()
         self.report = self._diagnose(self._samples)
+        try:
+            probe.check()
+        except PyArrayError as error:
+            self.report.notes.append(f"This report may be wrong. {error}")
 
     def _report_so_far(self) -> LeakReport:
         """As if the program ended now. This leaves the final verdict as it would have been."""
         with self._busy:
-            ending = probe.quietly(partial(self._last_samples, wait=False))
+            ending = probe.quietly(self._last_samples)
             report = self._diagnose([*self._samples, *ending])
         return replace(report, at_exit=[], running=True)
 
@@ -99,7 +105,7 @@ class Recorder:
         report._calls, report._peak_shares = self._stacks.calls, self._peaks.shares()
         if self._failed:
             report.notes.append("Some samples are missing: there was no memory to take them.")
-        if _children() != self._children:
+        if forks.started() != self._children:
             report.notes.append(UNWATCHED_CHILDREN)
         return report
 
@@ -120,14 +126,13 @@ class Recorder:
         if self._peaks.explanations != self._explanations:
             self._write_peak()
         ticks, evaluations = self._progress()
-        ticks -= self._first_tick
         occasion = self._schedule.occasion(ticks, evaluations, evaluated=evaluated)
         if occasion and not self._look_if_free(occasion):
-            return self._first_tick + ticks + _LATER
-        return self._first_tick + self._schedule.alarm
+            return self._start.ticks + ticks + _LATER
+        return self._start.ticks + self._schedule.alarm
 
     def _look_if_free(self, occasion: Occasion) -> bool:
-        if not self._is_free() or in_transform():  # There the arrays are stand-ins.
+        if not self._is_free() or probe.is_tracing():  # There the arrays are stand-ins.
             return False
         with self._busy:
             if self not in _active:
@@ -136,43 +141,34 @@ class Recorder:
                 self._keep(sample := self._look(occasion))
             except MemoryError:
                 self._failed, sample = True, self._samples[-1]
-            ticks, evaluations = self._progress()
-            self._schedule.looked(
-                occasion, ticks - self._first_tick, evaluations, sample.totals.arrays
-            )
+            self._schedule.looked(occasion, *self._progress(), sample.totals.arrays)
         return True
 
     def _progress(self) -> tuple[int, int]:
-        ticks, evaluations, _ = probe.counters()
-        return ticks, evaluations - self._first_evaluation
+        """The ticks and the evaluations since recording began."""
+        now = probe.counters()
+        return now.ticks - self._start.ticks, now.evaluations - self._start.evaluations
 
     def _look(self, occasion: Occasion) -> Sample:
         start = time.perf_counter()
-        # Waiting for work that the program chose not to wait for could deadlock it.
-        earlier, self._async = self._async, probe.counters()[2]
-        in_flight = self._async != earlier
-        if not in_flight and occasion is not Occasion.START:
-            work.wait_for_default_stream()
-        sample, self._births = self._sample(self._surveyor, occasion, in_flight), []
+        sample, self._births = self._sample(self._surveyor, occasion), []
         pool = self._samples[-1].totals.pool_bytes if self._samples else 0
         probe.log_births(self._births if sample.totals.pool_bytes > pool + _POOL_GROWTH else None)
         self._began += time.perf_counter() - start  # The timeline shows the program's own time.
         return sample
 
-    def _sample(self, surveyor: Surveyor, occasion: Occasion, in_flight: bool) -> Sample:
-        seconds, in_flight = self._seconds(), in_flight or bool(self._peaks.evaluating)
+    def _sample(self, surveyor: Surveyor, occasion: Occasion) -> Sample:
+        """It reads MLX's counters as they are, and says if work may have been in flight."""
+        seconds, in_flight = self._seconds(), probe.in_flight()
         sample = surveyor.survey().sample
-        sample.occasion, sample.in_flight = occasion, in_flight or bool(self._peaks.evaluating)
+        sample.occasion, sample.in_flight = occasion, in_flight or probe.in_flight()
         sample.seconds, sample.step = seconds, self._steps
-        sample.ticks, sample.evaluations = self._progress()
+        sample.ticks, sample.evaluations = probe.counters().ticks, self._progress()[1]
         sample.requests = sites.requests(self._births.copy(), self._stacks)
         return sample
 
-    def _last_samples(self, wait: bool = True) -> list[Sample]:
-        if wait:
-            work.wait(self._peaks.evaluating.copy())
-        in_flight = not wait and probe.counters()[2] != self._async
-        end = self._sample(self._surveyor.thorough(), Occasion.END, in_flight)
+    def _last_samples(self) -> list[Sample]:
+        end = self._sample(self._surveyor.thorough(), Occasion.END)
         return [_closing(self._samples[-1], self._surveyor.witnesses, end), end]
 
     def _keep(self, sample: Sample) -> None:
@@ -230,7 +226,7 @@ def _closing(last: Sample, witnesses: dict[Any, list[probe.Life]], end: Sample) 
 
     What it has let go of since, as when `main()` returned, is taken from the last look.
     """
-    final, groups = probe.counters()[1], []
+    final, groups = probe.counters().evaluations, []
     remaining = {group.key: group for group in end.groups}
     by_oldest = {group.oldest: group for group in end.groups if group.oldest}
     for group in last.groups:
@@ -264,24 +260,14 @@ def _current_task() -> Any:
     return asyncio.current_task() if asyncio and asyncio._get_running_loop() else None
 
 
-def _children() -> tuple[int, bool]:
-    """Something that changes when the program starts its first Python child."""
-    # `multiprocessing` imports this as it starts a process, by whichever method.
-    return _forks, "multiprocessing.popen_fork" in sys.modules
-
-
 @cache
-def _watch_forks() -> None:
-    def count() -> None:
-        global _forks
-        _forks += 1
-
+def _forget_in_forks() -> None:
     def forget() -> None:
         """A child must not write to its parent's recording."""
         for recorder in _active.copy():
             recorder._stop()
 
-    os.register_at_fork(after_in_parent=count, after_in_child=forget)
+    os.register_at_fork(after_in_child=forget)
 
 
 def record(path: storage.FilePath | None = None, *, ignore: str | Iterable[str] = ()) -> Recorder:
@@ -289,7 +275,8 @@ def record(path: storage.FilePath | None = None, *, ignore: str | Iterable[str] 
 
     Afterwards `.report` has the findings, less the kinds and holder paths in `ignore`.
     """
-    return Recorder(path, [ignore] if isinstance(ignore, str) else list(ignore))
+    open_writer = partial(Writer, path) if path is not None else lambda: None
+    return Recorder(open_writer, [ignore] if isinstance(ignore, str) else list(ignore))
 
 
 def mark(label: str = "") -> None:

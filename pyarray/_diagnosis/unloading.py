@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from pyarray._arrays.graph import buffer_size
 from pyarray._base.errors import BadValueError
 from pyarray._base.text import printable
 from pyarray._holders import work
 from pyarray._holders.arguments import holders_only
 from pyarray._holders.paths import folded, pattern
 from pyarray._inspection import sites
-from pyarray._inspection.buffers import buffer_size, buffers_of
+from pyarray._inspection.buffers import buffers_of
 from pyarray._inspection.census import add_up, everything, is_live
 from pyarray._inspection.survey import Survey, Surveyor
 from pyarray._inspection.why import COMPILED, PENDING, keepers, why
@@ -46,6 +47,7 @@ class Release:
             )
 
     def __enter__(self) -> None:
+        probe.check()
         work.wait()
         arrays = _with_data(self._arrays)
         self._bytes = mx.get_array_buffer_size(arrays)
@@ -58,7 +60,7 @@ class Release:
                 (self._graphs if how == PENDING else self._arrays).append(weakref.ref(keeper))
         self._before = add_up(buffers_of(everything()))
         sites.start_recording(self, None)
-        self._began = probe.counters()[0]
+        self._began = probe.counters().ticks
         places = [_Place(probe.address(a), a.nbytes, probe.life(a)) for a in arrays]
         self._places = sorted(places, key=attrgetter("start"))
 
@@ -77,7 +79,7 @@ class Release:
     def _stayed(self) -> list[tuple[int, str]]:
         """The bytes that did not come back, each with where they are."""
         is_settled = work.wait()
-        survey = Surveyor().survey()
+        survey = Surveyor().survey(grouped=False)
         stayed, totals = self._with_arrays(survey), survey.sample.totals
         left = self._bytes - sum(amount for amount, _ in stayed)
         if (hidden := min(left, totals.unowned_bytes - self._before.unowned_bytes)) > _SLACK:

@@ -1,22 +1,38 @@
 """Checking what a caller passes as a holder."""
 
+import weakref
 from collections.abc import Iterable
+from contextvars import ContextVar
 from types import ModuleType
-
-import numpy as np
 
 from pyarray._base.errors import BadTypeError
 from pyarray._native.probe import is_globals
 
 from .paths import type_name
+from .walk import is_numpy
+
+_HOPELESS = (str, bytes, int, float, complex, type, ModuleType)
+# These lead to an object without holding it.
+_SIGNPOSTS: tuple[type, ...] = (
+    ContextVar,
+    weakref.ref,
+    weakref.WeakSet,
+    weakref.WeakValueDictionary,
+    *weakref.ProxyTypes,
+)
 
 
 def holders_only(objs: Iterable[object], verb: str) -> list[object]:
     """The objects without any None. Refuses those through which no array is ever reached."""
     found = [obj for obj in objs if obj is not None]
     for obj in found:
-        hopeless = (str, bytes, int, float, complex, np.generic, type, ModuleType)
-        if issubclass(type(obj), hopeless) or is_globals(obj):
+        # Not `issubclass`, which would hash the class for an abstract base.
+        if any(type.__subclasscheck__(kind, type(obj)) for kind in _SIGNPOSTS):
+            raise BadTypeError(
+                f"Cannot {verb} a {type_name(obj)}: it leads to an object without holding it. Pass "
+                "that object itself, or a dict or list that the arrays are put in."
+            )
+        if issubclass(type(obj), _HOPELESS) or is_numpy(obj, "generic") or is_globals(obj):
             kind = "module's globals" if is_globals(obj) else type_name(obj)
             raise BadTypeError(
                 f"Cannot {verb} a {kind}: no array is reached through it. Pass an MLX array, or "

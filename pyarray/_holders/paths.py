@@ -1,5 +1,6 @@
 """The way from a root to an object, as a person would write it. No user code runs here."""
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -8,12 +9,10 @@ from string import digits
 from types import FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, TracebackType
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from pyarray._cpython.collector import referents
 from pyarray._native.probe import variables
 
-from .walk import Walk, frame_of, namespaces_of
+from .walk import Walk, frame_of, is_numpy, namespaces_of
 
 _MAX_STEPS = 40
 _MAX_KEY = 60
@@ -100,8 +99,8 @@ def _steps(obj: Any, layout: _Layout) -> Iterator[tuple[Step, object]]:
         for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
             with suppress(ValueError):  # An empty cell.
                 yield Step(name, f" -> {obj.__name__}() -> {name}"), cell.cell_contents
-    elif issubclass(cls, np.ndarray):
-        yield _attribute("base", "view"), vars(np.ndarray)["base"].__get__(obj)
+    elif is_numpy(obj):
+        yield _attribute("base", "view"), vars(sys.modules["numpy"].ndarray)["base"].__get__(obj)
     elif cls is memoryview:
         with suppress(ValueError):  # Released.
             yield _attribute("obj", "view"), obj.obj

@@ -1,22 +1,22 @@
 """Whether another thread may be using MLX.
 
-The probe sees only what happens while it is armed, so for older arrays and graphs a thread is
+The probe sees only what happens while it is armed, so for older arrays and calls a thread is
 judged by what its code can reach. In doubt, it counts as using MLX.
 """
 
-import _thread
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from itertools import islice
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from pyarray._cpython import observers
 from pyarray._cpython.collector import referents
 from pyarray._cpython.frames import package_of, stack
-from pyarray._native.probe import held_by, other_threads, variables
+from pyarray._native.probe import held_by, is_array, other_threads, variables
 
-from .walk import Walk, is_array, named_by
+from .walk import Walk, named_by
 
 _HOUSEKEEPING = {"IPython", "ipykernel", "debugpy", "pydevd", "tqdm", "logging", "execnet"}
 _MLX = {"mlx", "pyarray", "nanobind"}
@@ -74,30 +74,10 @@ def _may_use_mlx(frames: Iterable[FrameType]) -> bool:
     )
 
 
-_observers: set[int] = set()
-
-
-def start_observer(function: Callable[[], None]) -> None:
-    """Start a thread of our own that evaluates nothing, unseen by `threading`."""
-    started = _thread.allocate_lock()
-
-    def observe() -> None:
-        _observers.add(threading.get_ident())
-        started.release()
-        try:
-            function()
-        finally:
-            _observers.discard(threading.get_ident())
-
-    started.acquire()
-    _thread.start_new_thread(observe, ())
-    started.acquire()
-
-
 def _others() -> dict[int, threading.Thread | None]:
     # On 3.14, Ctrl-C inside `threading.enumerate` can leave its lock held.
     known = threading._active.copy()  # type: ignore[attr-defined]
-    return {i: known.get(i) for i in other_threads() if i not in _observers}
+    return {i: known.get(i) for i in other_threads() if i not in observers.running}
 
 
 def using_mlx(idents: Iterable[int] | None = None) -> dict[str, list[FrameType]]:
@@ -115,9 +95,10 @@ def _is_waiting(top: FrameType) -> bool:
     return top.f_globals.get("__name__") in _WAITING_MODULES and top.f_code.co_name != "run"
 
 
-def waiting_and_busy(idents: Collection[int] | None = None) -> tuple[dict[int, FrameType], bool]:
-    """The other threads that wait, by innermost frame, and whether one of the rest may use MLX."""
-    tops = {i: top for i, top in other_threads().items() if idents is None or i in idents}
-    waiting = {ident: top for ident, top in tops.items() if _is_waiting(top)}
-    rest = tops.keys() - waiting.keys()
-    return waiting, bool(rest and using_mlx(rest))
+def any_busy(idents: Collection[int] | None = None) -> bool:
+    """Whether another thread, of these or of all, may use MLX and is not known to be waiting."""
+    tops = other_threads()
+    busy = [
+        i for i, top in tops.items() if (idents is None or i in idents) and not _is_waiting(top)
+    ]
+    return bool(busy and using_mlx(busy))

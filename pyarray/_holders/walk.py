@@ -13,17 +13,16 @@ from types import (
 )
 from typing import Any
 
-import mlx.core as mx
-
-from pyarray._native.probe import held_by
+from pyarray._native.probe import held_by, is_array
 
 # Types are looked up by id, since hashing one would run its metaclass.
 _ATOMS = {id(cls) for cls in (str, bytes, int, float, complex, bool, type(None), CodeType)}
 _RESUMABLE = {id(GeneratorType): "gi", id(CoroutineType): "cr", id(AsyncGeneratorType): "ag"}
 
 
-def is_array(obj: object) -> bool:
-    return issubclass(type(obj), mx.array)
+def is_numpy(obj: object, kind: str = "ndarray") -> bool:
+    """pyarray does not import NumPy before the program does."""
+    return issubclass(type(obj), getattr(sys.modules.get("numpy"), kind, ()))
 
 
 def frame_of(obj: object) -> FrameType | None:

@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pyarray._holders import threads
 from pyarray._native import probe
-from pyarray._native.probe import other_threads
+from pyarray._native.model import loader
 
 _size = mx.get_array_buffer_size
 _MANY = 500
@@ -26,14 +26,6 @@ class Buffers(NamedTuple):
     """The size if it is that first array, or else 0."""
 
 
-def buffer_size(array: mx.array) -> int | None:
-    """None for an array that is still pending."""
-    try:
-        return _size(array)
-    except ValueError:
-        return None
-
-
 def is_oversized(size: float, used: float) -> bool:
     """Whether a buffer is at least half waste, and more than MLX itself would hand out.
 
@@ -44,7 +36,8 @@ def is_oversized(size: float, used: float) -> bool:
 
 def buffers_of(arrays: list[mx.array]) -> Buffers:
     # Aliases stay as they are while another thread updates or frees the originals.
-    arrays = list(map(mx.array.__copy__, arrays)) if other_threads() else arrays
+    if probe.other_threads():
+        arrays = probe.quietly(partial(list, map(mx.array.__copy__, arrays)))
     sizes: list[Any] = []
     unread = iter(arrays)
     while len(sizes) < len(arrays):
@@ -61,11 +54,9 @@ def buffers_of(arrays: list[mx.array]) -> Buffers:
     for i, size in enumerate(sizes):
         if size:
             by_size[size].append(i)
-    # Asking for an address moves a CUDA buffer, and is not safe while another thread evaluates.
-    by_address = len(arrays) > _MANY and not mx.cuda.is_available() and not threads.using_mlx()
     for size, group in by_size.items():
         sharing = _Sharing(arrays, owners, size)
-        (sharing.join_neighbours if by_address and len(group) > _MANY else sharing.distinct)(group)
+        (sharing.join_many if len(group) > _MANY else sharing.distinct)(group)
     for i, owner in enumerate(owners):
         owners[i] = owners[owner]
     return Buffers(
@@ -83,19 +74,16 @@ class _Sharing(NamedTuple):
     def count(self, group: list[int]) -> int:
         return _size(list(map(self.arrays.__getitem__, group))) // self.size
 
-    def join_neighbours(self, group: list[int]) -> None:
-        """In order of address, sharers stand together. Halving is slow if they are far apart."""
+    def join_many(self, group: list[int]) -> None:
+        """Halving is slow if sharers are far apart, so the compiled model is asked if it can be."""
         if self.count(group) == len(group):
             return
-        runs: list[list[int]] = []
-        for i in sorted(group, key=lambda i: probe.address(self.arrays[i])):
-            if not runs or self.count([runs[-1][0], i]) > 1:
-                runs.append([])
-            runs[-1].append(i)
-        for run in runs:
-            first = min(run)
-            for i in run:
-                self.owners[i] = first
+        if not (model := loader.load_if_possible()):
+            self.distinct(group)
+            return
+        first: dict[int, int] = {}
+        for i, key in zip(group, model.buffer_ids([self.arrays[i] for i in group]), strict=True):
+            self.owners[i] = first.setdefault(key, i)
 
     def distinct(self, group: list[int]) -> list[int]:
         """Set the owners within `group` by halving it, and return one index for each buffer."""

@@ -8,19 +8,19 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import mlx.core as mx
 
-from pyarray._arrays import freed, track
+from pyarray._arrays import freed
 from pyarray._arrays.array import Array
+from pyarray._arrays.graph import buffer_size
 from pyarray._arrays.placeholder import Placeholder
 from pyarray._base.errors import BadValueError
 from pyarray._cpython import collector
 from pyarray._cpython.locking import lock
-from pyarray._holders import work
-from pyarray._holders.walk import is_array
 from pyarray._lifetime import pins
 from pyarray._lifetime.sweep import records
 from pyarray._native import probe
+from pyarray._native.probe import is_array
 
-from .buffers import Buffers, buffer_size, buffers_of
+from .buffers import Buffers, buffers_of
 
 
 class Record:
@@ -117,16 +117,15 @@ class Census(NamedTuple):
     """One for each record."""
 
 
-def census() -> Census:
-    track.refresh()
-    is_settled = work.wait()
+def census(*, in_flight: bool = False) -> Census:
+    """It waits for nothing."""
     with lock, collector.paused():
         arrays = everything()
         buffers = buffers_of(arrays)
         totals = add_up(buffers)
         found = list(map(ArrayRecord, *columns(arrays, buffers)))
         references = list(map(weakref.ref, arrays))
-    if not is_settled:
+    if in_flight:
         totals.unowned_bytes, totals.in_flight_bytes = 0, totals.unowned_bytes
     return Census(found, totals, references)
 

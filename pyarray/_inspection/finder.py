@@ -4,24 +4,23 @@ import datetime
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
+from pyarray._arrays.graph import buffer_size
 from pyarray._base.notebook import shell
 from pyarray._base.weak import Table
 from pyarray._cpython import garbage
 from pyarray._holders.paths import Path, Paths, type_name
-from pyarray._holders.walk import Walk, frame_of, is_array
-from pyarray._native.probe import held_by, is_globals
+from pyarray._holders.walk import Walk, frame_of, is_numpy
+from pyarray._native.probe import any_has_a_holder, held_by, is_array, is_globals
 
 from . import roots
-from .buffers import buffer_size
 from .roots import Roots, root
 
 RANDOM_STATE = root("mx.random.state")
@@ -52,6 +51,8 @@ class Hurry:
     def __init__(self, *, for_any_array: bool = False) -> None:
         self.for_any_array = for_any_array
         """Whether even a small or a new array is worth a long search."""
+        self.evaluated: Container[int] = ()
+        """The ids of what the running call evaluates, which often nothing holds but that call."""
         self.wants_opaque = False
         """Whether to walk on once every array is named, for what holds memory with no array."""
         self.places: list[Callable[[], Roots]] = [roots.mlx_frames]
@@ -118,11 +119,14 @@ class Finder:
         """Look where arrays usually are, and further only for those that are worth the time."""
         self._opens_large = False
         self._search_near(first, hurry)
-        self._opens_large = hurry.for_any_array or _matter(self._left())
+        if hurry.for_any_array:
+            self._opens_large = hurry.wants_opaque or self._may_be_found(hurry)
+        else:
+            self._opens_large = _matter(self._left())
         self._open_large()
         if self._unfinished() and self._opens_large:
             self._name_garbage(young=True)
-        if hurry.allows_a_walk(self._left()):
+        if hurry.allows_a_walk(self._left()) and self._may_be_found(hurry):
             strays = self._left()
             self._search_far(hurry.places)
             for array in strays:
@@ -131,6 +135,20 @@ class Finder:
             for array in self._left():
                 hurry.paths.set(array, path := hurry.paths.get(array) or _UNSEARCHED)
                 self._visit([(path, array)])
+
+    def _may_be_found(self, hurry: Hurry) -> bool:
+        """Whether a walk of the heap could name a stray. Asking is a hundred times quicker.
+
+        A view can hold an array out of the collector's sight, so large strays get the walk anyway.
+        """
+        strays = self._left()
+        if len(self._missing) > len(strays):  # Such as a compiled function.
+            return True
+        if not strays or _matter([array for array in strays if id(array) not in hurry.evaluated]):
+            return bool(strays)
+        if any(id(obj) in self._missing for _, obj in roots.library_frames()):
+            return True
+        return any_has_a_holder(strays, [self._young, *self._ours])
 
     def _search_near(self, first: Roots, hurry: Hurry | None) -> None:
         for group in chain([first], roots.near()):
@@ -214,8 +232,9 @@ class Finder:
             by_shape[array.shape].append(array)
         while self._capsules:
             capsule = self._capsules.pop()
-            view = self.walk.parents[id(capsule)]
-            shapes = [view.shape] if type(view) is np.ndarray else list(by_shape)
+            view: Any = self.walk.parents[id(capsule)]
+            is_plain_view = is_numpy(view) and type(view).__base__ is object
+            shapes = [view.shape] if is_plain_view else list(by_shape)
             if arrays := next(filter(None, map(by_shape.get, shapes)), None):
                 self._visit([(self.paths.to(capsule), arrays.pop())])
 

@@ -32,6 +32,11 @@ class Memory(Record):
         return replace(self, unowned_bytes=0, in_flight_bytes=self.unowned_bytes)
 
     @property
+    def ownerless_bytes(self) -> int:
+        """What no array owns, whether or not work may be in flight."""
+        return self.unowned_bytes + self.in_flight_bytes
+
+    @property
     def pool_bytes(self) -> int:
         """A buffer moves between the two, so only their sum is steady in the middle of a step."""
         return self.active_bytes + self.cache_bytes
@@ -66,6 +71,8 @@ class Group:
     """The number of the call that `site` stands for."""
     shares: list[tuple[int, ...]] | None = None
     """`buffer_bytes` by birth stack: pairs of a call's number and bytes."""
+    unread: str | None = None
+    """Why its graph was not read, if no graph could be: what to install."""
 
     @property
     def key(self) -> Key:

@@ -30,10 +30,10 @@ def start_recording(
 ) -> None:
     """Have the probe note stacks and uses, until `probe.unwatch(token)`."""
     probe.make_ready()
-    probe.watch(token, True, None)
+    probe.watch(token, recording=True)
     for array in probe.instances(mx.array):
         probe.remember(array)
-    probe.watch(token, True, callback, before)
+    probe.watch(token, recording=True, callback=callback, before=before)
 
 
 def site_of_calls(calls: Calls) -> Site:

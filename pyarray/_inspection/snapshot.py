@@ -74,15 +74,18 @@ class Snapshot(Plotted):
 
 
 def snapshot() -> Snapshot:
-    """Every live MLX array and who holds it. Evaluates nothing, and keeps nothing alive."""
+    """Every live MLX array and who holds it, once MLX's work in flight has ended.
+
+    It evaluates nothing, and keeps nothing alive.
+    """
     track.refresh()
     return take(in_flight=not work.wait())
 
 
-def take(*, in_flight: bool, first: Roots | None = None) -> Snapshot:
+def take(*, in_flight: bool, first: Roots | None = None, grouped: bool = True) -> Snapshot:
     """A snapshot that waits for nothing. What the `first` roots reach is named after them."""
     with lock, collector.paused():
-        sample, arrays, paths, buffers = Surveyor().survey(first)
+        sample, arrays, paths, buffers = Surveyor().survey(first, grouped=grouped)
         garbage = [path[0].via == "cycle" for path in paths]
         held = list(map(HeldArray, *columns(arrays, buffers), map(spelled, paths), garbage))
         del arrays, paths

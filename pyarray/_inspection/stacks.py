@@ -1,10 +1,12 @@
 """The stacks that made a recording's arrays, as a tree of numbered calls with their source."""
 
 import linecache
-import tokenize  # noqa: F401  `linecache` would import it late, from the watched program's path.
+import tokenize
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from types import CodeType
 
 from pyarray._base.sources import cite, is_command, is_ours, is_users
@@ -61,7 +63,7 @@ class Stacks:
         return number
 
     def _add(self, caller: int, file: str, function: str, line: int) -> int:
-        number, source = len(self.calls) + 1, linecache.getline(file, line).strip()[:_MOST_SOURCE]
+        number, source = len(self.calls) + 1, _source(file, line).strip()[:_MOST_SOURCE]
         site = cite(file, line)
         self.calls[number] = Call(number, caller, function, site, source, not is_users(file))
         return number
@@ -85,6 +87,15 @@ class Stacks:
             size = sizes.pop(number)
             sizes[NO_STACK] += size
         return list(sizes.items())
+
+
+def _source(file: str, line: int) -> str:
+    """`linecache` has a notebook's cells. For a file it would import from the program's path."""
+    if file in linecache.cache or file.startswith("<"):
+        return linecache.getline(file, line)
+    with suppress(OSError, SyntaxError, UnicodeError), tokenize.open(file) as text:
+        return next(islice(text, max(0, line - 1), None), "")
+    return ""
 
 
 def _worth_showing(calls: Calls) -> Calls:

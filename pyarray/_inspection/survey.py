@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from pyarray._arrays import graph
-from pyarray._arrays.placeholder import in_transform
 from pyarray._base.sources import cite
 from pyarray._cpython import collector, garbage, process
 from pyarray._cpython.locking import lock
 from pyarray._holders.paths import Path, folded, pattern
 from pyarray._native import probe
+from pyarray._native.model import loader
 
 from .buffers import Buffers, buffers_of
 from .census import add_up, is_live
@@ -25,7 +25,7 @@ from .sample import MAX_GROUPS, Compiled, Group, Key, Memory, Sample
 from .sites import site_of_calls, site_of_stack
 from .stacks import Calls, Stacks
 
-# Reading a node costs 3 us and 700 bytes, so a graph larger than this is read only once.
+# Reading copies each node, so a graph larger than this is read only once.
 _MAX_NODES = 100_000
 # How many of a group's arrays stand for it in its `lives`.
 _WITNESSES = 16
@@ -100,7 +100,7 @@ class Surveyor:
         if not self.hurry:
             return probe.instances(mx.array)
         # Such as the one that a DLPack capsule makes for itself, but not a transform's stand-ins.
-        if self._may_miss_arrays and not in_transform():
+        if self._may_miss_arrays and not probe.is_tracing():
             known = len(probe.recorded())
             for array in probe.instances(mx.array):
                 probe.remember(array)
@@ -140,12 +140,14 @@ class Surveyor:
         """A node that several groups need counts for the first."""
         if self._too_deep not in pending:
             self._too_deep = None
-        sizes = None
-        if pending and not self._too_deep:
-            sizes = graph.Reader().sizes([arrays for _, arrays in pending.values()])
-        for index, (key, (group, _)) in enumerate(pending.items()):
-            group.pending_nodes = sizes[index].nodes if sizes else None
-            if sizes and sizes[index].nodes > _MAX_NODES:
+        if not pending:
+            return
+        lazy = [arrays for _, arrays in pending.values()]
+        sizes = [None] * len(lazy) if self._too_deep else graph.sizes(lazy)
+        for (key, (group, _)), size in zip(pending.items(), sizes, strict=True):
+            group.pending_nodes = size["operations"] if size else None
+            group.unread = None if size else loader.problem()
+            if size and size["operations"] > _MAX_NODES:
                 self._too_deep = key
 
 

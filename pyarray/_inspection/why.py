@@ -12,6 +12,7 @@ from pyarray._holders.arguments import holders_only
 from pyarray._holders.paths import Path, spelled
 from pyarray._holders.walk import Walk, used_by
 from pyarray._native import probe
+from pyarray._native.model import loader
 
 from .buffers import buffers_of
 from .census import everything, is_live
@@ -82,6 +83,8 @@ def why(array: object, *, shared: bool = False) -> list[str]:
     """
     if not holders_only([array], "explain"):
         raise BadTypeError("why takes an MLX array or what holds one, not None.")
+    if shared:
+        loader.warn_if_missing("pending graphs that keep a buffer are left out")
     with lock, collector.paused():
         young = garbage.young_objects()
         arrays = list(filter(is_live, probe.arrays_under([array]))) if shared else []

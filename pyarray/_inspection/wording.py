@@ -1,6 +1,6 @@
 """Totals and holders as lines of text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from pyarray._base.text import format_bytes, printable
 
@@ -50,7 +50,9 @@ def holders(rows: Sequence[Holder], signed: bool = False) -> list[str]:
     return lines
 
 
-def notes(groups: Iterable[Group]) -> list[str]:
+def notes(groups: Sequence[Group]) -> list[str]:
+    if problem := next((group.unread for group in groups if group.unread), None):
+        return [f"Sizes of pending graphs are left out. {printable(problem)}"]
     if any(group.pending_nodes is None for group in groups):
         return [
             "Sizes of pending graphs are left out where another thread may be evaluating, and "

@@ -16,7 +16,6 @@ from pyarray._base.wrapping import fitted
 from pyarray._diagnosis.leaks import find_leaks
 from pyarray._diagnosis.recorder import record
 from pyarray._diagnosis.report import LeakReport
-from pyarray._holders import work
 from pyarray._holders.paths import type_name
 from pyarray._inspection import sites
 from pyarray._inspection.finder import UNKNOWN
@@ -42,7 +41,6 @@ _untracked = argument("--include-untracked", action="store_true", help="free eve
 
 
 def _counters() -> dict[str, int]:
-    work.wait()
     return {
         "active": mx.get_active_memory(),
         "peak": mx.get_peak_memory(),

@@ -10,10 +10,9 @@ from IPython.display import display
 
 from pyarray._arrays import freed
 from pyarray._base import notebook
-from pyarray._holders.walk import is_array
 from pyarray._lifetime.scope import Scope, scope
 from pyarray._native import probe
-from pyarray._native.probe import arrays_under
+from pyarray._native.probe import arrays_under, is_array
 
 from .source import compiled
 

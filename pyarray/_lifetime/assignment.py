@@ -6,10 +6,9 @@ import mlx.core as mx
 
 from pyarray._arrays import freed
 from pyarray._arrays.array import Array
-from pyarray._arrays.convert import convert, stream_for
 from pyarray._arrays.placeholder import WHOLE, in_transform
+from pyarray._base.dtypes import dtype_name, stream_for
 from pyarray._base.errors import BadValueError, InUseError
-from pyarray._base.text import dtype_name
 from pyarray._native import probe
 
 from .overwrite import TRANSFORM, overwrite
@@ -17,6 +16,8 @@ from .overwrite import TRANSFORM, overwrite
 
 def set(self: Array, other: Any) -> None:
     """Take the data of `other`, keeping this object, its name and its pins."""
+    from pyarray._arrays.convert import convert  # It imports NumPy.
+
     value = convert(other, None if hasattr(other, "dtype") else self.dtype, warn=False)
     if (value.shape, value.dtype) != (self.shape, self.dtype):
         raise BadValueError(

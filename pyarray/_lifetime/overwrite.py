@@ -1,11 +1,12 @@
 """The one place that replaces an array's buffer. `_native/overwrite.c` says why that is safe."""
 
+from collections.abc import Collection
 from functools import partial
 
 import mlx.core as mx
 
-from pyarray._arrays.convert import stream_for
 from pyarray._arrays.placeholder import check_support, in_transform
+from pyarray._base.dtypes import stream_for
 from pyarray._native import probe
 
 TRANSFORM = "a transform such as grad, compile or vmap is running; do this outside it"
@@ -22,30 +23,33 @@ def overwrite(
     values: list[mx.array] | None,
     classes: list[type] | None,
     *,
+    dtypes: Collection[mx.Dtype] = (),
     all_or_none: bool = False,
 ) -> dict[int, str]:
     """Give each array its value and class, and return the reasons for those refused, by index.
 
-    With no values, only say what would be refused.
+    With no values, only say what would be refused. To give their `dtypes` saves asking each array.
     """
     if in_transform():
         return dict.fromkeys(range(len(arrays)), TRANSFORM)
-    check_support()
-    key = _random_key(arrays)
-    reasons = {}
-    assign = partial(probe.overwrite, arrays, values, classes, key, all_or_none)
-    for index, viewed in probe.call_on(_device_for(arrays), assign).items():
-        if arrays[index] is key:
-            reasons[index] = RANDOM_STATE
-        else:
-            reasons[index] = VIEW if viewed else UNSEEN
-    return reasons
+    probe.quietly(check_support)
+    dtypes = dtypes or {array.dtype for array in arrays}
+    key = _random_key(arrays) if mx.uint32 in dtypes else None
+    assign = partial(
+        probe.overwrite, arrays, values=values, classes=classes, spared=key, all_or_none=all_or_none
+    )
+    # Assigning can reshape or broadcast, and takes no stream.
+    refusals = probe.call_on(stream_for(*dtypes), assign)
+    return {i: RANDOM_STATE if arrays[i] is key else _reason(refusals[i]) for i in refusals}
 
 
-def _device_for(arrays: list[mx.array]) -> mx.Device:
-    """Assigning can reshape or broadcast, and takes no stream."""
-    device = mx.default_device()
-    return device if device.type == mx.cpu else stream_for(*{array.dtype for array in arrays})
+def _reason(holder: type | None) -> str:
+    if holder is None:
+        return UNSEEN
+    name = vars(type)["__name__"].__get__(holder)
+    if name in ("ndarray", "managedbuffer"):
+        return VIEW
+    return f"a {name} refers to it, and may be a view that points into it; delete that first"
 
 
 def _random_key(arrays: list[mx.array]) -> mx.array | None:

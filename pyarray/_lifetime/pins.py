@@ -18,8 +18,8 @@ from pyarray._cpython.frames import call_site
 from pyarray._cpython.locking import lock
 from pyarray._holders.arguments import holders_only
 from pyarray._holders.paths import type_name
-from pyarray._holders.walk import is_array
 from pyarray._native import probe
+from pyarray._native.probe import is_array
 
 
 def pin(*objs: object) -> None:

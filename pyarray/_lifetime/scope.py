@@ -4,7 +4,6 @@ import functools
 import inspect
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -17,8 +16,9 @@ from pyarray._base import events
 from pyarray._base.blocks import Block
 from pyarray._base.errors import BadTypeError, BadValueError
 from pyarray._cpython.frames import call_site, stack
-from pyarray._holders.walk import is_array, namespaces_of
+from pyarray._holders.walk import namespaces_of
 from pyarray._native import probe
+from pyarray._native.probe import is_array
 
 from .sweep import SweepResult, release
 
@@ -66,6 +66,7 @@ class Scope(Block):
         if self._is_open:
             raise BadValueError("This scope is already open. Call scope() again for a nested one.")
         probe.make_ready()
+        probe.check()
         _close_others_after_fork()
         self._is_open, self._endings = True, events.begin("scope", self.name)
         self._owner = probe.Owner()
@@ -74,6 +75,7 @@ class Scope(Block):
 
     def _finish(self) -> None:
         if self._owner:
+            probe.check()  # If it was too early for that when the scope began.
             self.result = self._release(self._owner)
             self._close()
             events.end(self._endings, self.result)
@@ -160,7 +162,7 @@ def _close_others_after_fork() -> None:
 
     def close_others() -> None:
         for owner in probe.open_scopes():
-            if owner.thread != threading.get_ident():
+            if not owner.is_this_threads:
                 owner.close()
 
     os.register_at_fork(after_in_child=close_others)

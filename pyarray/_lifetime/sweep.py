@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -10,22 +11,27 @@ import mlx.core as mx
 
 from pyarray._arrays import freed, registry, track
 from pyarray._arrays.array import Array
+from pyarray._arrays.graph import buffer_size
 from pyarray._arrays.placeholder import Placeholder, nothings
 from pyarray._arrays.wrappers import freed_class
 from pyarray._base import events
+from pyarray._base.dtypes import DTYPES, dtype_name
 from pyarray._base.errors import InUseError
-from pyarray._base.text import Bytes, dtype_name
+from pyarray._base.text import Bytes
 from pyarray._base.views import Shown
 from pyarray._base.wrapping import fitted
 from pyarray._cpython import collector
 from pyarray._cpython.frames import call_site
 from pyarray._cpython.locking import lock
-from pyarray._holders import threads, work
+from pyarray._holders import threads
 from pyarray._holders.arguments import holders_only
 from pyarray._native import probe
 
 from . import pins
 from .overwrite import overwrite
+
+# Less than this may be only MLX's random state and the scalars in compiled functions.
+_LEAST_LEFT = 1024
 
 
 class Swept(NamedTuple):
@@ -45,11 +51,22 @@ class SweepResult(Shown):
     freed: tuple[Swept, ...] = ()
     skipped: tuple[Swept, ...] = ()
     released_bytes: int = 0
-    """The drop in `mx.get_active_memory()`."""
+    """The drop in `mx.get_active_memory()` during the call."""
     dry_run: bool = False
     in_flight: bool = False
-    """Whether another thread may have been evaluating, which moves that counter too."""
+    """Whether MLX may have been at work, which moves that counter and lets go of inputs late."""
     _verb: str = field(default="freed", compare=False, kw_only=True)
+    _plain_bytes: int = field(default=0, compare=False, kw_only=True)
+
+    @property
+    def _left(self) -> list[str]:
+        if not self._plain_bytes:
+            return []
+        return [
+            f"left: {Bytes(self._plain_bytes)!r} in plain MLX arrays, such as the results of "
+            "mlx.nn, or in pending graphs; to free plain arrays, pass include_untracked=True or "
+            "pa.track() them"
+        ]
 
     @property
     def _headline(self) -> str:
@@ -61,8 +78,9 @@ class SweepResult(Shown):
         return f"{counts}, {Bytes(self.released_bytes)!r} released{caveat}"
 
     def __repr__(self) -> str:
-        reasons = dict.fromkeys(f"\n  skipped: {array.reason}" for array in self.skipped)
-        return fitted(f"<SweepResult: {self._headline}{''.join(reasons)}>")
+        reasons = dict.fromkeys(f"skipped: {array.reason}" for array in self.skipped)
+        lines = "".join(f"\n  {line}" for line in [*reasons, *self._left])
+        return fitted(f"<SweepResult: {self._headline}{lines}>")
 
 
 class Level(NamedTuple):
@@ -71,9 +89,13 @@ class Level(NamedTuple):
 
 
 def level() -> Level:
-    """Active memory, once the work that can be waited for is done."""
-    in_flight = not work.wait()
-    return Level(mx.get_active_memory(), in_flight)
+    """Active memory as it is. Freeing never waits for MLX's work."""
+    return Level(mx.get_active_memory(), probe.in_flight())
+
+
+def _beside_threads(result: SweepResult) -> SweepResult:
+    """Outside a scope the probe may not be armed, and other threads' work is then a guess."""
+    return replace(result, in_flight=True) if result.freed and threads.any_busy() else result
 
 
 def release(
@@ -86,10 +108,11 @@ def release(
 ) -> SweepResult:
     """Free the arrays that are not pinned, kept, in `doubts` (reasons by id) or in use.
 
-    This takes over the list, since another would make its arrays look shared.
+    Each is listed once. This takes over the list, since another would make its arrays look shared.
     """
     with lock, collector.paused():
-        arrays[:] = {id(a): a for a in arrays if type(a) not in freed.classes}.values()
+        if not freed.classes.keys().isdisjoint(map(type, arrays)):
+            arrays[:] = [array for array in arrays if not freed.is_freed(array)]
         arrays[:] = probe.not_under(arrays, [*pins.roots(), *keep])
         doubted = tuple(_doubted(arrays, doubts)) if doubts else ()
         if not arrays:
@@ -141,15 +164,19 @@ def outcome(
 def _drop_buffers(
     arrays: list[mx.array], found: list[Swept], cause: freed.Cause, *, all_or_none: bool = False
 ) -> dict[int, str]:
-    values = nothings(map(attrgetter("dtype", "shape"), found))
+    dtypes = [DTYPES[name] for name in set(map(attrgetter("dtype"), found))]
+    values = probe.quietly(partial(nothings, dtypes, found))
     classes = list(map(freed_class, map(type, arrays)))
+    assign = partial(overwrite, arrays, values, classes, dtypes=dtypes, all_or_none=all_or_none)
+    refusals = None
     try:
         # First, since another thread may use an array the moment that it is freed.
         freed.causes.update(dict.fromkeys(map(id, arrays), cause))
-        return overwrite(arrays, values, classes, all_or_none=all_or_none)
+        refusals = probe.quietly(assign)
+        return refusals
     finally:
-        for array in arrays:
-            if type(array) not in freed.classes:
+        for array in () if refusals == {} else arrays:
+            if not freed.is_freed(array):
                 freed.causes.pop(id(array), None)
 
 
@@ -174,7 +201,22 @@ def sweep(
         "To use it afterwards, pin it or what holds it, or pass it to sweep(keep=...).",
     )
     result = release(arrays, cause, keep=kept, doubts=doubts, dry_run=dry_run)
-    return replace(result, dry_run=True) if dry_run else events.end(endings, result)
+    if not include_untracked:
+        result = replace(result, _plain_bytes=_plain_bytes(kept))
+    return (
+        replace(result, dry_run=True) if dry_run else events.end(endings, _beside_threads(result))
+    )
+
+
+def _plain_bytes(kept: list[object]) -> int:
+    """The active memory that no tracked, pinned or kept array accounts for, if it is of note."""
+    if (active := mx.get_active_memory()) < _LEAST_LEFT:
+        return 0
+    with lock:
+        known = probe.arrays_under([*pins.roots(), *kept])
+        known += [array for array in probe.recorded() if isinstance(array, Array) and array.valid]
+        left = active - mx.get_array_buffer_size([array for array in known if buffer_size(array)])
+    return left if left >= _LEAST_LEFT else 0
 
 
 def _ownerless(owners: list[probe.Owner], include_untracked: bool) -> list[mx.array]:
@@ -219,7 +261,7 @@ def free(*objs: object) -> SweepResult:
         )
         for index, reason in refusals.items():
             raise InUseError(f"Cannot free {freed.describe(arrays[index])}: {reason}.")
-        return outcome(found, {}, before)
+        return _beside_threads(outcome(found, {}, before))
 
 
 def shared_with_threads(arrays: list[mx.array]) -> dict[int, str]:

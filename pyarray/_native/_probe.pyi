@@ -1,6 +1,6 @@
 from collections.abc import Callable, Hashable
 from types import CodeType, FrameType
-from typing import Any, NoReturn, TypeAlias, TypeVar, final
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar, final
 
 import mlx.core as mx
 
@@ -8,17 +8,23 @@ _T = TypeVar("_T")
 _Calls: TypeAlias = list[tuple[CodeType, int]]
 
 def set_up(
+    *,
     array: type,
     function: type,
-    bound: type,
+    bound_method: type,
     transform: type,
-    ndarray: type,
-    local: object,
     default_device: object,
     set_default_device: object,
-    /,
+    built: object,
+    unbuilt: object,
 ) -> None:
-    """Name MLX's and NumPy's classes, a `threading.local` and two functions. Changes none."""
+    """Name MLX's classes and two of its functions. Changes none.
+
+    The last two are instances of nanobind's, by which it checks that it can tell them apart.
+    """
+
+def is_array(obj: object, /) -> bool:
+    """Whether it is an MLX array, of any class, whose `__init__` has reached MLX's."""
 
 # Births
 
@@ -55,8 +61,8 @@ class Owner:
     """A scope or a thread, and the arrays that it owns. It keeps none of them alive."""
 
     @property
-    def thread(self) -> int:
-        """The thread that opened the scope."""
+    def is_this_threads(self) -> bool:
+        """Whether the calling thread opened the scope."""
 
     def open(self, anchor: FrameType | None, /) -> None:
         """Arm the probe, and own what is made under this frame, or else on this thread."""
@@ -82,6 +88,21 @@ def open_scopes() -> list[Owner]: ...
 def install(roles: list[tuple[Any, str]], /) -> None:
     """Name the hook of each function, for while the probe is armed. See `roles` in hooks.c."""
 
+def follow(function: object, /) -> None:
+    """Hook a function for good. The hook only passes the call on while the probe is disarmed."""
+
+def guard_freed_arrays(
+    *,
+    explain: Callable[[Exception, list[Any], bool], None],
+    check_export: Callable[[Any], object],
+) -> None:
+    """From now on, keep the hooks on evaluating, exporting and transformed functions in place.
+
+    `explain` gets the error and the arguments of such a call that failed, and whether it ran the
+    first of those. It may raise another. `check_export` gets a function or an exporter,
+    and returns what to export in its place.
+    """
+
 def is_armed() -> bool: ...
 def address(array: mx.array, /) -> int:
     """Where the first element of an evaluated array is. NumPy could tell, but not for bfloat16."""
@@ -90,15 +111,15 @@ def address(array: mx.array, /) -> int:
 
 def watch(
     token: Hashable,
-    recording: bool,
-    callback: Callable[[bool], int | None] | None,
+    recording: bool = False,
+    callback: Callable[[bool], int | None] | None = None,
     before: Callable[[list[mx.array], bool], Callable[[bool], None] | None] | None = None,
-    /,
 ) -> None:
     """Arm the probe. For a recording it also notes stacks, uses and traces.
 
-    The callback gets True after each evaluation, on its thread. It gets False after the first
-    birth, and after one at the tick that it last returned. An error comes from the program's call.
+    The callback gets True after each evaluation, on its thread. It gets False at the first birth
+    or allocation, and after a birth at the tick that it last returned. An error comes from the
+    program's call.
 
     `before` gets the arrays that are about to be evaluated, or none if data is about to be copied
     into MLX, and whether the caller may ignore an error and try another way. What it returns is
@@ -111,8 +132,23 @@ def unwatch(token: Hashable, /) -> None:
 def quietly(function: Callable[[], _T], /) -> _T:
     """Call it as callbacks are called: what it does with MLX is no part of a recording."""
 
-def counters() -> tuple[int, int, int]:
-    """The ticks, the evaluations, and how many of those were `async_eval`."""
+class _Counters(NamedTuple):
+    ticks: int
+    evaluations: int
+    gradients: int
+    """How often `grad` and its like have run while the probe was armed."""
+    own_steps: int
+    """The births and evaluations that this thread was seen to make `quietly`."""
+
+def counters() -> _Counters: ...
+def in_flight() -> bool:
+    """Whether another thread is seen evaluating, or an `async_eval` that nothing has waited for."""
+
+def unseen_threads() -> list[int]:
+    """While something watches: the threads that may be in a call from before it began to."""
+
+def call_unless_evaluating(function: Callable[[], _T], /) -> _T:
+    """Call a C function before any thread can begin to evaluate. BlockingIOError if one is."""
 
 @final
 class Life:
@@ -141,11 +177,14 @@ class Stack:
     def module(self) -> int:
         """The id that the innermost `nn.Module` among the callers had, or 0."""
 
+def call_as_program(function: Callable[[], _T], /) -> _T:
+    """Call it, and leave the caller's own stack out of each birth's."""
+
 def send_origins(hook: object, /) -> None:
     """While recording, pass each new array and its `Stack` to this capsule's function."""
 
-def gradients() -> int:
-    """How often `grad` and its like have run while the probe was armed."""
+def is_tracing() -> bool:
+    """Whether this thread is in a transform that began while the probe was armed."""
 
 def life(array: mx.array, /) -> Life | None: ...
 def traced() -> list[tuple[Any, int, int, _Calls]]:
@@ -175,14 +214,9 @@ class Function:
 class Method(Function): ...
 
 def set_up_tracking(
-    cls: type,
-    freed_classes: dict[type, type],
-    refuse: Callable[[mx.array], NoReturn],
-    explain: Callable[[Function, Exception, list[Any]], None],
-    wrap: Callable[[Any], object],
-    /,
+    *, array: type, freed_classes: dict[type, type], refuse: Callable[[mx.array], NoReturn]
 ) -> None:
-    """Name `Array`, and what to call for a freed argument, an error, and a returned function."""
+    """Name `Array`, and what to call for a freed argument."""
 
 def refuse_freed(tree: object, /) -> None:
     """Raise if any array in these lists, tuples and dicts is freed."""
@@ -204,22 +238,25 @@ def is_temporary(arguments: tuple[object, ...], index: int, /) -> bool:
 
 def overwrite(
     arrays: list[mx.array],
+    *,
     values: list[mx.array] | None,
     classes: list[type] | None,
     spared: mx.array | None,
     all_or_none: bool,
-    /,
-) -> dict[int, bool]:
+) -> dict[int, type | None]:
     """Give each array its value and class if that is safe and it is not `spared`.
 
-    Returns the indices of the others, each with whether a view is the reason. With no values,
-    nothing changes.
+    Returns the indices of the others, each with the class of any holder that may point into it.
+    With no values, nothing changes.
     """
 
 # The heap and the threads
 
 def instances(*classes: type) -> list[Any]:
     """Every instance of these classes of MLX's and of their subclasses."""
+
+def any_has_a_holder(objects: list[Any], ignored: list[Any], /) -> bool:
+    """Whether the collector knows of anything but the ignored that refers to one of them."""
 
 def all_but_tuples(generation: int, /) -> list[Any]:
     """A generation's objects. Not its tuples: another thread may be building one."""
@@ -232,9 +269,6 @@ def being_built(frame: FrameType, /) -> list[Any]:
 
 def other_threads() -> dict[int, FrameType]:
     """The innermost frame of every other thread."""
-
-def call_unless_moved(tops: dict[int, FrameType], function: Callable[[], _T], /) -> _T | None:
-    """Call a C function if these threads are still in these frames, before any can wake."""
 
 def call_together(*functions: Callable[[], object]) -> None:
     """Call C functions in turn, with no other thread and no KeyboardInterrupt in between."""

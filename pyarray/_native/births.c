@@ -67,6 +67,7 @@ typedef enum { PLAIN, TRACKED, STRAY } Kind;
 static int record_new(PyObject *array, Kind kind) {
     PyThreadState *state = PyThreadState_Get();
     Stack *stack = NULL;
+    if (tracing.quiet) tracing.own_steps++;
     bool in_detail = recording && !tracing.quiet;
     if (recording && !in_detail && kind != TRACKED) return 0;
     if (in_detail && stack_capture(state, &stack) < 0) return -1;
@@ -147,7 +148,7 @@ int adopt(PyObject *array, bool is_new) {
 static PyObject *py_adopt(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *array;
     int is_new;
-    if (!PyArg_ParseTuple(args, "O!p", PlainArray, &array, &is_new)) return NULL;
+    if (!PyArg_ParseTuple(args, "O&p", as_array, &array, &is_new)) return NULL;
     return adopt(array, is_new) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
@@ -164,7 +165,7 @@ static PyObject *py_adopt_unowned(PyObject *Py_UNUSED(module), PyObject *array) 
 static PyObject *py_set_class(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *array;
     PyTypeObject *type;
-    if (!PyArg_ParseTuple(args, "O!O!", PlainArray, &array, &PyType_Type, &type)) return NULL;
+    if (!PyArg_ParseTuple(args, "O&O!", as_array, &array, &PyType_Type, &type)) return NULL;
     if (!PyType_IsSubtype(type, TrackedArray)) birth_forget(array);
     return set_class(array, type) < 0 ? NULL : Py_NewRef(Py_None);
 }
@@ -205,7 +206,9 @@ static PyObject *py_recorded(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
 }
 
 static PyObject *py_remember(PyObject *Py_UNUSED(module), PyObject *array) {
-    if (needs && is_array(array) && !birth_of(array) && !record(array, strays)) return NULL;
+    Birth *birth = birth_of(array);
+    if (birth) note_origin(array, birth->stack);  // It may be older than the model of evaluation.
+    if (!birth && needs && is_array(array) && !record(array, strays)) return NULL;
     Py_RETURN_NONE;
 }
 

@@ -5,10 +5,12 @@ After a change to the C code, `python pyarray/_native/build.py` compiles it agai
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +81,10 @@ class ProbeHook(BuildHookInterface):  # type: ignore[type-arg]
             built = _compile(Path(self._folder.name))
             build_data["force_include"][str(built)] = f"pyarray/_native/{built.name}"
             build_data.update(pure_python=False, infer_tag=True)
+            # A Python that is started in the clone imports the clone, and not what was installed.
+            with suppress(OSError):
+                (_HERE / built.name).unlink(missing_ok=True)
+                shutil.copy(built, _HERE)
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._folder.cleanup()

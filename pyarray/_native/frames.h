@@ -8,6 +8,8 @@
 #error "pyarray does not support free-threaded Python. Use a build with the GIL."
 #endif
 
+#include <opcode.h>
+
 #include <internal/pycore_code.h>
 #include <internal/pycore_frame.h>
 #if PY_VERSION_HEX >= 0x030E0000
@@ -52,6 +54,18 @@ static inline int frame_offset(Frame *frame) {
 
 static inline bool frame_is_resumable(Frame *frame) {
     return frame->owner == FRAME_OWNED_BY_GENERATOR;
+}
+
+// Whether a generator is in the middle of a `yield from`, to which it passes a value or an error.
+static inline bool frame_is_delegating(Frame *frame) {
+    PyObject *instructions = PyCode_GetCode(frame_code(frame));  // Unspecialized, and cached.
+    if (!instructions) {
+        PyErr_Clear();
+        return false;
+    }
+    int operation = (unsigned char)PyBytes_AS_STRING(instructions)[frame_offset(frame)];
+    Py_DECREF(instructions);
+    return operation == SEND || operation == YIELD_VALUE || operation == RESUME;
 }
 
 // A variable's value or cell, or NULL while it is unbound.

@@ -22,7 +22,7 @@ static int append_if_instance(PyObject *found, PyObject *object, PyObject *class
         PyTypeObject *wanted = (PyTypeObject *)PyTuple_GET_ITEM(classes, i);
         // A class and its subclasses share a metaclass here, which rules out most objects at once.
         if (Py_TYPE(Py_TYPE(object)) == Py_TYPE(wanted) && PyObject_TypeCheck(object, wanted)) {
-            return PyList_Append(found, object);
+            return wanted != PlainArray || is_array(object) ? PyList_Append(found, object) : 0;
         }
     }
     return 0;
@@ -34,9 +34,8 @@ static int append_reachable(PyObject *found, PyObject *listed, PyObject *classes
     int status = search_begin(&search, ANYWHERE, NULL);
     if (!status) status = search_add_root(&search, listed);
     if (!status) status = search_add_root(&search, PyImport_GetModuleDict());
-    for (PyThreadState *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
-         thread && !status; thread = PyThreadState_Next(thread)) {
-        status = search_add_frames(&search, thread);
+    for (PyThreadState *at = first_thread(); at && !status; at = PyThreadState_Next(at)) {
+        status = search_add_frames(&search, at);
     }
     if (!status) status = search_run(&search, PY_SSIZE_T_MAX);
     for (Py_ssize_t i = 0; !status && i < search.size; i++) {
@@ -78,8 +77,39 @@ static PyObject *py_all_but_tuples(PyObject *Py_UNUSED(module), PyObject *args) 
     return found;
 }
 
+static int is_among(PyObject *object, void *objects) { return map_get(objects, object) != NULL; }
+
+static int put_all(Map *map, PyObject *list) {
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); i++) {
+        if (map_put(map, PyList_GET_ITEM(list, i), list) < 0) return -1;
+    }
+    return 0;
+}
+
+static PyObject *py_any_has_a_holder(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *objects, *others, *listed = NULL;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &objects, &PyList_Type, &others)) return NULL;
+    int collecting = PyGC_Disable();
+    Map wanted = {0}, ignored = {0};
+    bool is_ready = !put_all(&wanted, objects) && !put_all(&ignored, others);
+    if (is_ready) listed = collected(EVERY_GENERATION);
+    bool found = listed && is_frozen(listed);
+    for (Py_ssize_t i = 0; listed && !found && i < PyList_GET_SIZE(listed); i++) {
+        PyObject *holder = PyList_GET_ITEM(listed, i);
+        if (holder == objects || map_get(&ignored, holder)) continue;
+        found = Py_TYPE(holder)->tp_traverse(holder, is_among, &wanted);
+    }
+    PyObject *answer = listed ? PyBool_FromLong(found) : NULL;
+    map_clear(&wanted);
+    map_clear(&ignored);
+    Py_XDECREF(listed);
+    if (collecting) PyGC_Enable();
+    return answer;
+}
+
 PyMethodDef heap_functions[] = {
     {"instances", py_instances, METH_VARARGS, NULL},
+    {"any_has_a_holder", py_any_has_a_holder, METH_VARARGS, NULL},
     {"all_but_tuples", py_all_but_tuples, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

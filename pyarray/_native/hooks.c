@@ -1,6 +1,7 @@
 // Standing between Python and MLX. Each of MLX's functions and methods is an object with a
 // pointer to the C code that calls it. Arming swaps those pointers, so the probe sees a call
-// under any name, from any thread. Disarming puts them back.
+// under any name, from any thread. Disarming puts them back. But once an array has been freed, the
+// calls that could fail on it keep a hook: a graph that needs the array can outlive it.
 
 #include "probe.h"
 
@@ -8,7 +9,7 @@
 enum { MAX_NESTING = 64 };
 
 typedef struct {
-    vectorcallfunc *pointer, original, ours;
+    vectorcallfunc *pointer, original, armed, guarding;
 } Hook;
 
 Py_ssize_t needs;
@@ -24,7 +25,7 @@ static Map originals;  // By function.
 int each_array(PyObject *tree, int (*action)(PyObject *), bool only_new, int depth) {
     // What MLX only passed on has a reference from somewhere else too.
     if (only_new && Py_REFCNT(tree) > 1) return 0;
-    if (Py_IS_TYPE(tree, PlainArray) || Py_IS_TYPE(tree, TrackedArray)) return action(tree);
+    if (is_array(tree)) return action(tree);
     if (depth == MAX_NESTING) return 0;
     bool is_dict = PyDict_Check(tree);
     if (!is_dict && !PyList_Check(tree) && !PyTuple_Check(tree)) return 0;
@@ -59,13 +60,20 @@ PyObject *call_unhooked(PyObject *function, PyObject *const *args, size_t count,
 // For all but evaluations, whose operations already have their streams.
 static inline PyObject *call_mlx(PyObject *function, PyObject *const *args, size_t count,
                                  PyObject *names) {
-    if (!threads_with_a_device) return call_unhooked(function, args, count, names);
-    return lend_device() ? NULL : take_device_back(call_unhooked(function, args, count, names));
+    if (threads_with_a_device && lend_device() < 0) return NULL;
+    calls_in_progress++;
+    PyObject *result = call_unhooked(function, args, count, names);
+    calls_in_progress--;
+    if (refusal) settle_refusal(result);
+    return threads_with_a_device ? take_device_back(result) : result;
 }
 
 static PyObject *call_transform(PyObject *transform, PyObject *args, PyObject *kwargs) {
-    if (!threads_with_a_device) return mlx_call_transform(transform, args, kwargs);
-    return lend_device() ? NULL : take_device_back(mlx_call_transform(transform, args, kwargs));
+    if (threads_with_a_device && lend_device() < 0) return NULL;
+    PyObject *result = mlx_call_transform(transform, args, kwargs);
+    if (threads_with_a_device) result = take_device_back(result);
+    if (!result) explain_failure((PyObject *[]){transform, args}, 2, true);
+    return result;
 }
 
 static inline Py_ssize_t count_of(size_t flags, PyObject *names) {
@@ -73,10 +81,10 @@ static inline Py_ssize_t count_of(size_t flags, PyObject *names) {
     return (Py_ssize_t)(uint32_t)flags + (names ? PyTuple_GET_SIZE(names) : 0);
 }
 
-// Calls what makes MLX allocate: an evaluation of the arguments, or else a copy of them.
-static PyObject *call_allocating(vectorcallfunc call, PyObject *function, PyObject *const *args,
-                                 size_t count, PyObject *names, bool evaluates) {
-    PyObject *endings = begin_allocation(args, evaluates ? count_of(count, names) : 0, false);
+// Calls what copies data into MLX.
+static PyObject *call_copying(vectorcallfunc call, PyObject *function, PyObject *const *args,
+                              size_t count, PyObject *names) {
+    PyObject *endings = begin_allocation(args, 0, false);
     if (!endings) return NULL;
     PyObject *result = call(function, args, count, names);
     if (end_allocation(endings, result ? 0 : -1) < 0) Py_CLEAR(result);
@@ -130,10 +138,32 @@ static int follow(PyObject *function) {
     return 0;
 }
 
+// A subclass has its own copy of this pointer. Ours can stay, since it only passes the call on
+// while nothing needs it.
+static void hook_buffer_of(PyTypeObject *type) {
+    PyBufferProcs *buffer = type->tp_as_buffer;
+    if (type != PlainArray && buffer->bf_getbuffer == mlx_getbuffer) {
+        buffer->bf_getbuffer = on_getbuffer;
+    }
+}
+
+int hook_subclasses(PyTypeObject *type) {
+    hook_buffer_of(type);
+    PyObject *subclasses =
+        PyObject_CallMethod((PyObject *)&PyType_Type, "__subclasses__", "O", type);
+    int status = subclasses ? 0 : -1;
+    for (Py_ssize_t i = 0; !status && i < PyList_GET_SIZE(subclasses); i++) {
+        status = hook_subclasses((PyTypeObject *)PyList_GET_ITEM(subclasses, i));
+    }
+    Py_XDECREF(subclasses);
+    return status;
+}
+
 static PyObject *construct(PyObject *function, PyObject *const *args, size_t count,
                            PyObject *names) {
     PyObject *result = call_mlx(function, args, count, names);
     if (!result) return NULL;
+    hook_buffer_of(Py_TYPE(args[0]));
     int status = note_birth(args[0]);
     return finish(result, status ? status : note_uses(args, count, names));
 }
@@ -144,11 +174,11 @@ static PyObject *on_construction(PyObject *function, PyObject *const *args, size
     if (!data || PyLong_Check(data) || PyFloat_Check(data) || is_array(data)) {
         return construct(function, args, count, names);
     }
-    return call_allocating(construct, function, args, count, names, false);
+    return call_copying(construct, function, args, count, names);
 }
 
 static PyObject *on_copy(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
-    return call_allocating(on_call, function, args, count, names, false);
+    return call_copying(on_call, function, args, count, names);
 }
 
 static PyObject *on_update(PyObject *function, PyObject *const *args, size_t count,
@@ -167,18 +197,88 @@ static PyObject *on_tracing(PyObject *function, PyObject *const *args, size_t co
     return result;
 }
 
+// Exporting writes out each constant's data, so what is exported is first checked for freed arrays.
+static PyObject *export_checked(Py_ssize_t place, PyObject *function, PyObject *const *args,
+                                size_t flags, PyObject *names) {
+    Py_ssize_t count = count_of(flags, names);
+    if (place >= count) return on_tracing(function, args, flags, names);
+    PyObject **changed = PyMem_New(PyObject *, count), *result = NULL;
+    if (!changed) return PyErr_NoMemory();
+    memcpy(changed, args, (size_t)count * sizeof(PyObject *));
+    if ((changed[place] = guard_export(args[place]))) {
+        result = on_tracing(function, changed, (size_t)count_of(flags, NULL), names);
+        Py_DECREF(changed[place]);
+    }
+    PyMem_Free(changed);
+    return result;
+}
+
+// The function to export is the second argument, or the one called `fun`.
+static PyObject *on_export(PyObject *function, PyObject *const *args, size_t flags,
+                           PyObject *names) {
+    Py_ssize_t unnamed = count_of(flags, NULL), place = unnamed > 1 ? 1 : count_of(flags, names);
+    for (Py_ssize_t i = 0; unnamed <= 1 && names && i < PyTuple_GET_SIZE(names); i++) {
+        PyObject *name = PyTuple_GET_ITEM(names, i);
+        if (!PyUnicode_CompareWithASCIIString(name, "fun")) place = unnamed + i;
+    }
+    return export_checked(place, function, args, flags, names);
+}
+
+static PyObject *on_exporter(PyObject *function, PyObject *const *args, size_t flags,
+                             PyObject *names) {
+    return export_checked(0, function, args, flags, names);
+}
+
+// Ends an evaluation of `args` that gave `status`. Takes over `endings`.
+static int finish_evaluation(PyObject *endings, int status, PyObject *const *args, Py_ssize_t count,
+                             bool is_async) {
+    if (status) {
+        explain_failure(args, count, false);
+    } else {
+        note_roots(args, count, is_async);
+    }
+    status = end_allocation(endings, status);
+    return status ? status : note_evaluation();
+}
+
+// What is left of an evaluation's hook while the probe is disarmed. Plain MLX pays for this.
+static PyObject *evaluate_unwatched(PyObject *function, PyObject *const *args, size_t flags,
+                                    PyObject *names) {
+    PyObject *result = call_unhooked(function, args, flags, names);
+    if (!result) explain_failure(args, count_of(flags, names), false);
+    return result;
+}
+
+static PyObject *evaluate(PyObject *function, PyObject *const *args, size_t flags, PyObject *names,
+                          bool is_async) {
+    Py_ssize_t count = count_of(flags, names);
+    PyObject *endings = begin_allocation(args, count, false), *result = NULL;
+    if (endings) {
+        begin_evaluation();
+        result = call_unhooked(function, args, flags, names);
+        end_evaluation();
+        int status = finish_evaluation(endings, result ? 0 : -1, args, count, is_async);
+        if (status < 0) Py_CLEAR(result);
+    }
+    if (!result) keep_refusal();
+    return result;
+}
+
 // Passing an array to `eval` is no use of it.
 
 static PyObject *on_eval(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
-    PyObject *result = call_allocating(call_unhooked, function, args, count, names, true);
-    if (result && note_evaluation(false) < 0) Py_CLEAR(result);
-    return result;
+    return evaluate(function, args, count, names, false);
 }
 
 static PyObject *on_async_eval(PyObject *function, PyObject *const *args, size_t count,
                                PyObject *names) {
-    PyObject *result = call_allocating(call_unhooked, function, args, count, names, true);
-    if (result && note_evaluation(true) < 0) Py_CLEAR(result);
+    return evaluate(function, args, count, names, true);
+}
+
+static PyObject *on_synchronize(PyObject *function, PyObject *const *args, size_t count,
+                                PyObject *names) {
+    PyObject *result = call_mlx(function, args, count, names);
+    if (result) note_synchronized();
     return result;
 }
 
@@ -187,10 +287,9 @@ static PyObject *on_async_eval(PyObject *function, PyObject *const *args, size_t
 
 static PyObject *on_read(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
     if (note_uses(args, count, names) < 0) return NULL;
-    PyObject *first = PyVectorcall_NARGS(count) ? Py_NewRef(args[0]) : NULL;
-    PyObject *result = call_allocating(call_unhooked, function, args, count, names, true);
+    PyObject *first = count_of(count, NULL) ? Py_NewRef(args[0]) : NULL;
+    PyObject *result = evaluate(function, args, count, names, false);
     Py_XDECREF(first);
-    if (result && note_evaluation(false) < 0) Py_CLEAR(result);
     return result;
 }
 
@@ -199,11 +298,15 @@ int on_getbuffer(PyObject *array, Py_buffer *view, int flags) {
     Py_INCREF(array);
     // NumPy ignores an error from here, and calls `__array__` next.
     PyObject *endings = begin_allocation(&array, 1, true);
-    int exported = endings ? mlx_getbuffer(array, view, flags) : -1;
-    int status = endings ? end_allocation(endings, exported) : -1;
+    int status = -1;
+    if (endings) {
+        begin_evaluation();
+        int exported = mlx_getbuffer(array, view, flags);
+        end_evaluation();
+        status = finish_evaluation(endings, exported, &array, 1, false);
+        if (status && !exported) PyBuffer_Release(view);
+    }
     Py_DECREF(array);
-    if (!status) status = note_evaluation(false);
-    if (status && !exported) PyBuffer_Release(view);
     return status;
 }
 
@@ -220,6 +323,7 @@ static int add_part(PyObject *part, void *context) {
 }
 
 static PyObject *on_transform(PyObject *transform, PyObject *args, PyObject *kwargs) {
+    if (!needs) return call_transform(transform, args, kwargs);
     // A compiled function refers to its class, inputs, outputs and body. Each call of it replaces
     // every array among the outputs, and each trace every one among the inputs.
     Parts found = {.count = 0};
@@ -258,17 +362,24 @@ static void on_transform_dealloc(PyObject *transform) {
 
 static void on_dealloc(PyObject *array) { forget_and_destroy(array); }
 
+void place_hooks(void) {
+    bool guards = needs || guards_freed_arrays();
+    for (Hook *hook = hooks; hook < hooks + hook_count; hook++) {
+        vectorcallfunc disarmed = guards && hook->guarding ? hook->guarding : hook->original;
+        *hook->pointer = needs ? hook->armed : disarmed;
+    }
+    PlainArray->tp_as_buffer->bf_getbuffer = guards ? on_getbuffer : mlx_getbuffer;
+    MlxTransform->tp_call = guards ? on_transform : mlx_call_transform;
+    PlainArray->tp_dealloc = needs ? on_dealloc : mlx_dealloc;
+    MlxTransform->tp_dealloc = needs ? on_transform_dealloc : mlx_dealloc_transform;
+}
+
 int arm(void) {
     if (!hooks) {
         PyErr_SetString(PyExc_RuntimeError, "The probe is not installed.");
         return -1;
     }
-    if (needs++) return 0;
-    for (Py_ssize_t i = 0; i < hook_count; i++) *hooks[i].pointer = hooks[i].ours;
-    PlainArray->tp_dealloc = on_dealloc;
-    PlainArray->tp_as_buffer->bf_getbuffer = on_getbuffer;
-    MlxTransform->tp_call = on_transform;
-    MlxTransform->tp_dealloc = on_transform_dealloc;
+    if (!needs++) place_hooks();
     return 0;
 }
 
@@ -276,37 +387,51 @@ void disarm(void) {
     // Forgetting can run Python code, so the hooks stay in place until the last record is gone.
     while (needs == 1 && strays->ring.next != &strays->ring) birth_forget(strays->ring.next->array);
     if (--needs) return;
-    for (Py_ssize_t i = 0; i < hook_count; i++) *hooks[i].pointer = hooks[i].original;
-    PlainArray->tp_dealloc = mlx_dealloc;
-    PlainArray->tp_as_buffer->bf_getbuffer = mlx_getbuffer;
-    MlxTransform->tp_call = mlx_call_transform;
-    MlxTransform->tp_dealloc = mlx_dealloc_transform;
+    note_synchronized();  // Nothing would see the wait.
+    place_hooks();
 }
 
 static const struct {
     const char *name;
-    vectorcallfunc hook;
+    vectorcallfunc armed;
+    vectorcallfunc guarding;  // Its hook once an array has been freed, if it can fail on one.
 } roles[] = {
-    {"call", on_call},       {"construction", on_construction}, {"update", on_update},
-    {"tracing", on_tracing}, {"eval", on_eval},                 {"async_eval", on_async_eval},
-    {"read", on_read},       {"copy", on_copy},                 {NULL, NULL},
+    {"call", on_call, NULL},
+    {"construction", on_construction, NULL},
+    {"update", on_update, NULL},
+    {"copy", on_copy, NULL},
+    {"tracing", on_tracing, NULL},
+    {"synchronize", on_synchronize, NULL},
+    {"eval", on_eval, evaluate_unwatched},
+    {"async_eval", on_async_eval, evaluate_unwatched},
+    {"read", on_read, evaluate_unwatched},
+    {"export", on_export, on_export},
+    {"exporter", on_exporter, on_exporter},
+    {NULL, NULL, NULL},
 };
+
+static int check_compiled(PyObject *function) {
+    if (PyVectorcall_Function(function) && !PyFunction_Check(function)) return 0;
+    PyErr_Format(PyExc_TypeError, "%R is not compiled by nanobind", function);
+    return -1;
+}
 
 static int add_hook(PyObject *entry, Hook *table, Py_ssize_t *count) {
     PyObject *function;
     const char *role;
-    if (!PyArg_ParseTuple(entry, "Os", &function, &role)) return -1;
-    if (!PyVectorcall_Function(function) || PyFunction_Check(function)) {
-        PyErr_Format(PyExc_TypeError, "%R is not compiled by nanobind", function);
-        return -1;
-    }
+    if (!PyArg_ParseTuple(entry, "Os", &function, &role) || check_compiled(function) < 0) return -1;
     for (int i = 0; roles[i].name; i++) {
         if (strcmp(roles[i].name, role)) continue;
         vectorcallfunc *pointer = pointer_of(Py_NewRef(function));
-        table[(*count)++] = (Hook){pointer, *pointer, roles[i].hook};
+        table[(*count)++] = (Hook){pointer, *pointer, roles[i].armed, roles[i].guarding};
         return map_put(&originals, function, (void *)*pointer);
     }
-    return follow(function);
+    PyErr_Format(PyExc_ValueError, "There is no role %s.", role);
+    return -1;
+}
+
+static PyObject *py_follow(PyObject *Py_UNUSED(module), PyObject *function) {
+    return check_compiled(function) < 0 || follow(function) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *py_install(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -336,7 +461,7 @@ static PyObject *py_is_armed(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
 static PyObject *py_address(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *array;
     Py_buffer view;
-    if (!PyArg_ParseTuple(args, "O!", PlainArray, &array)) return NULL;
+    if (!PyArg_ParseTuple(args, "O&", as_array, &array)) return NULL;
     if (mlx_getbuffer(array, &view, PyBUF_FULL_RO) < 0) return NULL;
     void *address = view.buf;
     PyBuffer_Release(&view);
@@ -345,6 +470,7 @@ static PyObject *py_address(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyMethodDef hook_functions[] = {
     {"install", py_install, METH_VARARGS, NULL},
+    {"follow", py_follow, METH_O, NULL},
     {"is_armed", py_is_armed, METH_NOARGS, NULL},
     {"address", py_address, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

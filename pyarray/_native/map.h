@@ -44,17 +44,29 @@ static inline void *map_get(const Map *map, const void *key) {
     return map->used ? map_locate(map, key)->value : NULL;
 }
 
+// Makes room for this many keys in all, and one more.
+static inline int map_reserve(Map *map, size_t count) {
+    if (2 * count < map->capacity) return 0;
+    size_t capacity = map->capacity ? 4 * map->capacity : LEAST_CAPACITY;
+    while (2 * count >= capacity) capacity *= 2;
+    if (map_resize(map, capacity)) return 0;
+    PyErr_NoMemory();
+    return -1;
+}
+
 // Replacing a key's value cannot fail.
 static inline int map_put(Map *map, const void *key, void *value) {
-    if (2 * map->used >= map->capacity && !map_get(map, key) &&
-        !map_resize(map, map->capacity ? 4 * map->capacity : LEAST_CAPACITY)) {
-        PyErr_NoMemory();
-        return -1;
-    }
+    bool is_full = 2 * map->used >= map->capacity;
+    if (is_full && !map_get(map, key) && map_reserve(map, map->used) < 0) return -1;
     struct Entry *entry = map_locate(map, key);
     if (!entry->key) map->used++;
     *entry = (struct Entry){key, value};
     return 0;
+}
+
+static inline void map_clear(Map *map) {
+    PyMem_RawFree(map->entries);
+    *map = (Map){NULL, 0, 0};
 }
 
 static inline void *map_pop(Map *map, const void *key) {

@@ -3,22 +3,43 @@
 
 #include "probe.h"
 
-PyTypeObject *PlainArray, *TrackedArray, *NumpyArray, *ManagedBuffer;
-PyTypeObject *MlxFunction, *MlxBoundMethod, *MlxTransform;
+#include <pthread.h>
+
+PyTypeObject *PlainArray, *TrackedArray, *MlxFunction, *MlxBoundMethod, *MlxTransform;
 PyObject *mlx_default_device, *mlx_set_default_device;
 
-static PyObject *py_set_up(PyObject *Py_UNUSED(module), PyObject *args) {
+int as_array(PyObject *object, void *result) {
+    *(PyObject **)result = object;
+    if (is_array(object)) return 1;
+    PyErr_Format(PyExc_TypeError, "This %s is no MLX array, or its __init__ has not run.",
+                 Py_TYPE(object)->tp_name);
+    return 0;
+}
+
+static PyObject *py_is_array(PyObject *Py_UNUSED(module), PyObject *object) {
+    return PyBool_FromLong(is_array(object));
+}
+
+static PyObject *py_set_up(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
+    static char *names[] = {
+        "array", "function", "bound_method", "transform", "default_device", "set_default_device",
+        "built", "unbuilt", NULL,
+    };
     if (PlainArray) Py_RETURN_NONE;
     PyTypeObject *array;
-    if (!PyArg_ParseTuple(args, "O!O!O!O!O!OOO", &PyType_Type, &array, &PyType_Type, &MlxFunction,
-                          &PyType_Type, &MlxBoundMethod, &PyType_Type, &MlxTransform, &PyType_Type,
-                          &NumpyArray, &thread_local_owners, &mlx_default_device,
-                          &mlx_set_default_device)) {
+    PyObject *built, *unbuilt;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "$O!O!O!O!OOOO", names, &PyType_Type, &array,
+                                     &PyType_Type, &MlxFunction, &PyType_Type, &MlxBoundMethod,
+                                     &PyType_Type, &MlxTransform, &mlx_default_device,
+                                     &mlx_set_default_device, &built, &unbuilt)) {
         return NULL;
     }
-    Py_INCREF(args);  // Keeps them all for good.
+    PyObject *kept = PyTuple_Pack(6, array, MlxFunction, MlxBoundMethod, MlxTransform,
+                                  mlx_default_device, mlx_set_default_device);
+    if (!kept) return NULL;  // Or else it keeps them for good.
     if (!array->tp_as_buffer || !array->tp_as_buffer->bf_getbuffer || !PyType_IS_GC(array) ||
-        !MlxTransform->tp_call || !MlxTransform->tp_traverse) {
+        array->tp_basicsize < (Py_ssize_t)sizeof(Instance) || !MlxTransform->tp_call ||
+        !MlxTransform->tp_traverse || !is_built(built) || is_built(unbuilt)) {
         return PyErr_Format(PyExc_TypeError, "its arrays or transforms are laid out differently");
     }
     mlx_dealloc = array->tp_dealloc;
@@ -31,14 +52,19 @@ static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "pyarray._native._probe",
     .m_size = -1,
-    .m_methods = (PyMethodDef[]){{"set_up", py_set_up, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}},
+    .m_methods = (PyMethodDef[]){
+        {"set_up", WITH_KEYWORDS(py_set_up), NULL},
+        {"is_array", py_is_array, METH_O, NULL},
+        {NULL, NULL, 0, NULL},
+    },
 };
 
 static int fill(PyObject *module) {
     PyMethodDef *functions[] = {
         birth_functions, owner_functions, hook_functions, tracked_functions, holder_functions,
         heap_functions, overwrite_functions, thread_functions, usage_functions, watcher_functions,
-        terminate_functions, device_functions, process_functions, NULL,
+        terminate_functions, device_functions, process_functions, evaluation_functions,
+        failure_functions, stack_functions, NULL,
     };
     for (PyMethodDef **group = functions; *group; group++) {
         if (PyModule_AddFunctions(module, *group) < 0) return -1;
@@ -54,11 +80,8 @@ static int fill(PyObject *module) {
         return -1;
     }
     if (!(gc_module = PyImport_ImportModule("gc"))) return -1;
-    PyObject *view = PyMemoryView_FromMemory("", 0, PyBUF_READ);
-    if (!view) return -1;
-    ManagedBuffer = Py_TYPE(((PyMemoryViewObject *)view)->mbuf);
-    Py_DECREF(view);
-    return 0;
+    pthread_atfork(NULL, NULL, forget_other_threads);
+    return learn_python_classes();
 }
 
 PyMODINIT_FUNC PyInit__probe(void) {

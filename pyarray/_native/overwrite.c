@@ -3,7 +3,8 @@
 //
 // A NumPy view holds a raw pointer into the buffer, and so may another thread in the middle of a
 // call. Neither can always be seen, but each holds a reference to the array. So an array is
-// replaced only if every reference to it is found in an ordinary object or in this thread's frames.
+// replaced only if every reference to it is found in this thread's frames, or in an object that
+// is known to hold no pointer.
 
 #include "probe.h"
 
@@ -31,8 +32,7 @@ static int exclude_lent(PyObject *object, void *context) {
 
 static int exclude_other_threads(Search *search) {
     Lender lender = {search, 0};
-    for (PyThreadState *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get()); thread;
-         thread = PyThreadState_Next(thread)) {
+    for (PyThreadState *thread = first_thread(); thread; thread = PyThreadState_Next(thread)) {
         if (thread == PyThreadState_Get()) continue;
         for (Frame *frame = frame_innermost(thread); frame; frame = frame_caller(frame)) {
             for (int i = 0; i < frame_code(frame)->co_nlocalsplus; i++) {
@@ -44,17 +44,25 @@ static int exclude_other_threads(Search *search) {
     return 0;
 }
 
-// Searches from this thread's frames, and from the objects in `listed` if there are any.
-static int count_from(Search *search, Mode mode, PyObject *arrays, PyObject *spared,
-                      PyObject *listed) {
+typedef struct {
+    PyObject *arrays;
+    PyObject *spared;  // One of them that is never to be replaced, or None.
+    PyObject *listed;  // Objects from the collector to search too. Its references are counted.
+    bool minds_other_threads;
+} Count;
+
+// Searches from this thread's frames, and from the objects that are listed.
+static int search_from(Search *search, Mode mode, const Count *count) {
+    PyObject *listed = count->listed;
     search_end(search);
-    if (search_begin(search, mode, arrays) < 0) return -1;
-    for (Py_ssize_t i = 0; i < search->targets; i++) {
-        if (search->nodes[i].object != spared) continue;
-        search->nodes[i].viewed = true;  // Never accounted for, and not worth looking for.
+    if (search_begin(search, mode, count->arrays) < 0) return -1;
+    for (Py_ssize_t i = 0; count->spared != Py_None && i < search->targets; i++) {
+        if (search->nodes[i].object != count->spared) continue;
+        search->nodes[i].viewer = PlainArray;  // Never accounted for, and not worth looking for.
         search->undecided--;
     }
-    if (exclude_other_threads(search) < 0 || search_add_root(search, arrays) < 0 ||
+    if ((count->minds_other_threads && exclude_other_threads(search) < 0) ||
+        search_add_root(search, count->arrays) < 0 ||
         search_add_frames(search, PyThreadState_Get()) < 0) {
         return -1;
     }
@@ -69,22 +77,29 @@ static int count_from(Search *search, Mode mode, PyObject *arrays, PyObject *spa
     return search_run(search, work) < 0 ? -1 : 0;
 }
 
-// Looks in ever costlier places: near the frames, among new objects, and everywhere. The counts
-// include the references of `*listed`.
-static int count_references(Search *search, PyObject *arrays, PyObject *spared, PyObject **listed) {
-    if (count_from(search, NEAR, arrays, spared, NULL) < 0) return -1;
-    if (!search->undecided) return 0;
-    if (!(*listed = collected(YOUNGEST))) return -1;
-    if (count_from(search, NEAR, arrays, spared, *listed) < 0) return -1;
-    if (!search->undecided) return 0;
-    Py_CLEAR(*listed);
-    if (!(*listed = collected(EVERY_GENERATION))) return -1;
-    return count_from(search, ANYWHERE, arrays, spared, *listed);
+// Reading the other threads' frames takes time for each, so it is done only where it can matter.
+static int count_from(Search *search, Mode mode, Count *count) {
+    if (search_from(search, mode, count) < 0) return -1;
+    bool is_alone = !PyThreadState_Next(first_thread());
+    if (!search->may_be_lent || count->minds_other_threads || is_alone) return 0;
+    count->minds_other_threads = true;
+    return search_from(search, mode, count);
 }
 
-static int refuse(PyObject *refusals, Py_ssize_t index, bool viewed) {
+// Looks in ever costlier places: near the frames, among new objects, and everywhere.
+static int count_references(Search *search, Count *count) {
+    if (count_from(search, NEAR, count) < 0) return -1;
+    if (!search->undecided) return 0;
+    if (!(count->listed = collected(YOUNGEST)) || count_from(search, NEAR, count) < 0) return -1;
+    if (!search->undecided) return 0;
+    Py_CLEAR(count->listed);
+    if (!(count->listed = collected(EVERY_GENERATION))) return -1;
+    return count_from(search, ANYWHERE, count);
+}
+
+static int refuse(PyObject *refusals, Py_ssize_t index, PyTypeObject *viewer) {
     PyObject *key = PyLong_FromSsize_t(index);
-    int status = key ? PyDict_SetItem(refusals, key, viewed ? Py_True : Py_False) : -1;
+    int status = key ? PyDict_SetItem(refusals, key, viewer ? (PyObject *)viewer : Py_None) : -1;
     Py_XDECREF(key);
     return status;
 }
@@ -95,8 +110,8 @@ static int replace(PyObject *assign, PyObject *array, PyObject *value, PyObject 
     Py_XDECREF(nothing);
     if (!nothing) return -1;
     if (Py_IS_TYPE(array, (PyTypeObject *)type)) return 0;
-    Birth *birth = birth_of(array);
-    if (birth && !birth->tracked) birth_forget(array);  // It has no data left to account for.
+    // A plain one has no data left to account for.
+    if (!PyObject_TypeCheck(array, TrackedArray)) birth_forget(array);
     return set_class(array, (PyTypeObject *)type);
 }
 
@@ -117,7 +132,7 @@ static int act(Search *search, PyObject *values, PyObject *classes, bool all_or_
     for (Py_ssize_t i = 0; i < search->targets; i++) {
         Node *node = &search->nodes[i];
         node->met = is_accounted_for(node);
-        if (!node->met && refuse(refusals, i, node->viewed) < 0) return -1;
+        if (!node->met && refuse(refusals, i, node->viewer) < 0) return -1;
     }
     Py_CLEAR(*listed);
     if (values == Py_None || (all_or_none && PyDict_GET_SIZE(refusals))) return 0;
@@ -131,7 +146,7 @@ static int act(Search *search, PyObject *values, PyObject *classes, bool all_or_
         if (!node->met) continue;
         // Dropping a buffer that another library lent can run a finalizer, and so other threads.
         status = Py_REFCNT(node->object) > node->references
-                     ? refuse(refusals, i, false)
+                     ? refuse(refusals, i, NULL)
                      : replace(assign, node->object, PyList_GET_ITEM(values, i),
                                PyList_GET_ITEM(classes, i));
     }
@@ -139,11 +154,12 @@ static int act(Search *search, PyObject *values, PyObject *classes, bool all_or_
     return status;
 }
 
-static PyObject *py_overwrite(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *arrays, *values, *classes, *spared, *listed = NULL;
+static PyObject *py_overwrite(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"arrays", "values", "classes", "spared", "all_or_none", NULL};
+    PyObject *arrays, *values, *classes, *spared;
     int all_or_none;
-    if (!PyArg_ParseTuple(args, "O!OOOp", &PyList_Type, &arrays, &values, &classes, &spared,
-                          &all_or_none)) {
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!$OOOp", names, &PyList_Type, &arrays, &values,
+                                     &classes, &spared, &all_or_none)) {
         return NULL;
     }
     if (values != Py_None && !fits(arrays, values, classes)) {
@@ -153,17 +169,18 @@ static PyObject *py_overwrite(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!refusals || !PyList_GET_SIZE(arrays)) return refusals;
     int collecting = PyGC_Disable();
     Search search = {.mode = NEAR};
-    if (count_references(&search, arrays, spared, &listed) < 0 ||
-        act(&search, values, classes, all_or_none, &listed, refusals) < 0) {
+    Count count = {.arrays = arrays, .spared = spared};
+    if (count_references(&search, &count) < 0 ||
+        act(&search, values, classes, all_or_none, &count.listed, refusals) < 0) {
         Py_CLEAR(refusals);
     }
-    Py_XDECREF(listed);
+    Py_XDECREF(count.listed);
     search_end(&search);
     if (collecting) PyGC_Enable();
     return refusals;
 }
 
 PyMethodDef overwrite_functions[] = {
-    {"overwrite", py_overwrite, METH_VARARGS, NULL},
+    {"overwrite", WITH_KEYWORDS(py_overwrite), NULL},
     {NULL, NULL, 0, NULL},
 };

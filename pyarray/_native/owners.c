@@ -8,11 +8,14 @@
 Owner *finished;  // Takes over from threads that have ended.
 Owner *unowned;   // `Array`s that nobody asked to track, such as a tracked holder's new members.
 Owner *strays;    // Plain arrays outside any scope.
-PyObject *thread_local_owners;
+
+// A walk of the stack reads this many frames before it asks whether it has been made before.
+enum { SHORT_WALK = 64 };
 
 static PyObject *open_scopes;  // In order of opening.
 static Map innermost;          // By anchor.
 static Py_ssize_t anchored_to_frames;
+static uint64_t openings_and_closings;
 
 // Switching greenlets changes the context's version, as switching tasks does.
 static struct {
@@ -26,17 +29,33 @@ Owner *owner_new(void) {
     return owner;
 }
 
+// A greenlet counts as a thread. This is its dict, or the thread's if it is the thread's first.
+static PyObject *home_of_owner(void) {
+    PyObject *module = PyDict_GetItemString(PyImport_GetModuleDict(), "greenlet");
+    PyObject *current = module ? PyObject_CallMethod(module, "getcurrent", NULL) : NULL;
+    PyObject *parent = current ? PyObject_GetAttrString(current, "parent") : NULL;
+    PyObject *home = parent && parent != Py_None ? PyObject_GenericGetDict(current, NULL) : NULL;
+    Py_XDECREF(parent);
+    Py_XDECREF(current);
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+    PyErr_Clear();  // The module may be half imported, or another of that name.
+    if (!home) home = Py_XNewRef(PyThreadState_GetDict());
+    return home ? home : PyErr_NoMemory();
+}
+
 static Owner *look_up_thread_owner(PyThreadState *thread) {
-    static PyObject *name;
-    if (!name && !(name = PyUnicode_InternFromString("owner"))) return NULL;
-    PyObject *owner = PyObject_GetAttr(thread_local_owners, name);
-    if (!owner && PyErr_ExceptionMatches(PyExc_AttributeError)) {
-        PyErr_Clear();
-        owner = (PyObject *)owner_new();
-        if (owner && PyObject_SetAttr(thread_local_owners, name, owner) < 0) Py_CLEAR(owner);
+    static PyObject *key;
+    if (!key && !(key = PyUnicode_InternFromString("_pyarray_owner"))) return NULL;
+    PyObject *home = home_of_owner();
+    if (!home) return NULL;
+    PyObject *owner = PyDict_GetItem(home, key);
+    if (!owner) {
+        PyObject *made = (PyObject *)owner_new();
+        owner = made ? PyDict_SetDefault(home, key, made) : NULL;
+        Py_XDECREF(made);
     }
+    Py_DECREF(home);  // The thread or the greenlet keeps it.
     if (!owner) return NULL;
-    Py_DECREF(owner);  // The thread keeps it.
     cached.thread = thread->id;
     cached.context = thread->context_ver;
     return cached.owner = (Owner *)owner;
@@ -49,32 +68,63 @@ static inline Owner *owner_of_thread(PyThreadState *thread) {
 
 Owner *thread_owner(void) { return owner_of_thread(PyThreadState_Get()); }
 
-// Calls `visit` with each anchor that is running, innermost first, until it returns a scope.
-static inline Owner *each_anchor(Owner *thread, Owner *(*visit)(void *, void *), void *context) {
-    const int awaits = CO_COROUTINE | CO_ASYNC_GENERATOR | CO_ITERABLE_COROUTINE;
-    Frame *frame = anchored_to_frames ? frame_innermost(PyThreadState_Get()) : NULL;
-    while (frame) {
-        Frame *caller = frame_caller(frame);
-        if (frame_is_resumable(frame)) {
-            Owner *found = frame->frame_obj ? visit(frame->frame_obj, context) : NULL;
-            if (found) return found;
-            // A coroutine that nothing awaits is a task. One that starts eagerly is still on its
-            // parent's stack, and is none of the parent's business.
-            bool awaited = caller && (frame_code(caller)->co_flags & awaits);
-            if ((frame_code(frame)->co_flags & CO_COROUTINE) && !awaited) break;
-        }
-        frame = caller;
-    }
-    return visit(thread, context);
+// A coroutine that nothing awaits is a task. One that starts eagerly is still on its parent's
+// stack, and is none of the parent's business.
+static bool is_task(Frame *frame) {
+    if (!(frame_code(frame)->co_flags & CO_COROUTINE)) return false;
+    Frame *caller = frame_caller(frame);
+    int flags = caller ? frame_code(caller)->co_flags : 0;
+    if (flags & (CO_COROUTINE | CO_ASYNC_GENERATOR | CO_ITERABLE_COROUTINE)) return false;
+    return !(flags & CO_GENERATOR) || !frame_is_delegating(caller);  // As an `__await__` does.
 }
 
-static Owner *innermost_at(void *anchor, void *Py_UNUSED(context)) {
-    return map_get(&innermost, anchor);
+// The next frame to look at for a scope that owns what this one makes.
+static inline Frame *enclosing(Frame *frame) {
+    return frame_is_resumable(frame) && is_task(frame) ? NULL : frame_caller(frame);
+}
+
+static inline Owner *scope_at(Frame *frame) {
+    return frame_is_resumable(frame) && frame->frame_obj ? map_get(&innermost, frame->frame_obj)
+                                                         : NULL;
+}
+
+// This changes when a scope opens or closes, an anchor starts or stops running, or tasks switch.
+static uint64_t state_of_anchors(PyThreadState *state) {
+    uint64_t hash = mixed(mixed(HASH_SEED, state->id), state->context_ver);
+    hash = mixed(hash, openings_and_closings);
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(open_scopes); i++) {
+        PyObject *anchor = ((Owner *)PyList_GET_ITEM(open_scopes, i))->anchor;
+        if (PyFrame_Check(anchor)) {
+            hash = mixed(hash, (uintptr_t)((PyFrameObject *)anchor)->f_frame->previous);
+        }
+    }
+    return hash;
+}
+
+// The innermost scope that is anchored to a frame on the stack, or NULL. A long walk is made once
+// for each state of the anchors, so an operation costs no more for being deep in the stack.
+static Owner *scope_on_stack(PyThreadState *state) {
+    static struct {
+        uint64_t anchors;
+        Owner *scope;
+    } walked;
+    Frame *frame = frame_innermost(state);
+    Owner *scope = NULL;
+    Py_ssize_t left = SHORT_WALK + PyList_GET_SIZE(open_scopes);
+    while (frame && !(scope = scope_at(frame)) && left--) frame = enclosing(frame);
+    if (!frame || scope) return scope;
+    uint64_t anchors = state_of_anchors(state);
+    if (anchors == walked.anchors) return walked.scope;
+    while (frame && !(scope = scope_at(frame))) frame = enclosing(frame);
+    walked.anchors = anchors;
+    return walked.scope = scope;
 }
 
 Owner *running_owner(PyThreadState *state) {
     Owner *thread = owner_of_thread(state);
-    Owner *scope = thread && innermost.used ? each_anchor(thread, innermost_at, NULL) : NULL;
+    if (!thread || !innermost.used) return thread;
+    Owner *scope = anchored_to_frames ? scope_on_stack(state) : NULL;
+    if (!scope) scope = map_get(&innermost, thread);
     return scope ? scope : thread;
 }
 
@@ -117,6 +167,7 @@ static PyObject *owner_open(PyObject *self, PyObject *frame) {
     scope->anchor = Py_NewRef(anchor);
     scope->thread = PyThread_get_thread_ident();
     if (PyFrame_Check(anchor)) anchored_to_frames++;
+    openings_and_closings++;
     Py_RETURN_NONE;
 }
 
@@ -140,6 +191,7 @@ static PyObject *owner_close(PyObject *self, PyObject *Py_UNUSED(none)) {
         map_pop(&innermost, anchor);
     }
     if (PyFrame_Check(anchor)) anchored_to_frames--;
+    openings_and_closings++;
     bequeath(scope, heir);
     scope->heir = NULL;
     scope->anchor = NULL;
@@ -161,8 +213,8 @@ static PyObject *owner_arrays(PyObject *self, PyObject *which) {
     return arrays;
 }
 
-static PyObject *owner_thread(PyObject *self, void *Py_UNUSED(closure)) {
-    return PyLong_FromUnsignedLong(((Owner *)self)->thread);
+static PyObject *owner_is_this_threads(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(((Owner *)self)->thread == PyThread_get_thread_ident());
 }
 
 PyTypeObject OwnerType = {
@@ -179,25 +231,26 @@ PyTypeObject OwnerType = {
         {NULL, NULL, 0, NULL},
     },
     .tp_getset = (PyGetSetDef[]){
-        {"thread", owner_thread, NULL, NULL, NULL},
+        {"is_this_threads", owner_is_this_threads, NULL, NULL, NULL},
         {NULL, NULL, NULL, NULL, NULL},
     },
 };
 
-// Stops the visit only if it runs out of memory.
-static Owner *list_scopes_at(void *anchor, void *list) {
+static int list_scopes_at(void *anchor, PyObject *list) {
     for (Py_ssize_t i = open_scopes ? PyList_GET_SIZE(open_scopes) : 0; i--;) {
         Owner *scope = (Owner *)PyList_GET_ITEM(open_scopes, i);
-        if (scope->anchor == anchor && PyList_Append(list, (PyObject *)scope) < 0) return scope;
+        if (scope->anchor == anchor && PyList_Append(list, (PyObject *)scope) < 0) return -1;
     }
-    return NULL;
+    return 0;
 }
 
 static PyObject *py_running_owners(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     Owner *thread = thread_owner();
     PyObject *owners = thread ? PyList_New(0) : NULL;
-    if (owners && (each_anchor(thread, list_scopes_at, owners) ||
-                   PyList_Append(owners, (PyObject *)thread) < 0)) {
+    for (Frame *at = frame_innermost(PyThreadState_Get()); owners && at; at = enclosing(at)) {
+        if (scope_at(at) && list_scopes_at(at->frame_obj, owners) < 0) Py_CLEAR(owners);
+    }
+    if (owners && (list_scopes_at(thread, owners) || PyList_Append(owners, (PyObject *)thread))) {
         Py_CLEAR(owners);
     }
     return owners;

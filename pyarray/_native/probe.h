@@ -7,16 +7,35 @@
 #include <stdint.h>
 
 #include "frames.h"
+#include "instance.h"
 #include "map.h"
 #include "origin.h"
 
-// module.c: MLX's and NumPy's classes, `Array`, and two of MLX's functions.
+#define WITH_KEYWORDS(function) \
+    (PyCFunction)(void (*)(void))(function), METH_VARARGS | METH_KEYWORDS
 
-extern PyTypeObject *PlainArray, *TrackedArray, *NumpyArray, *ManagedBuffer;
-extern PyTypeObject *MlxFunction, *MlxBoundMethod, *MlxTransform;
+// FNV-1a, over whole words.
+static const uint64_t HASH_SEED = 0xcbf29ce484222325;
+static inline uint64_t mixed(uint64_t hash, uint64_t word) { return (hash ^ word) * 0x100000001b3; }
+
+// Stands for a frame and the instruction that it is at. Never NULL.
+static inline void *place_of(Frame *frame) {
+    uint64_t offset = frame ? (uint64_t)frame_offset(frame) : 0;
+    return (void *)(mixed(mixed(HASH_SEED, (uintptr_t)frame), offset) | 1);
+}
+
+static inline PyThreadState *first_thread(void) {
+    return PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+}
+
+// module.c: MLX's classes, `Array`, and two of MLX's functions.
+
+extern PyTypeObject *PlainArray, *TrackedArray, *MlxFunction, *MlxBoundMethod, *MlxTransform;
 extern PyObject *mlx_default_device, *mlx_set_default_device;
 
-static inline bool is_array(PyObject *object) { return PyObject_TypeCheck(object, PlainArray); }
+static inline bool is_array(PyObject *object) { return is_array_of(PlainArray, object); }
+
+int as_array(PyObject *object, void *result);  // For "O&".
 
 // stacks.c: the calls that led to a birth.
 
@@ -57,7 +76,6 @@ struct Owner {
 
 extern PyTypeObject OwnerType;
 extern Owner *finished, *unowned, *strays;
-extern PyObject *thread_local_owners;
 
 Owner *owner_new(void);
 Owner *thread_owner(void);
@@ -81,10 +99,33 @@ extern getbufferproc mlx_getbuffer;
 
 int arm(void);
 void disarm(void);
+void place_hooks(void);
+int hook_subclasses(PyTypeObject *type);
 PyObject *call_unhooked(PyObject *function, PyObject *const *args, size_t count, PyObject *names);
 int each_array(PyObject *tree, int (*action)(PyObject *), bool only_new, int depth);
 int each_new_array(PyObject *result, int (*action)(PyObject *));
 int on_getbuffer(PyObject *array, Py_buffer *view, int flags);
+
+// evaluations.c: what MLX may be working on.
+
+void begin_evaluation(void);
+void end_evaluation(void);
+void note_roots(PyObject *const *args, Py_ssize_t count, bool is_async);
+void note_synchronized(void);
+int note_unseen_threads(void);
+void forget_unseen_threads(void);
+void forget_other_threads(void);  // In the child of a fork.
+
+// failures.c: the error that a failed call should have.
+
+extern Py_ssize_t calls_in_progress;  // Of MLX's, on any thread.
+extern PyObject *refusal;
+
+bool guards_freed_arrays(void);
+void explain_failure(PyObject *const *args, Py_ssize_t count, bool is_opaque);
+PyObject *guard_export(PyObject *exported);
+void keep_refusal(void);
+void settle_refusal(PyObject *result);
 
 // devices.c: a default device for one thread.
 
@@ -99,7 +140,7 @@ extern bool recording;
 extern uint64_t ticks, evaluations, gradients, alarm_at;
 
 int call_watchers(bool evaluated);
-int note_evaluation(bool is_async);
+int note_evaluation(void);
 PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, bool may_be_ignored);
 int end_allocation(PyObject *endings, int status);
 
@@ -110,6 +151,7 @@ typedef struct {
     int depth;                 // Of transforms.
     bool returns_gradients;    // The arrays being noted are the results of one.
     uint64_t births;           // On this thread.
+    uint64_t own_steps;        // The births and evaluations that were seen while it was quiet.
     uint64_t compiling_since;  // The tick at which the outermost transform began, if compiled.
 } Tracing;
 
@@ -128,6 +170,12 @@ void forget_all_traces(void);
 
 extern PyTypeObject FunctionType, MethodType;
 
+// pointers.c: which holders may point into an array's buffer.
+
+int learn_python_classes(void);
+bool may_point_into_arrays(PyObject *holder);
+PyTypeObject *numpy_class_of(PyObject *object);
+
 // search.c: breadth-first walks over what objects refer to. No Python code runs during one.
 
 typedef enum {
@@ -137,14 +185,15 @@ typedef enum {
     ANYWHERE,  // Counts references.
 } Mode;
 
-typedef enum { COUNTED, IGNORED, VIEW } Reference;
+typedef enum { COUNTED, IGNORED } Reference;
 
 typedef struct {
     PyObject *object;
     Py_ssize_t references;       // How many have been found.
     Py_ssize_t holder, place;    // The node that first led here, and this one's index in it.
     Py_ssize_t centre, radius;   // The part of its contents that has been read.
-    bool met, viewed, excluded;
+    PyTypeObject *viewer;        // The class of a holder that may point into its buffer.
+    bool met, excluded;
 } Node;
 
 typedef struct {
@@ -155,6 +204,8 @@ typedef struct {
     Py_ssize_t *queue, head, tail, queue_capacity;
     Py_ssize_t work, holder, place;
     Reference reference;  // The kind that is being met.
+    PyObject *reading;    // The holder that it comes from, or NULL for a variable.
+    bool may_be_lent;     // Whether a tuple that another thread could reach holds a target.
     PyObject *temporaries;
 } Search;
 
@@ -169,7 +220,7 @@ bool is_globals(PyObject *object);
 int each_held(PyObject *holder, PyObject *temporaries, visitproc visit, void *context);
 
 static inline bool is_accounted_for(const Node *node) {
-    return !node->viewed && node->references == Py_REFCNT(node->object);
+    return !node->viewer && node->references == Py_REFCNT(node->object);
 }
 
 // heap.c: the collector's lists. One of them must never outlive a call to the probe, since it
@@ -187,4 +238,4 @@ bool is_frozen(PyObject *everything);
 extern PyMethodDef birth_functions[], owner_functions[], hook_functions[], tracked_functions[],
     holder_functions[], heap_functions[], overwrite_functions[], thread_functions[],
     usage_functions[], watcher_functions[], terminate_functions[], device_functions[],
-    process_functions[];
+    process_functions[], evaluation_functions[], failure_functions[], stack_functions[];

@@ -4,27 +4,17 @@ Importing this changes nothing in MLX. `_probe.pyi` describes the extension's ow
 """
 
 import functools
-import sysconfig
-import threading
+import gc
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, TypeVar
 
 import mlx.core as mx
-import numpy as np
 
-from pyarray._base.errors import PyArrayError, unsupported
-
-try:
-    from . import _probe
-except ImportError as error:
-    if sysconfig.get_config_var("Py_GIL_DISABLED"):
-        problem = "pyarray does not support free-threaded Python. Use a build with the GIL."
-    else:
-        problem = "pyarray's C extension is not built for this Python. Run `pip install .` again."
-    raise ImportError(problem) from error
+from pyarray._base.errors import unsupported
 
 from ._probe import *
+from .extension import compiled as _probe
 
 T = TypeVar("T")
 
@@ -40,10 +30,12 @@ _READS = "item tolist __bool__ __int__ __float__ __complex__ __index__ __repr__ 
 _ROLES = {
     **dict.fromkeys(["__init__", "__setstate__"], "construction"),
     **dict.fromkeys(["__setitem__", *(f"__i{name}__" for name in _IN_PLACE.split())], "update"),
-    **dict.fromkeys(["vjp", "jvp", "export_function"], "tracing"),
+    **dict.fromkeys(["vjp", "jvp"], "tracing"),
+    **dict.fromkeys(["export_function", "exporter"], "export"),
     **dict.fromkeys(["asarray", "from_dlpack"], "copy"),
     "eval": "eval",
     "async_eval": "async_eval",
+    "synchronize": "synchronize",
     **dict.fromkeys(_READS.split(), "read"),
     **dict.fromkeys(["__bytes__", "__array__", "__dlpack__", "__getstate__"], "read"),
     **dict.fromkeys(["save", "savez", "savez_compressed", "save_safetensors", "save_gguf"], "read"),
@@ -56,14 +48,14 @@ _FACTORIES = {"import_function", "metal_kernel", "cuda_kernel", "precompiled_cud
 
 try:
     _probe.set_up(
-        mx.array,
-        MlxFunction,
-        _BoundMethod,
-        Transform,
-        np.ndarray,
-        threading.local(),
-        mx.default_device,
-        mx.set_default_device,
+        array=mx.array,
+        function=MlxFunction,
+        bound_method=_BoundMethod,
+        transform=Transform,
+        default_device=mx.default_device,
+        set_default_device=mx.set_default_device,
+        built=mx.float32,
+        unbuilt=mx.array.__new__(mx.array),
     )
 except TypeError as error:
     raise unsupported(str(error)) from None
@@ -80,29 +72,34 @@ def _functions(namespace: ModuleType | type) -> Iterator[tuple[Any, str, Any]]:
             yield from _functions(member)
 
 
+def _role(space: object, name: str) -> str | None:
+    if space is mx.FunctionExporter and name == "__call__":
+        return "exporter"
+    if space in (mx, mx.array):
+        return None if name in _DESCRIBERS or name in _FACTORIES else _ROLES.get(name, "call")
+    return None if space is Transform or name in _FACTORIES else "call"
+
+
 @functools.cache
-def make_ready() -> None:
-    """Call this before arming the probe."""
+def install_hooks() -> dict[int, str]:
+    """Tell the probe of MLX's own functions. Returns their names by id. Nothing is hooked yet."""
     known = {id(function): (space, name, function) for space, name, function in _functions(mx)}
-    # What the factories have made so far, and the functions of extensions to MLX.
-    roles = [(f, "for good") for f in _probe.instances(MlxFunction) if id(f) not in known]
-    for space, name, function in known.values():
-        is_core = space in (mx, mx.array)
-        if name in _FACTORIES:
-            roles.append((function, "for good"))
-        elif space is not Transform and not (is_core and name in _DESCRIBERS):
-            roles.append((function, _ROLES.get(name, "call") if is_core else "call"))
+    roles = [(function, _role(space, name)) for space, name, function in known.values()]
     try:
-        _probe.install(roles)
+        _probe.install([(function, role) for function, role in roles if role])
     except TypeError as error:
         raise unsupported(str(error)) from None
-    token = object()
-    try:
-        _probe.watch(token, False, None)
-        if problem := _first_problem():
-            raise problem
-    finally:
-        _probe.unwatch(token)
+    return {key: name for key, (_, name, _) in known.items()}
+
+
+@functools.cache
+def make_ready() -> None:
+    """Call this before arming the probe. It runs no MLX."""
+    names = install_hooks()
+    # The factories, what they have made so far, and the functions of extensions to MLX.
+    for function in _probe.instances(MlxFunction):
+        if id(function) not in names or names[id(function)] in _FACTORIES:
+            _probe.follow(function)
 
 
 def call_on(device: mx.Device, function: Callable[[], T]) -> T:
@@ -113,30 +110,48 @@ def call_on(device: mx.Device, function: Callable[[], T]) -> T:
     return _probe.call_on_device(device, function)
 
 
-def _first_problem() -> PyArrayError | None:
-    older = _probe.counters()[1]
-    x = mx.array(1.0)
-    inputs, outputs = [x], [x]
+_is_checked = False
 
-    def negate() -> None:
-        outputs[0] = -inputs[0]
 
-    compiled = mx.compile(negate, inputs=inputs, outputs=outputs)
-    compiled()
-    compiled()
-    made = {
-        "its constructor": x,
-        "a function": mx.negative(x),
-        "an operator": x + x,
-        "a transform": mx.vmap(mx.negative)(x[None]),
-        "a compiled function": outputs[0],
+def check() -> None:
+    """Raise if the probe cannot see into this MLX.
+
+    Finding out makes a few arrays, so it is put off until the program has made one of its own.
+    """
+    global _is_checked
+    if _is_checked or not (_probe.counters().ticks or _has_made_an_array()):
+        return
+    make_ready()
+    token = object()
+    try:
+        _probe.watch(token)
+        if symptom := _probe.quietly(_first_symptom):
+            raise unsupported(symptom)
+    finally:
+        _probe.unwatch(token)
+    _is_checked = True
+
+
+def _has_made_an_array() -> bool:
+    return any(issubclass(type(obj), mx.array) for obj in _probe.all_but_tuples(-1))
+
+
+def _first_symptom() -> str | None:
+    x = mx.array([1.0])
+    steps: dict[str, Callable[[], object]] = {
+        "an array made by its constructor": lambda: mx.array(1.0),
+        "an array made by a function": lambda: mx.negative(x),
+        "an array made by an operator": lambda: x + x,
+        "an array made by a transform": lambda: mx.vmap(lambda row: row)(x),
+        "an evaluation": mx.eval,
     }
-    for way, array in made.items():
-        if not _probe.order(array):
-            return unsupported(f"an array made by {way} goes unseen")
-    if _probe.order(inputs[0]) > _probe.order(x):
-        return unsupported("the inputs of a compiled function pass for its outputs")
-    mx.eval()
-    if _probe.counters()[1] == older:
-        return unsupported("an evaluation goes unseen")
+    for what, step in steps.items():
+        before = _probe.counters().own_steps
+        step()
+        if _probe.counters().own_steps == before:
+            return f"{what} goes unseen"
+    # It is not called: at the first such call, MLX reads MLX_DISABLE_COMPILE for good.
+    compiled = mx.compile(mx.negative, inputs=["inputs"], outputs=["outputs"])
+    if gc.get_referents(compiled) != [Transform, ["inputs"], ["outputs"], mx.negative]:
+        return "its compiled functions are laid out differently"
     return None

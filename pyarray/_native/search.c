@@ -28,13 +28,9 @@ static bool is_namespace(PyObject *object) {
     return PyType_Check(object) || PyModule_Check(object) || is_globals(object);
 }
 
-static bool is_numpy(PyObject *object) {
-    return Py_TYPE(object)->tp_as_buffer && PyObject_TypeCheck(object, NumpyArray);
-}
-
 // Through NumPy's own descriptor, since a subclass's would be the user's code.
 static PyObject *numpy_attribute(PyObject *array, const char *name) {
-    PyObject *descriptor = PyObject_GetAttrString((PyObject *)NumpyArray, name);
+    PyObject *descriptor = PyObject_GetAttrString((PyObject *)numpy_class_of(array), name);
     if (!descriptor) return NULL;
     PyObject *value = Py_TYPE(descriptor)->tp_descr_get(descriptor, array, NULL);
     Py_DECREF(descriptor);
@@ -52,7 +48,8 @@ static int visit_elements(PyObject *array, PyObject *temporaries, visitproc visi
     PyObject *has_objects = dtype ? PyObject_GetAttrString(dtype, "hasobject") : NULL;
     int status = has_objects ? 0 : -1;
     if (has_objects == Py_True) {
-        PyObject *elements = PyObject_CallMethod((PyObject *)NumpyArray, "tolist", "O", array);
+        PyObject *ndarray = (PyObject *)numpy_class_of(array);
+        PyObject *elements = PyObject_CallMethod(ndarray, "tolist", "O", array);
         status = !elements || PyList_Append(temporaries, elements) ? -1 : visit(elements, context);
         Py_XDECREF(elements);
     }
@@ -63,7 +60,7 @@ static int visit_elements(PyObject *array, PyObject *temporaries, visitproc visi
 
 // What a holder holds out of the collector's sight.
 static int each_hidden(PyObject *holder, PyObject *temporaries, visitproc visit, void *context) {
-    if (is_numpy(holder)) {
+    if (numpy_class_of(holder)) {
         if (visit_base(holder, visit, context)) return -1;
         return visit_elements(holder, temporaries, visit, context);
     }
@@ -128,7 +125,7 @@ static void remember_the_way(const Search *search) {
 }
 
 static bool is_decided(const Search *search, const Node *node) {
-    return search->mode == HELD ? node->met : node->viewed || is_accounted_for(node);
+    return search->mode == HELD ? node->met : node->viewer || is_accounted_for(node);
 }
 
 static bool is_worth_reading(const Search *search, const Node *node) {
@@ -142,17 +139,30 @@ static bool is_worth_reading(const Search *search, const Node *node) {
     }
 }
 
+// Whether a tuple's one reference is from this thread's variables or from a list. See overwrite.c.
+static bool is_out_of_reach(const Search *search, PyObject *tuple) {
+    if (Py_REFCNT(tuple) > 1 || search->holder == NO_HOLDER) return false;
+    Py_ssize_t above = search->nodes[search->holder].holder;
+    return above == NO_HOLDER || PyList_CheckExact(search->nodes[above].object);
+}
+
+static void judge_holder(Search *search, Node *target) {
+    PyObject *holder = search->reading;
+    if (may_point_into_arrays(holder)) target->viewer = Py_TYPE(holder);
+    if (PyTuple_CheckExact(holder) && !is_out_of_reach(search, holder)) search->may_be_lent = true;
+}
+
 // Takes note of one reference to the object.
 static int meet(PyObject *object, void *context) {
     Search *search = context;
     search->work++;
-    if (!PyObject_IS_GC(object) && !is_numpy(object)) return 0;
+    if (!PyObject_IS_GC(object) && !numpy_class_of(object)) return 0;
     Py_ssize_t index = node_for(search, object);
     if (index < 0) return -1;
     Node *node = &search->nodes[index];
     bool is_target = index < search->targets, was_decided = is_target && is_decided(search, node);
     if (search->reference == COUNTED) node->references++;
-    if (search->reference == VIEW && is_target) node->viewed = true;
+    if (is_target && search->reading && search->mode != HELD) judge_holder(search, node);
     if (!node->met && is_worth_reading(search, node)) {
         node->met = true;
         // Only an instance of a user's subclass can hold anything.
@@ -205,15 +215,12 @@ static int read_stretch(Search *search, PyObject *holder, Py_ssize_t start, Py_s
     return Py_TYPE(holder)->tp_traverse(holder, meet_within, &stretch);
 }
 
-// What a reference from this holder to an array means.
-static Reference kind_of_reference(PyObject *holder) {
-    PyBufferProcs *buffer = Py_TYPE(holder)->tp_as_buffer;
-    // A view holds a raw pointer into the array's buffer.
-    bool is_view = Py_IS_TYPE(holder, ManagedBuffer) || (buffer && buffer->bf_getbuffer);
-    if (is_view && !is_array(holder)) return VIEW;
-    // MLX's bound method can be running in another thread with no reference but its own. A running
-    // generator's variables count with this thread's frames, or else they are another thread's.
-    return Py_IS_TYPE(holder, MlxBoundMethod) || running_frame(holder) ? IGNORED : COUNTED;
+// MLX's bound method can be running in another thread with no reference but its own. A running
+// generator's variables count with this thread's frames, or else they are another thread's.
+static void begin_reading(Search *search, PyObject *holder) {
+    search->reading = holder;
+    bool is_ignored = Py_IS_TYPE(holder, MlxBoundMethod) || running_frame(holder);
+    search->reference = is_ignored ? IGNORED : COUNTED;
 }
 
 static int read_more(Search *search, Py_ssize_t index) {
@@ -228,12 +235,12 @@ static int read_more(Search *search, Py_ssize_t index) {
     Py_ssize_t first = search->targets ? FIRST_STRETCH + 2 * search->targets : PY_SSIZE_T_MAX;
     Py_ssize_t centre = node->centre, outer = node->radius = inner ? 2 * inner : first;
     search->holder = index;
-    search->reference = kind_of_reference(holder);
+    begin_reading(search, holder);
     int after = read_stretch(search, holder, centre + inner, centre + outer);
     if (after < 0 || read_stretch(search, holder, centre - outer, centre - inner) < 0) return -1;
     if (!inner && search->mode == HELD) {
         if (each_hidden(holder, search->temporaries, meet, search) < 0) return -1;
-    } else if (!inner && is_numpy(holder) && visit_base(holder, meet, search) < 0) {
+    } else if (!inner && numpy_class_of(holder) && visit_base(holder, meet, search) < 0) {
         return -1;
     }
     return after == MORE || centre > outer ? enqueue(search, index) : 0;
@@ -242,6 +249,7 @@ static int read_more(Search *search, Py_ssize_t index) {
 int search_begin(Search *search, Mode mode, PyObject *targets) {
     *search = (Search){.mode = mode, .holder = NO_HOLDER};
     if (!(search->temporaries = PyList_New(0))) return -1;
+    if (targets && map_reserve(&search->index, (size_t)PyList_GET_SIZE(targets)) < 0) return -1;
     for (Py_ssize_t i = 0; targets && i < PyList_GET_SIZE(targets); i++) {
         if (node_for(search, PyList_GET_ITEM(targets, i)) != i) {
             if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "An array is listed twice.");
@@ -270,6 +278,7 @@ int search_exclude(Search *search, PyObject *object) {
 
 int search_add_frames(Search *search, PyThreadState *thread) {
     search->holder = NO_HOLDER;
+    search->reading = NULL;
     for (Frame *frame = frame_innermost(thread); frame; frame = frame_caller(frame)) {
         // A generator is a holder of its own variables, and holders stop only at real globals.
         bool shared = search->mode == PRIVATE && frame_is_resumable(frame);
@@ -307,17 +316,18 @@ void search_scan(Search *search, PyObject *everything) {
     search->holder = NO_HOLDER;
     for (Py_ssize_t i = 0; search->undecided && i < PyList_GET_SIZE(everything); i++) {
         PyObject *holder = PyList_GET_ITEM(everything, i);
+        search->reading = NULL;
         search->reference = COUNTED;
         if (Py_TYPE(Py_TYPE(holder)) == Py_TYPE(PlainArray)) meet_if_target(holder, search);
         Py_ssize_t position = (Py_ssize_t)map_get(&search->index, holder);
         if (position && search->nodes[position - 1].excluded) continue;
-        search->reference = kind_of_reference(holder);
+        begin_reading(search, holder);
         Py_TYPE(holder)->tp_traverse(holder, meet_if_target, search);
     }
 }
 
 void search_end(Search *search) {
-    PyMem_RawFree(search->index.entries);
+    map_clear(&search->index);
     PyMem_RawFree(search->nodes);
     PyMem_RawFree(search->queue);
     Py_XDECREF(search->temporaries);

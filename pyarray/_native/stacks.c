@@ -17,6 +17,7 @@ struct Stack {
 // The latest stack, outermost call first. Its innermost call has a reference for being here.
 static Stack *latest[MAX_DEPTH];
 static int latest_depth;
+static Frame *launcher;  // It and its callers are no part of the program.
 
 static void stack_dealloc(Stack *stack) {
     Stack dead = *stack;
@@ -34,8 +35,9 @@ static const void *module_of(Frame *frame) {
 int stack_capture(PyThreadState *state, Stack **result) {
     Frame *frames[MAX_DEPTH];
     int depth = 0;
-    for (Frame *at = frame_innermost(state); at && depth < MAX_DEPTH; at = frame_caller(at)) {
+    for (Frame *at = frame_innermost(state); at && at != launcher; at = frame_caller(at)) {
         frames[depth++] = at;
+        if (depth == MAX_DEPTH) break;
     }
     Stack *earlier = latest_depth ? latest[latest_depth - 1] : NULL, *stack = NULL;
     int level = 0;
@@ -82,12 +84,10 @@ static PyObject *get_calls(PyObject *stack, void *Py_UNUSED(closure)) {
     return stack_as_list((Stack *)stack);
 }
 
-// FNV-1a, over whole words.
 static PyObject *get_key(PyObject *object, void *Py_UNUSED(closure)) {
-    const uint64_t prime = 0x100000001b3;
-    uint64_t key = 0xcbf29ce484222325;
+    uint64_t key = HASH_SEED;
     for (const Stack *stack = (Stack *)object; stack; stack = stack->caller) {
-        key = ((key ^ (uintptr_t)stack->code) * prime ^ (uint64_t)stack->offset) * prime;
+        key = mixed(mixed(key, (uintptr_t)stack->code), (uint64_t)stack->offset);
     }
     return PyLong_FromUnsignedLongLong(key);
 }
@@ -110,4 +110,17 @@ PyTypeObject StackType = {
         {"module", get_module, NULL, NULL, NULL},
         {NULL, NULL, NULL, NULL, NULL},
     },
+};
+
+static PyObject *py_call_as_program(PyObject *Py_UNUSED(module), PyObject *function) {
+    Frame *outer = launcher;
+    launcher = frame_innermost(PyThreadState_Get());
+    PyObject *result = PyObject_CallNoArgs(function);
+    launcher = outer;
+    return result;
+}
+
+PyMethodDef stack_functions[] = {
+    {"call_as_program", py_call_as_program, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
 };

@@ -28,7 +28,9 @@ def _fields_of(stream: mx.Stream) -> int:
 def _lister() -> Callable[[], bytes]:
     library = ctypes.PyDLL(mx.__file__)
     try:
-        get_streams, delete = library[GET_STREAMS], library["_ZdlPv"]
+        # `operator delete`, which the process may have replaced, as it has `operator new`.
+        delete = getattr(ctypes.PyDLL(None), "_ZdlPv", None) or library["_ZdlPv"]
+        get_streams = library[GET_STREAMS]
     except AttributeError:
         raise unsupported("it does not list its streams") from None
     get_streams.restype, delete.restype, delete.argtypes = _Vector, None, [ctypes.c_size_t]

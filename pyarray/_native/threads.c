@@ -41,8 +41,8 @@ static PyObject *py_being_built(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *py_other_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     int collecting = PyGC_Disable();
     PyObject *tops = PyDict_New();
-    for (PyThreadState *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
-         tops && thread; thread = PyThreadState_Next(thread)) {
+    for (PyThreadState *thread = first_thread(); tops && thread;
+         thread = PyThreadState_Next(thread)) {
         PyFrameObject *top = thread == PyThreadState_Get() ? NULL : PyThreadState_GetFrame(thread);
         if (!top) continue;
         PyObject *ident = PyLong_FromUnsignedLong(thread->thread_id);
@@ -52,19 +52,6 @@ static PyObject *py_other_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
     }
     if (collecting) PyGC_Enable();
     return tops;
-}
-
-static PyObject *py_call_unless_moved(PyObject *module, PyObject *args) {
-    PyObject *earlier, *function, *ident, *top;
-    if (!PyArg_ParseTuple(args, "O!O", &PyDict_Type, &earlier, &function)) return NULL;
-    PyObject *now = py_other_threads(module, NULL);
-    if (!now) return NULL;
-    bool moved = false;
-    for (Py_ssize_t place = 0; !moved && PyDict_Next(earlier, &place, &ident, &top);) {
-        moved = PyDict_GetItem(now, ident) != top;
-    }
-    Py_DECREF(now);
-    return moved ? Py_NewRef(Py_None) : PyObject_CallNoArgs(function);
 }
 
 static PyObject *py_call_together(PyObject *Py_UNUSED(module), PyObject *functions) {
@@ -80,7 +67,6 @@ PyMethodDef thread_functions[] = {
     {"variables", py_variables, METH_VARARGS, NULL},
     {"being_built", py_being_built, METH_VARARGS, NULL},
     {"other_threads", py_other_threads, METH_NOARGS, NULL},
-    {"call_unless_moved", py_call_unless_moved, METH_VARARGS, NULL},
     {"call_together", py_call_together, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -1,5 +1,5 @@
 // The wrappers behind `Array`'s methods and `pyarray.core`: a freed argument raises, and the
-// arrays in the result are tracked. What is rare is left to the callbacks in wrappers.py.
+// arrays in the result are tracked.
 
 #include "probe.h"
 
@@ -11,7 +11,7 @@ typedef struct {
     PyObject *wrapped, *attributes, *weak_references;
 } Function;
 
-static PyObject *freed_classes, *refuse, *explain, *wrap;
+static PyObject *freed_classes, *refuse;
 
 // Returns -1, with the callback's error, if the tree has a freed array.
 static int refuse_freed(PyObject *tree) {
@@ -39,27 +39,6 @@ static int refuse_freed(PyObject *tree) {
     return status;
 }
 
-// Lets the callback replace MLX's error with one that names the freed array behind it.
-static void explain_error(PyObject *function, PyObject *const *args, Py_ssize_t count) {
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
-    if (traceback) PyException_SetTraceback(error, traceback);
-    PyObject *arguments = PyList_New(count);
-    for (Py_ssize_t i = 0; arguments && i < count; i++) {
-        PyList_SET_ITEM(arguments, i, Py_NewRef(args[i]));
-    }
-    PyObject *nothing = PyObject_CallFunction(explain, "OON", function, error, arguments);
-    if (nothing) {
-        Py_DECREF(nothing);
-        PyErr_Restore(type, error, traceback);
-    } else {
-        Py_DECREF(type);
-        Py_DECREF(error);
-        Py_XDECREF(traceback);
-    }
-}
-
 static int adopt_new(PyObject *array) { return adopt(array, true); }
 
 static PyObject *function_call(PyObject *self, PyObject *const *args, size_t flags,
@@ -72,14 +51,11 @@ static PyObject *function_call(PyObject *self, PyObject *const *args, size_t fla
     PyObject *first = count ? Py_NewRef(args[0]) : NULL;
     PyObject *result = PyObject_Vectorcall(((Function *)self)->wrapped, args, flags, names);
     Py_XDECREF(first);
-    if (!result) {
-        bool may_be_ours = PyErr_ExceptionMatches(PyExc_RuntimeError) ||
-                           PyErr_ExceptionMatches(PyExc_ValueError);
-        if (may_be_ours) explain_error(self, args, count);
-    } else if (Py_IS_TYPE(result, PlainArray)) {
+    if (!result) return NULL;
+    if (Py_IS_TYPE(result, PlainArray)) {
         if (adopt(result, Py_REFCNT(result) == 1) < 0) Py_CLEAR(result);
     } else if (Py_IS_TYPE(result, MlxFunction) || Py_IS_TYPE(result, MlxTransform)) {
-        Py_SETREF(result, PyObject_CallOneArg(wrap, result));
+        Py_SETREF(result, PyObject_CallOneArg((PyObject *)&FunctionType, result));
     } else if (each_new_array(result, adopt_new) < 0) {
         Py_CLEAR(result);
     }
@@ -177,13 +153,15 @@ PyTypeObject MethodType = {
 
 static void tracked_dealloc(PyObject *array) { forget_and_destroy(array); }
 
-static PyObject *py_set_up_tracking(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *py_set_up_tracking(PyObject *Py_UNUSED(module), PyObject *args,
+                                    PyObject *kwargs) {
+    static char *names[] = {"array", "freed_classes", "refuse", NULL};
     PyTypeObject *type;
-    if (!PyArg_ParseTuple(args, "O!O!OOO", &PyType_Type, &type, &PyDict_Type, &freed_classes,
-                          &refuse, &explain, &wrap)) {
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "$O!O!O", names, &PyType_Type, &type,
+                                     &PyDict_Type, &freed_classes, &refuse)) {
         return NULL;
     }
-    Py_INCREF(args);  // Keeps all five for good.
+    Py_INCREF(kwargs);  // Keeps them all for good.
     if (type->tp_base != PlainArray || type->tp_basicsize != PlainArray->tp_basicsize ||
         type->tp_dictoffset || (type->tp_flags & Py_TPFLAGS_MANAGED_DICT)) {
         return PyErr_Format(PyExc_TypeError, "%R is not laid out as MLX's array is", type);
@@ -199,7 +177,7 @@ static PyObject *py_refuse_freed(PyObject *Py_UNUSED(module), PyObject *tree) {
 }
 
 PyMethodDef tracked_functions[] = {
-    {"set_up_tracking", py_set_up_tracking, METH_VARARGS, NULL},
+    {"set_up_tracking", WITH_KEYWORDS(py_set_up_tracking), NULL},
     {"refuse_freed", py_refuse_freed, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -165,13 +165,13 @@ static PyObject *py_send_origins(PyObject *Py_UNUSED(module), PyObject *capsule)
     return origin_hook ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *py_gradients(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
-    return PyLong_FromUnsignedLongLong(gradients);
+static PyObject *py_is_tracing(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    return PyBool_FromLong(tracing.depth);
 }
 
 PyMethodDef usage_functions[] = {
+    {"is_tracing", py_is_tracing, METH_NOARGS, NULL},
     {"send_origins", py_send_origins, METH_O, NULL},
-    {"gradients", py_gradients, METH_NOARGS, NULL},
     {"life", py_life, METH_O, NULL},
     {"traced", py_traced, METH_NOARGS, NULL},
     {"lost_captures", py_lost_captures, METH_NOARGS, NULL},

@@ -9,7 +9,6 @@ enum { RETRY_TICKS = 1024 };
 bool recording;
 uint64_t ticks, evaluations, gradients, alarm_at = UINT64_MAX;
 
-static uint64_t async_evaluations;
 static PyObject *watchers;  // Each token's wish for a recording, and its two callbacks or None.
 static _Thread_local PyObject *gathered;
 
@@ -63,6 +62,8 @@ static int call_before(PyObject *callback, PyObject *arrays, bool may_be_ignored
 // about to be copied in. Returns what to pass to `end_allocation`, or NULL if a watcher refuses.
 PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, bool may_be_ignored) {
     if (tracing.quiet || !watchers || !PyDict_GET_SIZE(watchers)) Py_RETURN_NONE;
+    // A new watcher has its first call now, in case that brings others.
+    if (!alarm_at && call_watchers(false) < 0) return NULL;
     tracing.quiet = true;
     PyObject *wishes = PyDict_Values(watchers), *endings = PyList_New(0), *arrays = PyList_New(0);
     int status = wishes && endings && arrays ? 0 : -1;
@@ -101,11 +102,10 @@ int end_allocation(PyObject *endings, int status) {
     return status;
 }
 
-int note_evaluation(bool is_async) {
+int note_evaluation(void) {
     if (!needs || tracing.quiet) return 0;
     ticks++;
     evaluations++;
-    if (is_async) async_evaluations++;
     return call_watchers(true);
 }
 
@@ -116,25 +116,29 @@ static void update_wishes(void) {
         if (PyTuple_GET_ITEM(wish, 0) == Py_True) recording = true;
     }
     alarm_at = PyDict_GET_SIZE(watchers) ? 0 : UINT64_MAX;
+    if (!PyDict_GET_SIZE(watchers)) forget_unseen_threads();
     if (recording) return;
     forget_all_traces();
     note_origin(NULL, NULL);
 }
 
-static PyObject *py_watch(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *token, *records, *callback, *before = Py_None;
-    if (!PyArg_ParseTuple(args, "OO!O|O", &token, &PyBool_Type, &records, &callback, &before)) {
+static PyObject *py_watch(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"token", "recording", "callback", "before", NULL};
+    PyObject *token, *records = Py_False, *callback = Py_None, *before = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|O!OO", names, &token, &PyBool_Type, &records,
+                                     &callback, &before)) {
         return NULL;
     }
     if (!watchers && !(watchers = PyDict_New())) return NULL;
+    if (hook_subclasses(PlainArray) < 0) return NULL;
     PyObject *wish = PyTuple_Pack(3, records, callback, before);
     int known = wish ? PyDict_Contains(watchers, token) : -1;
     int status = known < 0 || (!known && arm() < 0) ? -1 : 0;
     if (!status && (status = PyDict_SetItem(watchers, token, wish)) < 0 && !known) disarm();
+    if (!status && !known && PyDict_GET_SIZE(watchers) == 1) status = note_unseen_threads();
     Py_XDECREF(wish);
-    if (status < 0) return NULL;
     update_wishes();
-    Py_RETURN_NONE;
+    return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *py_unwatch(PyObject *Py_UNUSED(module), PyObject *token) {
@@ -155,13 +159,27 @@ static PyObject *py_quietly(PyObject *Py_UNUSED(module), PyObject *function) {
     return result;
 }
 
+static PyStructSequence_Field counter_fields[] = {
+    {"ticks", NULL}, {"evaluations", NULL}, {"gradients", NULL}, {"own_steps", NULL}, {NULL, NULL},
+};
+
 static PyObject *py_counters(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
-    return Py_BuildValue("KKK", (unsigned long long)ticks, (unsigned long long)evaluations,
-                         (unsigned long long)async_evaluations);
+    static PyStructSequence_Desc description = {"pyarray._native._probe.Counters", NULL,
+                                                counter_fields, 4};
+    static PyTypeObject *type;
+    if (!type && !(type = PyStructSequence_NewType(&description))) return NULL;
+    const uint64_t values[] = {ticks, evaluations, gradients, tracing.own_steps};
+    PyObject *counters = PyStructSequence_New(type);
+    for (int i = 0; counters && i < description.n_in_sequence; i++) {
+        PyObject *value = PyLong_FromUnsignedLongLong(values[i]);
+        PyStructSequence_SET_ITEM(counters, i, value);
+        if (!value) Py_CLEAR(counters);
+    }
+    return counters;
 }
 
 PyMethodDef watcher_functions[] = {
-    {"watch", py_watch, METH_VARARGS, NULL},
+    {"watch", WITH_KEYWORDS(py_watch), NULL},
     {"unwatch", py_unwatch, METH_O, NULL},
     {"quietly", py_quietly, METH_O, NULL},
     {"counters", py_counters, METH_NOARGS, NULL},

@@ -2,12 +2,14 @@
 
 import mlx.core as mx
 
+from pyarray._arrays.graph import read
 from pyarray._base.errors import BadValueError, InUseError
 from pyarray._holders.arguments import holders_only
-from pyarray._holders.walk import is_array
 from pyarray._inspection.census import is_live
 from pyarray._native import probe
 from pyarray._native.model import loader
+from pyarray._native.model.interface import Graph, Model
+from pyarray._native.probe import is_array
 
 from . import moment
 from .records import Estimate
@@ -20,6 +22,7 @@ def estimate(*objs: object, resident: object = ()) -> Estimate:
     """
     roots, kept = _arrays(objs), _arrays((resident,))
     probe.refuse_freed([obj for obj in objs if is_array(obj)])
+    probe.check()
     model = loader.load()
     if (graph := _read(model, roots, kept)) is None:
         return Estimate(0, 0, 0, [], [], "cpu")
@@ -30,7 +33,7 @@ def estimate(*objs: object, resident: object = ()) -> Estimate:
             "Cannot estimate this, since MLX could not evaluate it: it depends on a freed array, "
             "or on an argument inside compile or vmap. Estimate the result of such a function."
         )
-    least = min(top.rise, model.rise(graph, room, True, False))
+    least = min(top.rise, model.rise(graph, headroom=room, stepwise=True))
     rules = "metal" if top.on_metal else "cpu"
     rows = moment.temporaries(top.made)
     return Estimate(top.rise, least, top.resident_bytes, rows, top.unknown, rules)
@@ -49,12 +52,12 @@ def _arrays(objs: tuple[object, ...]) -> list[mx.array]:
         elif isinstance(obj, list | tuple):
             unread += reversed(obj)
     seen |= {id(array): array for array in probe.arrays_under(holders)}
-    return [obj for obj in seen.values() if isinstance(obj, mx.array) and is_live(obj)]
+    return list(filter(is_live, seen.values()))  # type: ignore[arg-type]
 
 
-def _read(model: loader.Model, roots: list[mx.array], kept: list[mx.array]) -> loader.Graph | None:
+def _read(model: Model, roots: list[mx.array], kept: list[mx.array]) -> Graph | None:
     try:
-        return moment.read_if_safe(model, roots, kept)
+        return read(model, roots, kept)
     except BlockingIOError:
         raise InUseError(
             "Cannot estimate this now: another thread may be evaluating it, since it is not on "

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from pyarray._native.model.loader import Model
+from pyarray._native.model.interface import Model
 
 from .moment import headroom
 
@@ -12,7 +12,7 @@ class Gauge:
 
     def __init__(self, model: Model | None, arrays: list[mx.array]) -> None:
         self.model = model
-        self.graph = model.read(arrays, [], False) if model else None
+        self.graph = model.read(arrays) if model else None
         self.room = headroom() if self.graph else 0
         self.active = mx.get_active_memory()
         self._counter = mx.get_peak_memory()
@@ -34,5 +34,5 @@ class Gauge:
             return None
         peak = mx.get_active_memory()
         if self.model and self.graph:
-            peak = max(peak, self.active + self.model.rise(self.graph, self.room, False, False))
+            peak = max(peak, self.active + self.model.rise(self.graph, headroom=self.room))
         return min(peak, self._counter) if peak > known else None

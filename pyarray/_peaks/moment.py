@@ -3,16 +3,15 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pyarray._holders import threads
 from pyarray._holders.blame import paths_to_modules
 from pyarray._holders.paths import pattern, spelled
 from pyarray._inspection.sites import site_of_stack
 from pyarray._native import probe
-from pyarray._native.model.loader import Graph, Model
+from pyarray._native.model.interface import Graph, Model
 
 from .records import Temporary
 
@@ -53,21 +52,18 @@ def headroom() -> int:
 
 
 def highest(model: Model, graph: Graph, room: int, *, all_on_metal: bool = False) -> Moment:
-    rise, resident, inputs, made, *rest = model.explain(graph, room, False, all_on_metal)
-    return Moment(rise, resident, [*map(Buffer._make, inputs)], [*map(Buffer._make, made)], *rest)
+    return _moment(model.explain(graph, headroom=room, all_on_metal=all_on_metal))
 
 
 def inputs_of(model: Model, graph: Graph) -> list[Buffer]:
-    _rise, _resident, inputs, *_ = model.explain_inputs(graph, 0, True, False)
-    return [*map(Buffer._make, inputs)]
+    return _moment(model.explain_inputs(graph, stepwise=True)).inputs
 
 
-def read_if_safe(model: Model, roots: list[mx.array], resident: list[mx.array]) -> Graph | None:
-    """BlockingIOError if another thread may be evaluating the graph."""
-    waiting, busy = threads.waiting_and_busy()
-    # If a waiting thread has woken, or nothing is pending, the careful way decides.
-    graph = probe.call_unless_moved(waiting, functools.partial(model.read, roots, resident, busy))
-    return graph or model.read(roots, resident, True)
+def _moment(fields: dict[str, Any]) -> Moment:
+    buffers: dict[str, Any] = {
+        key: [Buffer(**buffer) for buffer in fields[key]] for key in ("inputs", "made")
+    }
+    return Moment(**fields | buffers)
 
 
 def _site(stack: probe.Stack | None) -> str | None:

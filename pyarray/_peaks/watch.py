@@ -1,6 +1,5 @@
 """Finding a program's highest evaluation as it runs, and explaining it."""
 
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from pyarray._arrays.graph import read
 from pyarray._cpython.locking import lock
 from pyarray._inspection.finder import Hurry
 from pyarray._inspection.roots import Roots
@@ -16,6 +16,7 @@ from pyarray._inspection.stacks import Stacks
 from pyarray._inspection.survey import Survey, Surveyor
 from pyarray._native import probe
 from pyarray._native.model import loader
+from pyarray._native.model.interface import Model
 
 from . import advice, moment
 from .gauge import Gauge
@@ -42,37 +43,24 @@ class _Explanation(NamedTuple):
         return peak <= max(self.bytes * _GROWTH, self.bytes + _LEAST_GROWTH)
 
 
-class _Progress(NamedTuple):
-    ticks: int
-    gradients: int
-
-
-def _progress() -> _Progress:
-    return _Progress(probe.counters()[0], probe.gradients())
-
-
 class PeakWatch:
     """Give `before` to the probe. Each graph is copied, and modelled only if it set a record."""
 
     def __init__(self, stacks: Stacks, first_roots: Callable[[], Roots] = list) -> None:
         self._stacks, self.explanations = stacks, 0
-        self.evaluating = set[int]()
-        """The threads that are inside an evaluation."""
         self._model, self._first_roots = loader.load_if_possible(), first_roots
         # Not the recorder's own: peaks depend on timing, and its verdicts must not.
-        self._surveyor = Surveyor(Hurry(for_any_array=True))
+        self._hurry = Hurry(for_any_array=True)
+        self._surveyor = Surveyor(self._hurry)
         self._by_site: dict[str | None, _Explanation] = {}
         self._bytes, self._measured = 0, True
         self._site: str | None = None
-        self._start = self._previous = _progress()
+        self._start = self._previous = probe.counters()
 
     def before(self, arrays: list[mx.array], may_be_ignored: bool) -> Callable[[bool], None]:
-        gauge = Gauge(self._model, arrays)
-        self.evaluating.add(threading.get_ident())
-        return partial(self._after, gauge, bool(arrays))
+        return partial(self._after, Gauge(self._model, arrays), set(map(id, arrays)))
 
-    def _after(self, gauge: Gauge, evaluated: bool, succeeded: bool) -> None:
-        self.evaluating.discard(threading.get_ident())
+    def _after(self, gauge: Gauge, evaluated: set[int], succeeded: bool) -> None:
         peak = gauge.peak_above(self._bytes) if succeeded else None
         # Under the lock, pyarray is halfway through something.
         if peak and not lock._is_owned():  # type: ignore[attr-defined]
@@ -80,19 +68,20 @@ class PeakWatch:
             with lock:
                 known = {s: known for s, known in self._by_site.items() if known.covers(peak)}
                 if site not in known:
+                    self._hurry.evaluated = evaluated
                     known[site] = self._explain(gauge, peak)
                     self.explanations += 1
                 self._by_site, self._site, self._bytes, self._measured = known, site, peak, measured
         if evaluated and succeeded and (gauge.graph or not self._model):
-            self._previous = _progress()
+            self._previous = probe.counters()
 
     def _explain(self, gauge: Gauge, peak: int) -> _Explanation:
-        now, released = _progress(), gauge.active - mx.get_active_memory()
+        now, released = probe.counters(), gauge.active - mx.get_active_memory()
         survey = self._surveyor.survey(self._first_roots(), grouped=False)
         if not self._model:
             idle = ["idle"] * len(survey.arrays)
             holdings = Holdings(survey, idle, self._previous.ticks, self._stacks)
-            note = f"Naming the temporaries needs a C++ compiler. {loader.HOW_TO_INSTALL}."
+            note = f"The temporaries are left out. {loader.problem()}"
             return _Explanation(
                 peak, holdings, [], [], None, [note], self._shares(holdings, [], [])
             )
@@ -122,13 +111,11 @@ class PeakWatch:
         )
         return PeakShares(holdings.shares + in_graphs, temporaries)
 
-    def _held_by_other_graphs(
-        self, model: loader.Model, survey: Survey, peak: int
-    ) -> list[moment.Buffer]:
+    def _held_by_other_graphs(self, model: Model, survey: Survey, peak: int) -> list[moment.Buffer]:
         graph = None
         if survey.sample.totals.unowned_bytes > _NOTABLE * peak:
             with suppress(BlockingIOError):
-                graph = moment.read_if_safe(model, survey.arrays, [])
+                graph = read(model, survey.arrays, [])
         return moment.inputs_of(model, graph) if graph else []
 
     def shares(self) -> PeakShares | None:

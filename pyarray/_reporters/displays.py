@@ -9,12 +9,13 @@ import mlx.core as mx
 
 from pyarray._arrays import freed
 from pyarray._arrays.array import Array
-from pyarray._base.text import dtype_name, format_shape
+from pyarray._arrays.graph import buffer_size
+from pyarray._base.dtypes import dtype_name
+from pyarray._base.text import format_shape
 from pyarray._base.views import as_html
 from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.report import Finding, LeakReport
 from pyarray._inspection import wording
-from pyarray._inspection.buffers import buffer_size
 from pyarray._inspection.sample import Holder, Memory
 from pyarray._inspection.snapshot import Diff, HeldArray, Snapshot
 from pyarray._inspection.stacks import Call, chain
@@ -270,7 +271,7 @@ def _sweep(result: SweepResult) -> Parts:
     for reason, count in Counter(array.reason for array in result.skipped).items():
         same = [array for array in result.skipped if array.reason == reason]
         parts.append(_swept(f"{count:,} skipped: {reason}", same))
-    return parts
+    return parts + _notes(result._left)
 
 
 @_display(Array)

@@ -2,12 +2,14 @@
 
 import sys
 
+from pyarray._arrays import track
 from pyarray._base import ranks
 from pyarray._base.logger import emit, is_configured
 from pyarray._base.text import printable
+from pyarray._holders import work
 from pyarray._inspection import wording
 from pyarray._inspection.census import ArrayRecord, Totals, census, largest
-from pyarray._inspection.snapshot import snapshot
+from pyarray._inspection.snapshot import Snapshot, take
 from pyarray._lifetime import pins
 
 from .table import table
@@ -18,19 +20,28 @@ def log_arrays(*, limit: int | None = None, min_bytes: int = 0, holders: bool = 
 
     With a structlog configuration that is a `pyarray.array` event for each and `pyarray.totals`.
     Without one it is a table on stderr. `holders` adds the path that holds each array.
+    It first waits for MLX's work in flight.
     """
+    with work.waited_for() as is_settled:
+        log_now(limit=limit, min_bytes=min_bytes, holders=holders, in_flight=not is_settled)
+
+
+def log_now(*, limit: int | None, min_bytes: int, holders: bool, in_flight: bool) -> None:
+    """The same, with no wait."""
+    track.refresh()
     if is_configured():
-        _log_events(limit, min_bytes, holders)
+        records, totals = _with_holders(in_flight) if holders else census(in_flight=in_flight)[:2]
+        _log_events(largest(records, limit, min_bytes), totals)
     elif sys.stderr:
-        sys.stderr.write(f"{_as_table(limit, min_bytes, holders)}\n")
+        taken = take(in_flight=in_flight, grouped=False)
+        sys.stderr.write(f"{_as_table(taken, limit, min_bytes, holders)}\n")
 
 
 def _kept_by_pins() -> list[str]:
     return [label for label, _ in pins.kept_alive()]
 
 
-def _as_table(limit: int | None, min_bytes: int, holders: bool) -> str:
-    taken = snapshot()
+def _as_table(taken: Snapshot, limit: int | None, min_bytes: int, holders: bool) -> str:
     arrays = largest(taken.arrays, limit, min_bytes)
     rest = len(taken.arrays) - len(arrays)
     after = [f"and {wording.counted(rest, 'more array')}"] if arrays and rest else []
@@ -41,16 +52,15 @@ def _as_table(limit: int | None, min_bytes: int, holders: bool) -> str:
     return heading + table(arrays, after, holders=holders)
 
 
-def _census_with_holders() -> tuple[list[ArrayRecord], Totals]:
-    taken = snapshot()
+def _with_holders(in_flight: bool) -> tuple[list[ArrayRecord], Totals]:
+    taken = take(in_flight=in_flight, grouped=False)
     memory = dict(taken.totals)
     memory["held_bytes"] = memory["reachable_bytes"] + memory["garbage_bytes"]
     return list(taken.arrays), Totals(*(memory[key] for key in Totals.__match_args__))
 
 
-def _log_events(limit: int | None, min_bytes: int, holders: bool) -> None:
-    records, totals = _census_with_holders() if holders else census()[:2]
-    for record in largest(records, limit, min_bytes):
+def _log_events(records: list[ArrayRecord], totals: Totals) -> None:
+    for record in records:
         event = dict(record)
         emit("info", "pyarray.array", **event | {"name": record.name or event.get("holder")})
     figures = {key: n for key, n in dict(totals).items() if n or key != "in_flight_bytes"}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from pyarray._arrays import track
 from pyarray._base.text import format_shape, printable
 from pyarray._base.views import Shown
 from pyarray._base.wrapping import fitted, shortened, terminal_width
@@ -111,5 +112,6 @@ class LiveArrays(list[ArrayRecord], Shown):
 
 def live_arrays(*, limit: int | None = None, min_bytes: int = 0) -> list[ArrayRecord]:
     """A record for every MLX array in the process, largest buffer first. Evaluates nothing."""
+    track.refresh()
     taken = census()
     return LiveArrays(largest(taken.records, limit, min_bytes), taken)

@@ -17,7 +17,7 @@ from pyarray._arrays.convert import convert
 from pyarray._arrays.wrappers import evaluate
 from pyarray._base.errors import BadTypeError, BadValueError
 from pyarray._config import device
-from pyarray._config.config import Config, chosen_device
+from pyarray._config.config import Config
 from pyarray._holders.walk import used_by
 from pyarray._inspection.census import is_live
 from pyarray._lifetime.pins import pin
@@ -46,7 +46,11 @@ class MlxModel:
 
     @staticmethod
     def providers(config: Config) -> list[str]:
-        return ["gpu", "cpu"] if chosen_device(config).type == mx.gpu else ["cpu", "gpu"]
+        return (
+            ["gpu", "cpu"]
+            if device.chosen(config.execution_mode).type == mx.gpu
+            else ["cpu", "gpu"]
+        )
 
     def __init__(self, model: Any, compile: bool, config: Config, provider: Any) -> None:
         self.provider = str(provider).lower()

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -19,10 +20,15 @@ struct Layout {
 struct Replay;
 using Rule = void (*)(Replay &);
 
+struct NamedPrimitive;
+using Settings = std::optional<Dims>;
+using SettingsReader = Settings (*)(const NamedPrimitive &);
+
 // A class of primitives. Each rule is null if the backend's table lacks it.
 struct Operation {
     std::string name;
-    Rule on_cpu, on_metal;
+    Rule on_cpu = nullptr, on_metal = nullptr;
+    SettingsReader read_settings = nullptr;  // Null if its rules need none.
 };
 
 struct Node {
@@ -34,11 +40,16 @@ struct Node {
     long uses = 0;  // References from Python and from other nodes, in this graph or not.
     std::vector<int> inputs;
     std::vector<int> outputs;  // Itself and its siblings, if it has any.
-    Dims settings;             // What its rule needs of the primitive's state.
+    Settings settings;         // What its rule needs of the primitive's state.
     int buffer = -1;           // These two are for leaves.
     Layout layout;
 
     int64_t nbytes() const { return size * itemsize; }
+
+    Rule rule(bool on_metal) const {
+        if (operation->read_settings && !settings) return nullptr;
+        return on_metal ? operation->on_metal : operation->on_cpu;
+    }
 };
 
 struct LeafBuffer {
@@ -46,9 +57,6 @@ struct LeafBuffer {
     long uses;
     int node;
 };
-
-// The settings of a convolution.
-enum { GROUPS, FLIPPED, STRIDED, DILATED_KERNEL, DILATED_INPUT, PADDING };
 
 struct Graph {
     std::vector<Node> nodes;

@@ -3,25 +3,30 @@
 import functools
 import hashlib
 import os
+import re
 import shlex
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import threading
+import warnings
 from contextlib import suppress
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
-from typing import Any, Literal, NewType, Protocol, cast
+from typing import cast
 
 import mlx.core as mx
 
-from pyarray._base.errors import MissingCompilerError
+from pyarray._base.errors import KNOWN_MLX, NoModelError
 from pyarray._base.files import replacing
 from pyarray._native import probe
 
+from .interface import Model
+
 _HERE = Path(__file__).parent
 _MLX = Path(mx.__file__).parent
+_VERSION = vars(mx)["__version__"]
 _lock = threading.Lock()
 
 HOW_TO_INSTALL = (
@@ -30,77 +35,76 @@ HOW_TO_INSTALL = (
     else "Install g++ 12 or later and Python's headers (`apt install g++ python3-dev`)"
 )
 
-Graph = NewType("Graph", object)
-"""A copy of a pending graph. It refers to no array."""
-
-
-class Model(Protocol):
-    """MLX waits for its work once memory has risen by `headroom`, or `stepwise` at each operation.
-
-    With `all_on_metal`, operations on the CPU follow Metal's rules too.
-    """
-
-    def read(
-        self, roots: list[mx.array], resident: list[mx.array], others_are_busy: bool, /
-    ) -> Graph | None:
-        """None if nothing is pending. BlockingIOError if a busy thread could be evaluating it."""
-
-    def rise(self, graph: Graph, headroom: int, stepwise: bool, all_on_metal: bool, /) -> int: ...
-
-    def explain(
-        self, graph: Graph, headroom: int, stepwise: bool, all_on_metal: bool, /
-    ) -> tuple[Any, ...]:
-        """The fields of `pyarray._peaks.moment.Moment`."""
-
-    def explain_inputs(
-        self, graph: Graph, headroom: int, stepwise: bool, all_on_metal: bool, /
-    ) -> tuple[Any, ...]:
-        """The same, with every buffer that only the graph holds now, and none that it makes."""
-
-    def roles(
-        self, graph: Graph | None, arrays: list[mx.array], /
-    ) -> list[Literal["result", "input", "idle"]]:
-        """Whether the graph computes each array, or it or any other graph reads it, or neither."""
+# What a compiler says when it lacks a header of its own or of Python's, or is too old for C++20.
+_UNFIT_COMPILER = re.compile(r"No such file|file not found|unrecognized|invalid value")
 
 
 def load() -> Model:
     with _lock:
         model = _model_or_problem()
     if isinstance(model, str):
-        raise MissingCompilerError(model)
+        raise NoModelError(model)
     return model
 
 
 def load_if_possible() -> Model | None:
-    with suppress(MissingCompilerError):
+    with suppress(NoModelError):
         return load()
     return None
 
 
+def problem() -> str | None:
+    """Why there is no model, and what to do about it."""
+    try:
+        load()
+    except NoModelError as error:
+        return str(error)
+    return None
+
+
+def warn_if_missing(left_out: str) -> None:
+    if cause := problem():
+        warnings.warn(f"pyarray: {left_out}. {cause}", RuntimeWarning, stacklevel=3)
+
+
 @functools.cache
 def _model_or_problem() -> Model | str:
-    kept = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    kept /= f"pyarray/model-{vars(mx)['__version__']}-{_fingerprint()}.so"
-    with suppress(ImportError):
-        return _import(kept)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pyarray")
+    stem = f"model-{_VERSION}-{_fingerprint()}"
+    for kept in cache.glob(f"{stem}-*.so"):
+        with suppress(OSError, ImportError):
+            # Loading a library that is cut short would kill the process.
+            if kept.name == _name(stem, kept.read_bytes()):
+                return _import(kept)
+        with suppress(OSError):
+            kept.unlink()
     try:
         with tempfile.TemporaryDirectory() as folder:
-            _compile(built := Path(folder, kept.name))
-            with suppress(OSError):  # Then each process compiles its own.
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(kept) as file:
-                    file.write(built.read_bytes())
-            return _import(built)
+            _compile(built := Path(folder, "model.so"))
+            model, content = _import(built), built.read_bytes()
     except (OSError, ImportError, subprocess.CalledProcessError) as error:
         return _explanation(error)
+    with suppress(OSError):  # Then each process compiles its own.
+        cache.mkdir(parents=True, exist_ok=True)
+        with replacing(cache / _name(stem, content)) as file:
+            file.write(content)
+    return model
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _name(stem: str, content: bytes) -> str:
+    return f"{stem}-{_digest(content)}.so"
 
 
 def _fingerprint() -> str:
     """Of the sources, and of MLX's library, since builds of MLX can share a version."""
-    sources = sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp"), _HERE.parent / "origin.h"])
+    shared = [_HERE.parent / "origin.h", _HERE.parent / "instance.h"]
+    sources = sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp"), *shared])
     sizes = [library.stat().st_size for library in sorted(_MLX.glob("lib/libmlx.*"))]
-    text = b"".join(map(Path.read_bytes, sources)) + str(sizes).encode()
-    return hashlib.sha256(text).hexdigest()[:16]
+    return _digest(b"".join(map(Path.read_bytes, sources)) + str(sizes).encode())
 
 
 def _compile(output: Path) -> None:
@@ -127,15 +131,22 @@ def _import(path: Path) -> Model:
     loader = ExtensionFileLoader("_model", str(path))
     module = loader.create_module(ModuleSpec("_model", loader, origin=str(path)))
     sys.modules.pop("_model", None)
-    probe.send_origins(module.set_up(mx.array))
+    probe.send_origins(module.set_up(array_type=mx.array))
     return cast(Model, module)
 
 
 def _explanation(error: Exception) -> str:
     lines = str(getattr(error, "stderr", None) or error).splitlines()
-    cause = next((line for line in lines if "error" in line), lines[0])
+    cause = next((line for line in lines if "error:" in line), lines[0])
+    is_refused = isinstance(error, subprocess.CalledProcessError) and "error:" in cause
+    is_unfit = _UNFIT_COMPILER.search(cause) and "mlx/" not in cause.partition("error:")[2]
+    is_macs_stub = "xcode-select" in cause or "xcrun" in cause
+    if isinstance(error, ImportError) or (is_refused and not is_unfit and not is_macs_stub):
+        return (
+            f"pyarray's reader of graphs does not compile against MLX {_VERSION}. Upgrade pyarray, "
+            f"or install mlx {KNOWN_MLX}. The cause: {cause}"
+        )
     return (
-        "Modelling an evaluation needs a C++ compiler, once for each version of MLX. "
-        f"{HOW_TO_INSTALL}, or name a compiler in CXX. The rest of pyarray works without one. "
-        f"The cause: {cause}"
+        f"Reading graphs needs a C++ compiler, once for each version of MLX. {HOW_TO_INSTALL}, or "
+        f"name a compiler in CXX. The cause: {cause}"
     )

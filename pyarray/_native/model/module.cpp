@@ -1,7 +1,8 @@
-// The model of MLX's evaluation, as an extension module. loader.py says what each function does.
+// The model of MLX's evaluation, as an extension module. interface.py says what each function does.
 // MLX's C++ interface changes between releases, so this is compiled where it is used.
 
 #define Py_LIMITED_API 0x030B0000  // One build serves every Python.
+#include "calls.h"
 #include "origins.h"
 
 namespace {
@@ -11,81 +12,103 @@ constexpr const char *GRAPH_CAPSULE = "pyarray.graph";
 Origins &origins = *new Origins;  // Never destroyed: Python is gone by then.
 PyTypeObject *array_type;
 
-// Python may not see an exception of C++.
-template <PyObject *(*function)(PyObject *)>
-PyObject *guarded(PyObject *, PyObject *args) {
-    try {
-        return function(args);
-    } catch (const ForeignGraph &) {
-        PyErr_SetNone(PyExc_BlockingIOError);
-    } catch (const std::bad_alloc &) {
-        PyErr_NoMemory();
-    } catch (const std::exception &error) {
-        PyErr_SetString(PyExc_RuntimeError, error.what());
-    }
-    return nullptr;
-}
+using Arrays = std::vector<const mx::array *>;
 
-std::vector<const mx::array *> arrays_in(PyObject *list) {
-    std::vector<const mx::array *> arrays;
+Arrays arrays_in(PyObject *list) {
+    if (!PyList_Check(list)) throw std::invalid_argument("not a list");
+    Arrays arrays;
     for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {
         PyObject *item = PyList_GetItem(list, i);
-        if (!PyObject_TypeCheck(item, array_type)) throw std::invalid_argument("not an array");
+        if (!is_array_of(array_type, item)) throw std::invalid_argument("not an array");
         arrays.push_back(&unwrap(item));
     }
     return arrays;
 }
 
 const Graph &graph_in(PyObject *capsule) {
+    static const Graph empty;
+    if (capsule == Py_None) return empty;
     void *graph = PyCapsule_GetPointer(capsule, GRAPH_CAPSULE);
-    if (!graph) throw std::invalid_argument("not a graph");
+    if (!graph) throw PythonError{};
     return *static_cast<Graph *>(graph);
 }
 
-// A list of what `make` returns for each item.
-template <class Items, class Make>
-PyObject *list_of(const Items &items, Make make) {
-    PyObject *list = PyList_New(0);
-    for (auto item = items.begin(); list && item != items.end(); ++item) {
-        PyObject *made = make(*item);
-        if (!made || PyList_Append(list, made) < 0) Py_CLEAR(list);
-        Py_XDECREF(made);
+SafeStreams default_streams() {
+    std::set<int> streams;
+    for (mx::Device device : {mx::Device::cpu, mx::Device::gpu}) {
+        if (!mx::is_available(device)) continue;
+        if (auto stream = mx::peek_default_stream(device)) streams.insert(stream->index);
     }
-    return list;
+    return streams;
 }
 
-PyObject *read_graph(PyObject *args) {
-    PyObject *roots, *resident;
-    int others_are_busy;
-    if (!PyArg_ParseTuple(args, "O!O!p", &PyList_Type, &roots, &PyList_Type, &resident,
-                          &others_are_busy)) {
-        return nullptr;
+SafeStreams streams_of(const Arrays &arrays) {
+    std::set<int> streams;
+    for (const mx::array *array : arrays) {
+        if (array->has_primitive()) streams.insert(array->primitive().stream().index);
     }
+    return streams;
+}
+
+std::vector<int> read_pending(Reader &reader, PyObject *list) {
+    std::vector<int> indices;
+    for (const mx::array *array : arrays_in(list)) {
+        if (is_pending(*array)) indices.push_back(reader.read(*array));
+    }
+    return indices;
+}
+
+PyObject *read_graph(Arguments arguments) {
+    PyObject *roots, *resident = nullptr;
+    int on_default_streams = false;
+    arguments.parse("O|$Op", {"roots", "resident", "on_default_streams", nullptr}, &roots,
+                    &resident, &on_default_streams);
     auto graph = std::make_unique<Graph>();
-    Reader reader(*graph, others_are_busy);
-    for (auto [list, indices] : {std::pair(roots, &graph->roots), {resident, &graph->resident}}) {
-        for (const mx::array *array : arrays_in(list)) {
-            if (is_pending(*array)) indices->push_back(reader.read(*array));
-        }
+    Reader reader(*graph, on_default_streams ? default_streams() : std::nullopt);
+    graph->roots = read_pending(reader, roots);
+    if (resident) graph->resident = read_pending(reader, resident);
+    if (reader.size.unsafe) {
+        PyErr_SetNone(PyExc_BlockingIOError);
+        return nullptr;
     }
     if (graph->nodes.empty()) Py_RETURN_NONE;
     return PyCapsule_New(graph.release(), GRAPH_CAPSULE,
                          [](PyObject *capsule) { delete &graph_in(capsule); });
 }
 
-Replay replay_from(PyObject *args) {
-    PyObject *capsule;
-    long long headroom;
-    int stepwise, all_on_metal;
-    if (!PyArg_ParseTuple(args, "OLpp", &capsule, &headroom, &stepwise, &all_on_metal)) {
-        throw std::invalid_argument("bad arguments");
+PyObject *sizes(Arguments arguments) {
+    PyObject *groups, *on_streams_of = nullptr;
+    arguments.parse("O!|$O", {"groups", "on_streams_of", nullptr}, &PyList_Type, &groups,
+                    &on_streams_of);
+    Graph graph;
+    Reader reader(graph, on_streams_of ? streams_of(arrays_in(on_streams_of)) : std::nullopt);
+    std::vector<Size> found;
+    for (Py_ssize_t i = 0; i < PyList_Size(groups); i++) {
+        read_pending(reader, PyList_GetItem(groups, i));
+        found.push_back(std::exchange(reader.size, {}));
     }
-    const char *setting = std::getenv("MLX_BFS_MAX_WIDTH");
-    size_t width = std::max(1, setting ? std::atoi(setting) : 20);
-    return Replay(graph_in(capsule), {headroom, bool(stepwise), bool(all_on_metal), width});
+    return list_of(found, [](const Size &size) {
+        if (size.unsafe) return Py_NewRef(Py_None);
+        return record({{"operations", PyLong_FromLongLong(size.operations)},
+                       {"inputs", PyLong_FromLongLong(size.inputs)}});
+    });
 }
 
-PyObject *rise(PyObject *args) { return PyLong_FromLongLong(replay_from(args).peak); }
+Replay replay_from(Arguments arguments) {
+    PyObject *graph;
+    long long headroom = 0;
+    int stepwise = false, all_on_metal = false;
+    arguments.parse("O|$Lpp", {"graph", "headroom", "stepwise", "all_on_metal", nullptr}, &graph,
+                    &headroom, &stepwise, &all_on_metal);
+    const char *setting = std::getenv("MLX_BFS_MAX_WIDTH");
+    Pace pace = {.headroom = headroom,
+                 .stepwise = bool(stepwise),
+                 .all_on_metal = bool(all_on_metal),
+                 .width = size_t(std::max(1, setting ? std::atoi(setting) : 20))};
+    return Replay(graph_in(graph), pace);
+}
+
+PyObject *rise(Arguments arguments) { return PyLong_FromLongLong(replay_from(arguments).peak); }
 
 // What is made of each node's result by those that read it.
 struct Consumption {
@@ -131,8 +154,8 @@ std::vector<bool> held_by_graph_alone(const Replay &replay) {
 
 // With `all_inputs`, also those that it has let go of by its peak.
 template <bool all_inputs>
-PyObject *explain(PyObject *args) {
-    const Replay replay = replay_from(args);
+PyObject *explain(Arguments arguments) {
+    const Replay replay = replay_from(arguments);
     const Graph &graph = replay.graph;
     const Consumption consumption(replay);
     const std::vector<bool> alone = held_by_graph_alone(replay);
@@ -151,35 +174,59 @@ PyObject *explain(PyObject *args) {
         const Dims &shape = graph.nodes[consumption.shown[buffer.node]].shape;
         bool is_sliced = !buffer.is_workspace && 2 * consumption.taken[buffer.node] <= node.size;
         int64_t wait = buffer.freed == NEVER ? -1 : buffer.last_step - buffer.first_step;
-        return Py_BuildValue("LsNsOLOO", (long long)buffer.bytes,
-                             node.operation ? node.operation->name.c_str() : "",
-                             list_of(shape, PyLong_FromLongLong), node.dtype,
-                             stacks[buffer.node] ? stacks[buffer.node] : Py_None, (long long)wait,
-                             buffer.is_workspace ? Py_True : Py_False,
-                             is_sliced ? Py_True : Py_False);
+        const char *operation = node.operation ? node.operation->name.c_str() : "";
+        return record({
+            {"bytes", PyLong_FromLongLong(buffer.bytes)},
+            {"operation", PyUnicode_FromString(operation)},
+            {"shape", list_of(shape, PyLong_FromLongLong)},
+            {"dtype", PyUnicode_FromString(node.dtype)},
+            {"stack", Py_NewRef(stacks[buffer.node] ? stacks[buffer.node] : Py_None)},
+            {"wait", PyLong_FromLongLong(wait)},
+            {"is_workspace", PyBool_FromLong(buffer.is_workspace)},
+            {"is_sliced", PyBool_FromLong(is_sliced)},
+        });
     };
     auto name = [](const auto &entry) { return PyUnicode_FromString(entry.first.c_str()); };
     int collecting = PyGC_Disable();  // A finalizer could drop the stacks, which are borrowed.
-    PyObject *result = Py_BuildValue(
-        "LLNNNOO", (long long)replay.peak, (long long)replay.resident_bytes,
-        list_of(inputs, describe), list_of(temporaries, describe), list_of(replay.unknown, name),
-        on_gpu || replay.pace.all_on_metal ? Py_True : Py_False,
-        graph.has_placeholder ? Py_True : Py_False);
+    PyObject *result = record({
+        {"rise", PyLong_FromLongLong(replay.peak)},
+        {"resident_bytes", PyLong_FromLongLong(replay.resident_bytes)},
+        {"inputs", list_of(inputs, describe)},
+        {"made", list_of(temporaries, describe)},
+        {"unknown", list_of(replay.unknown, name)},
+        {"on_metal", PyBool_FromLong(on_gpu || replay.pace.all_on_metal)},
+        {"has_placeholder", PyBool_FromLong(graph.has_placeholder)},
+    });
     if (collecting) PyGC_Enable();
     return result;
 }
 
-PyObject *roles(PyObject *args) {
-    PyObject *capsule, *list;
-    if (!PyArg_ParseTuple(args, "OO!", &capsule, &PyList_Type, &list)) return nullptr;
-    static const Graph empty;
-    const Graph &graph = capsule == Py_None ? empty : graph_in(capsule);
-    return list_of(arrays_in(list), [&](const mx::array *array) {
-        bool is_read = graph.index.contains(identity_of(*array).get());
-        const char *role = is_read || node_of(*array).use_count() > 1 ? "input" : "idle";
-        auto found = graph.index.find(node_of(*array).get());
-        if (found != graph.index.end() && graph.nodes[found->second].operation) role = "result";
-        return PyUnicode_InternFromString(role);
+// A list of what `ask` returns for the graph and each of the arrays.
+template <PyObject *(*ask)(const Graph &, const mx::array &)>
+PyObject *for_each_array(Arguments arguments) {
+    PyObject *capsule, *arrays;
+    arguments.parse("OO", {"graph", "arrays", nullptr}, &capsule, &arrays);
+    const Graph &graph = graph_in(capsule);
+    return list_of(arrays_in(arrays), [&](const mx::array *array) { return ask(graph, *array); });
+}
+
+PyObject *role(const Graph &graph, const mx::array &array) {
+    bool is_read = graph.index.contains(identity_of(array).get());
+    const char *role = is_read || node_of(array).use_count() > 1 ? "input" : "idle";
+    auto found = graph.index.find(node_of(array).get());
+    if (found != graph.index.end() && graph.nodes[found->second].operation) role = "result";
+    return PyUnicode_InternFromString(role);
+}
+
+PyObject *is_in(const Graph &graph, const mx::array &array) {
+    return PyBool_FromLong(graph.index.contains(node_of(array).get()));
+}
+
+PyObject *buffer_ids(Arguments arguments) {
+    PyObject *arrays;
+    arguments.parse("O", {"arrays", nullptr}, &arrays);
+    return list_of(arrays_in(arrays), [](const mx::array *array) {
+        return PyLong_FromVoidPtr(identity_of(*array).get());
     });
 }
 
@@ -190,19 +237,22 @@ void note_origin(PyObject *array, PyObject *stack, OriginKind kind) {
     }
 }
 
-PyObject *set_up(PyObject *args) {
-    if (!PyArg_ParseTuple(args, "O!", &PyType_Type, &array_type)) return nullptr;
+PyObject *set_up(Arguments arguments) {
+    arguments.parse("O!", {"array_type", nullptr}, &PyType_Type, &array_type);
     Py_INCREF(reinterpret_cast<PyObject *>(array_type));
     return PyCapsule_New(reinterpret_cast<void *>(note_origin), ORIGIN_CAPSULE, nullptr);
 }
 
 PyMethodDef functions[] = {
-    {"set_up", guarded<set_up>, METH_VARARGS, nullptr},
-    {"read", guarded<read_graph>, METH_VARARGS, nullptr},
-    {"rise", guarded<rise>, METH_VARARGS, nullptr},
-    {"explain", guarded<explain<false>>, METH_VARARGS, nullptr},
-    {"explain_inputs", guarded<explain<true>>, METH_VARARGS, nullptr},
-    {"roles", guarded<roles>, METH_VARARGS, nullptr},
+    method<set_up>("set_up"),
+    method<read_graph>("read"),
+    method<sizes>("sizes"),
+    method<rise>("rise"),
+    method<explain<false>>("explain"),
+    method<explain<true>>("explain_inputs"),
+    method<for_each_array<role>>("roles"),
+    method<for_each_array<is_in>>("contains"),
+    method<buffer_ids>("buffer_ids"),
     {nullptr, nullptr, 0, nullptr},
 };
 

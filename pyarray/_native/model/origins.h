@@ -12,7 +12,14 @@ public:
         std::shared_ptr<void> made = identity_of(unwrap(array));
         entries.push_back({made, made.get(), stack, kind});
         Py_INCREF(stack);
-        if (entries.size() >= tidy_at) forget(false);
+        if (entries.size() >= tidy_at) return forget(false);
+        // Most nodes die young, and an entry keeps its node's memory from being used again.
+        if (entries.size() <= YOUNG) return;
+        auto young = entries.end() - 1 - YOUNG;
+        if (!young->identity.expired()) return;
+        PyObject *its_stack = young->stack;
+        entries.erase(young);
+        Py_DECREF(its_stack);
     }
 
     void forget(bool all) {
@@ -67,7 +74,7 @@ private:
         OriginKind kind;
     };
 
-    static constexpr size_t LEAST = 1024;
+    static constexpr size_t LEAST = 1024, YOUNG = 4;
     std::vector<Entry> entries;
     size_t tidy_at = LEAST;
 

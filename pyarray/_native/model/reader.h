@@ -1,23 +1,22 @@
-// Copying a pending graph out of MLX. This is the only file that knows MLX's classes.
+// Copying a pending graph out of MLX. Only this file and settings.h know MLX's classes.
 #pragma once
 
 #include <Python.h>
 #include <cxxabi.h>
 
 #include <memory>
-#include <stdexcept>
+#include <set>
 
+#include "../instance.h"
 #include "mlx/array.h"
 #include "mlx/primitives.h"
 #include "mlx/utils.h"
 #include "rules.h"
 
-namespace mx = mlx::core;
-
-// An instance of nanobind's starts with the offset of its C++ object.
+// Call this only for what `is_array_of` has passed.
 inline const mx::array &unwrap(PyObject *object) {
     const char *start = reinterpret_cast<const char *>(object);
-    int32_t offset = *reinterpret_cast<const int32_t *>(start + sizeof(PyObject));
+    int32_t offset = reinterpret_cast<Instance *>(object)->offset;
     return *reinterpret_cast<const mx::array *>(start + offset);
 }
 
@@ -34,14 +33,19 @@ inline std::shared_ptr<void> identity_of(const mx::array &array) {
 
 inline bool is_pending(const mx::array &array) { return array.status() == mx::array::unscheduled; }
 
-// Thrown for a graph that another thread could be taking apart.
-struct ForeignGraph {};
+// The indices of the streams whose work no other thread can be taking apart, or nothing for all.
+using SafeStreams = std::optional<std::set<int>>;
+
+struct Size {
+    int64_t operations = 0, inputs = 0;
+    int64_t unsafe = 0;  // The nodes that were left unread. With any, the graph is of no use.
+};
 
 class Reader {
 public:
-    // A thread can evaluate only on its own streams. So while others are busy, a graph is safe to
-    // read only if it is on this thread's.
-    Reader(Graph &graph, bool others_are_busy) : graph(graph), others_are_busy(others_are_busy) {}
+    Size size;  // Of what it has read.
+
+    Reader(Graph &graph, SafeStreams streams) : graph(graph), streams(std::move(streams)) {}
 
     int read(const mx::array &root) {
         int index = add(root);
@@ -55,7 +59,7 @@ public:
 
 private:
     Graph &graph;
-    bool others_are_busy;
+    SafeStreams streams;
     std::vector<std::pair<const mx::array *, int>> unread;
     std::unordered_map<const void *, int> buffers;
 
@@ -87,12 +91,17 @@ private:
     void describe_operation(const mx::array &array, mx::Primitive &primitive, int index,
                             Node &node) {
         mx::Stream stream = primitive.stream();
-        if (others_are_busy && stream != mx::peek_default_stream(stream.device)) {
-            throw ForeignGraph{};
+        if (streams && !streams->contains(stream.index)) {
+            size.unsafe++;
+            return;
         }
-        node.operation = operation_of(typeid(primitive));
+        const Class &known = class_of(typeid(primitive));
+        node.operation = &known.operation;
         node.on_gpu = stream.device.type == mx::Device::gpu;
-        node.settings = settings_of(primitive, node);
+        if (SettingsReader read_settings = known.operation.read_settings) {
+            node.settings = read_settings({primitive, known.name});
+        }
+        size.operations += !array.sibling_position();
         node.inputs.reserve(array.inputs().size());
         for (const mx::array &input : array.inputs()) node.inputs.push_back(add(input));
         if (array.siblings().empty()) return;
@@ -102,6 +111,7 @@ private:
     }
 
     void describe_leaf(const mx::array &array, int index, Node &node) {
+        size.inputs++;
         graph.has_placeholder |= is_pending(array);
         const auto &data = array.data_shared_ptr();
         const void *key = identity_of(array).get();
@@ -131,50 +141,23 @@ private:
         return name.c_str();
     }
 
-    // MLX exports few of its primitives' types, so they are known by name and not by casting.
-    static const Operation *operation_of(const std::type_info &type) {
-        static auto &known = *new std::unordered_map<const std::type_info *, Operation>;
+    struct Class {
+        std::string name;
+        Operation operation;
+    };
+
+    // An extension's primitive has no rule, whatever it is called.
+    static const Class &class_of(const std::type_info &type) {
+        static auto &known = *new std::unordered_map<const std::type_info *, Class>;
         auto [entry, is_new] = known.try_emplace(&type);
         if (is_new) {
             char *readable = abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr);
             std::string name = readable ? readable : type.name();
             std::free(readable);
             bool is_mlx = name.starts_with("mlx::core::");
-            entry->second = rules::look_up(is_mlx ? name.substr(name.rfind(':') + 1) : name);
+            std::string last = name.substr(name.rfind(':') + 1);
+            entry->second = {name, is_mlx ? rules::look_up(last) : Operation{name}};
         }
-        return &entry->second;
-    }
-
-    static Dims settings_of(const mx::Primitive &primitive, const Node &node) {
-        auto dims = [](const auto &values) { return Dims(values.begin(), values.end()); };
-        Rule rule = node.operation->on_metal;
-        const std::string &name = node.operation->name;
-        if (rule == rules::transpose) return dims(as<mx::Transpose>(primitive).state());
-        if (rule == rules::slice) return dims(std::get<2>(as<mx::Slice>(primitive).state()));
-        if (rule == rules::as_strided) {
-            return dims(std::get<1>(as<mx::AsStrided>(primitive).state()));
-        }
-        if (rule == rules::convolution_on_metal) return convolution(as<mx::Convolution>(primitive));
-        if (rule != rules::sort_on_metal) return {};
-        if (name == "Sort") return {as<mx::Sort>(primitive).state()};
-        if (name == "ArgSort") return {as<mx::ArgSort>(primitive).state()};
-        if (name == "Partition") return {as<mx::Partition>(primitive).state().second};
-        return {as<mx::ArgPartition>(primitive).state().second};
-    }
-
-    static Dims convolution(const mx::Convolution &primitive) {
-        auto [strides, before, after, kernel, input, groups, flipped] = primitive.state();
-        auto any_above_one = [](const std::vector<int> &values) {
-            return std::any_of(values.begin(), values.end(), [](int value) { return value > 1; });
-        };
-        Dims settings = {groups, flipped, any_above_one(strides), any_above_one(kernel),
-                         any_above_one(input)};
-        for (size_t i = 0; i < before.size(); i++) settings.push_back(before[i] + after.at(i));
-        return settings;
-    }
-
-    template <class Kind>
-    static const Kind &as(const mx::Primitive &primitive) {
-        return static_cast<const Kind &>(primitive);
+        return entry->second;
     }
 };

@@ -96,6 +96,7 @@ struct Replay {
 
     Value &in(size_t i = 0) { return *inputs.at(i); }
     Value &out(size_t i = 0) { return *outputs.at(i); }
+    const Dims &settings() const { return node->settings.value(); }
 
     void allocate(Value &output) { allocate(output, dense(output->shape)); }
 
@@ -182,7 +183,7 @@ private:
         bool on_metal = node->on_gpu || pace.all_on_metal;
         backend = on_metal ? &METAL : &CPU;
         dispatches = 1;
-        if (Rule rule = on_metal ? node->operation->on_metal : node->operation->on_cpu) {
+        if (Rule rule = node->rule(on_metal)) {
             rule(*this);
         } else {
             unknown[node->operation->name]++;

@@ -4,6 +4,7 @@
 
 #include <sstream>
 
+#include "settings.h"
 #include "views.h"
 
 namespace rules {
@@ -158,16 +159,18 @@ inline void matmul_on_metal(Replay &r) {
     }
 }
 
+using namespace settings::of_convolution;
+
 // The elements of the matrix that has a row for each place of the kernel.
 inline int64_t unfolded(Replay &r) {
     int64_t channels = std::max<int64_t>(1, r.out()->shape.back());
-    return r.out()->size / channels * (r.in(1)->size / channels) * r.node->settings[GROUPS];
+    return r.out()->size / channels * (r.in(1)->size / channels) * r.settings()[GROUPS];
 }
 
 // It unfolds its input in float32, unless it is one that a slow loop handles with no copy.
 inline void convolution_on_cpu(Replay &r) {
     fresh(r);
-    const Dims &is = r.node->settings;
+    const Dims &is = r.settings();
     Value &x = r.in(0), &weight = r.in(1);
     bool is_plain_1d = x->shape.size() == 3 && !is[FLIPPED];
     if (is[DILATED_KERNEL] || is[DILATED_INPUT] || (is[GROUPS] > 1 && !is_plain_1d)) return;
@@ -185,7 +188,7 @@ inline void convolution_on_cpu(Replay &r) {
 // It unfolds its input only if no kernel suits the channels, and large 3x3 ones go by Winograd.
 inline void convolution_on_metal(Replay &r) {
     from_dense_inputs(r);
-    const Dims &is = r.node->settings, &kernel = r.in(1)->shape;
+    const Dims &is = r.settings(), &kernel = r.in(1)->shape;
     int64_t from = kernel.back(), to = kernel.front() / is[GROUPS];
     bool suits = (from <= 4 || from % 16 == 0) && (to <= 16 || to % 16 == 0);
     bool is_plain = !is[FLIPPED] && !is[STRIDED] && !is[DILATED_KERNEL] && !is[DILATED_INPUT];
@@ -203,7 +206,7 @@ inline void convolution_on_metal(Replay &r) {
 // Rows longer than one block are merged through two buffers of values and two of indices.
 inline void sort_on_metal(Replay &r) {
     fresh(r);
-    if (r.in()->shape.empty() || r.in()->shape.at(r.node->settings.at(0)) <= 2048) return;
+    if (r.in()->shape.empty() || r.in()->shape.at(r.settings().at(0)) <= 2048) return;
     for (int64_t itemsize : {r.in()->itemsize, r.in()->itemsize, int64_t{4}, int64_t{4}}) {
         r.workspace(itemsize * r.in()->size);
     }
@@ -232,6 +235,7 @@ inline void norm_gradient_on_metal(Replay &r) {
 struct Row {
     const char *primitives;
     Rule on_cpu, on_metal;  // Null where MLX has no such kernel.
+    SettingsReader read_settings = nullptr;
 };
 
 inline const Row TABLE[] = {
@@ -239,10 +243,10 @@ inline const Row TABLE[] = {
     {"CustomTransforms", last_inputs, last_inputs},
     {"Broadcast BroadcastAxes", broadcast, broadcast},
     {"Reshape Flatten Unflatten ExpandDims Squeeze", reshape, reshape},
-    {"Transpose", transpose, transpose},
-    {"Slice", slice, slice},
+    {"Transpose", transpose, transpose, settings::axes},
+    {"Slice", slice, slice, settings::steps},
     {"Split", split, split},
-    {"AsStrided", as_strided, as_strided},
+    {"AsStrided", as_strided, as_strided, settings::strides},
     {"View", reinterpret, reinterpret},
     {"Contiguous", contiguous, contiguous},
     {"Abs ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTanh AsType BitwiseInvert Ceil Conjugate "
@@ -266,13 +270,13 @@ inline const Row TABLE[] = {
     {"LogSumExp", from_dense_rows, from_dense_rows},
     {"Scan", from_dense_inputs, in_place},
     {"FFT", fresh, from_dense_inputs},
-    {"Sort Partition", sort, sort_on_metal},
-    {"ArgSort ArgPartition", fresh, sort_on_metal},
+    {"Sort Partition", sort, sort_on_metal, settings::sorted_axis},
+    {"ArgSort ArgPartition", fresh, sort_on_metal, settings::sorted_axis},
     {"Matmul BlockMaskedMM GatherMM SegmentedMM", matmul_on_cpu, matmul_on_metal},
     {"AddMM", addmm_on_cpu, matmul_on_metal},
     {"Quantize QuantizedMatmul QQMatmul", from_dense_inputs, from_dense_inputs},
     {"GatherQMM", from_dense_matrices, from_dense_matrices},
-    {"Convolution", convolution_on_cpu, convolution_on_metal},
+    {"Convolution", convolution_on_cpu, convolution_on_metal, settings::convolution},
     {"AllReduce Cholesky Inverse", in_place, nullptr},
     {"AllGather ReduceScatter", from_dense_inputs, nullptr},
     {"Eig Eigh LUF QRF SVD", factorize, nullptr},
@@ -287,10 +291,10 @@ inline Operation look_up(const std::string &name) {
     for (const Row &row : TABLE) {
         std::istringstream words(row.primitives);
         for (std::string word; words >> word;) {
-            if (word == name) return {name, row.on_cpu, row.on_metal};
+            if (word == name) return {name, row.on_cpu, row.on_metal, row.read_settings};
         }
     }
-    return {name, nullptr, nullptr};
+    return {name};
 }
 
 }  // namespace rules

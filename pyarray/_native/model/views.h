@@ -59,7 +59,7 @@ inline void broadcast(Replay &r) {
 inline void transpose(Replay &r) {
     Value &x = r.in();
     Dims strides;
-    for (int64_t axis : r.node->settings) strides.push_back(x.layout.strides.at(axis));
+    for (int64_t axis : r.settings()) strides.push_back(x.layout.strides.at(axis));
     Layout turned = strided(r.out()->shape, strides);
     view_with(r, std::move(strides));
     if (x.layout.contiguous && x.layout.data_size == x->size) {
@@ -70,7 +70,7 @@ inline void transpose(Replay &r) {
 
 inline void slice(Replay &r) {
     Dims strides = r.in().layout.strides;
-    for (size_t i = 0; i < strides.size(); i++) strides[i] *= r.node->settings.at(i);
+    for (size_t i = 0; i < strides.size(); i++) strides[i] *= r.settings().at(i);
     view(r, strided(r.out()->shape, std::move(strides)));
 }
 
@@ -81,7 +81,7 @@ inline void split(Replay &r) {
     r.dispatches = 0;
 }
 
-inline void as_strided(Replay &r) { view(r, strided(r.out()->shape, r.node->settings)); }
+inline void as_strided(Replay &r) { view(r, strided(r.out()->shape, r.settings())); }
 
 // A view if strides can express the new shape, and otherwise a copy.
 inline void reshape(Replay &r) {

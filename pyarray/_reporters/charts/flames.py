@@ -34,7 +34,7 @@ def at_end(report: LeakReport) -> Any:
         return None
     shares = [share for group in report._groups for share in group.shares or ()]
     sizes = _branches(report._calls, shares, ())
-    sizes[_Tile(UNOWNED),] += report.totals.unowned_bytes
+    sizes[_Tile(UNOWNED),] += report.totals.ownerless_bytes
     return _flames("active", sizes)
 
 

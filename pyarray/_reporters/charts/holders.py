@@ -17,7 +17,7 @@ def tiles(groups: Sequence[Group], memory: Memory) -> dict[str, Any]:
     """A tile for each path at which holders branch."""
     sizes, arrays = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
     branches = defaultdict(set)
-    unowned = Group((UNOWNED,), ("",), (0,), buffer_bytes=memory.unowned_bytes)
+    unowned = Group((UNOWNED,), ("",), (0,), buffer_bytes=memory.ownerless_bytes)
     largest = sorted([*groups, unowned], key=lambda group: -group.buffer_bytes)
     for group in (group for group in largest if group.buffer_bytes > 0):
         for end in range(len(group.path) + 1):
@@ -64,7 +64,7 @@ def treemap(groups: Sequence[Group], memory: Memory) -> Any:
 
 def growth(diff: Diff) -> Any:
     changes = [(row.holder, row.bytes) for row in diff.holders]
-    changes += [(UNOWNED, diff.totals.unowned_bytes)]
+    changes += [(UNOWNED, diff.totals.ownerless_bytes)]
     changes.sort(key=lambda row: -abs(row[1]))
     rows = [row for row in changes[:_BARS] if abs(row[1]) > abs(changes[0][1]) / 1000]
     scale, unit = unit_for(abs(changes[0][1]))

@@ -1,0 +1,63 @@
+// Calls from Python: their arguments and results go by name, and no C++ exception reaches Python.
+#pragma once
+
+#include <Python.h>
+
+#include <initializer_list>
+#include <stdexcept>
+#include <utility>
+
+// Thrown once Python's error is set.
+struct PythonError {};
+
+struct Arguments {
+    PyObject *positional, *named;
+
+    // As `PyArg_ParseTupleAndKeywords` does. `names` ends in null.
+    template <class... Places>
+    void parse(const char *format, std::initializer_list<const char *> names, Places... places) {
+        char **list = const_cast<char **>(names.begin());
+        if (!PyArg_ParseTupleAndKeywords(positional, named, format, list, places...)) {
+            throw PythonError{};
+        }
+    }
+};
+
+template <PyObject *(*function)(Arguments)>
+PyMethodDef method(const char *name) {
+    auto guarded = +[](PyObject *, PyObject *args, PyObject *kwargs) -> PyObject * {
+        try {
+            return function({args, kwargs});
+        } catch (const PythonError &) {
+        } catch (const std::bad_alloc &) {
+            PyErr_NoMemory();
+        } catch (const std::exception &error) {
+            PyErr_SetString(PyExc_RuntimeError, error.what());
+        }
+        return nullptr;
+    };
+    auto untyped = reinterpret_cast<void (*)()>(guarded);
+    return {name, reinterpret_cast<PyCFunction>(untyped), METH_VARARGS | METH_KEYWORDS, nullptr};
+}
+
+// A dict of these fields. It takes over their values, of which any may be null after an error.
+inline PyObject *record(std::initializer_list<std::pair<const char *, PyObject *>> fields) {
+    PyObject *dict = PyDict_New();
+    for (auto [name, value] : fields) {
+        if (dict && (!value || PyDict_SetItemString(dict, name, value) < 0)) Py_CLEAR(dict);
+        Py_XDECREF(value);
+    }
+    return dict;
+}
+
+// A list of what `make` returns for each item.
+template <class Items, class Make>
+PyObject *list_of(const Items &items, Make make) {
+    PyObject *list = PyList_New(0);
+    for (auto item = items.begin(); list && item != items.end(); ++item) {
+        PyObject *made = make(*item);
+        if (!made || PyList_Append(list, made) < 0) Py_CLEAR(list);
+        Py_XDECREF(made);
+    }
+    return list;
+}

@@ -1,0 +1,66 @@
+"""What the compiled model offers. `module.cpp` has the same names."""
+
+from typing import Any, Literal, NewType, Protocol, TypedDict, Unpack
+
+import mlx.core as mx
+
+Graph = NewType("Graph", object)
+"""A copy of a pending graph. It refers to no array."""
+
+
+class Size(TypedDict):
+    operations: int
+    """Those that are pending."""
+    inputs: int
+    """The arrays that those need, and that need nothing."""
+
+
+class Pace(TypedDict, total=False):
+    headroom: int
+    """MLX waits for its work once memory has risen by this much. 0 by default."""
+    stepwise: bool
+    """It waits at each operation instead."""
+    all_on_metal: bool
+    """Operations on the CPU follow Metal's rules too."""
+
+
+class Model(Protocol):
+    """Reading a graph that another thread is evaluating crashes. See `_arrays/graph.py`."""
+
+    def read(
+        self,
+        roots: list[mx.array],
+        *,
+        resident: list[mx.array] = ...,
+        on_default_streams: bool = False,
+    ) -> Graph | None:
+        """None if nothing is pending.
+
+        With `on_default_streams`, BlockingIOError if any of it is on another than this thread's.
+        """
+
+    def sizes(
+        self, groups: list[list[mx.array]], *, on_streams_of: list[mx.array] = ...
+    ) -> list[Size | None]:
+        """What each group's graph adds to those before it.
+
+        None for one that has work on a stream where none of `on_streams_of` is.
+        """
+
+    def rise(self, graph: Graph, **pace: Unpack[Pace]) -> int: ...
+
+    def explain(self, graph: Graph, **pace: Unpack[Pace]) -> dict[str, Any]:
+        """The fields of `Moment` and of its `Buffer`s, from `_peaks/moment.py`."""
+
+    def explain_inputs(self, graph: Graph, **pace: Unpack[Pace]) -> dict[str, Any]:
+        """The same, with every buffer that only the graph holds now, and none that it makes."""
+
+    def roles(
+        self, graph: Graph | None, arrays: list[mx.array]
+    ) -> list[Literal["result", "input", "idle"]]:
+        """Whether the graph computes each array, or it or any other graph reads it, or neither."""
+
+    def contains(self, graph: Graph | None, arrays: list[mx.array]) -> list[bool]: ...
+
+    def buffer_ids(self, arrays: list[mx.array]) -> list[int]:
+        """Evaluated arrays have the same one if they share a buffer."""
