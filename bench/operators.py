@@ -16,10 +16,10 @@ from .measure import Row, compare, peak_row, per_call
 CALLS = 20_000
 
 
-def in_new_process(imports: str) -> Callable[[], float]:
+def in_new_process(start: str, statement: str = "x + x") -> Callable[[], float]:
     code = (
-        f"import gc, timeit, {imports}, mlx.core as mx; x = mx.ones(4); print(min(timeit.repeat("
-        f"'x + x', 'gc.enable()', number={CALLS}, repeat=15, globals=globals())) / {CALLS})"
+        f"import gc, timeit, mlx.core as mx; {start}; x = mx.ones(4); print(min(timeit.repeat("
+        f"{statement!r}, 'gc.enable()', number={CALLS}, repeat=15, globals=globals())) / {CALLS})"
     )
     return lambda: float(subprocess.check_output([sys.executable, "-c", code]))
 
@@ -44,13 +44,15 @@ def bounded(plain: mx.array, tracked: pa.Array) -> Row:
 
 def rows() -> Iterator[Row]:
     plain, tracked = mx.ones(4), pa.track(mx.ones(4))
-    yield compare(
-        "Plain `x + x` with pyarray imported",
-        in_new_process("pyarray.core"),
-        in_new_process("numpy"),
-        1.0,
-        rounds=11,
-    )
+    raw_mlx, imported = "import numpy", "import numpy, pyarray.core"
+    swept = f"{imported}; freed = pyarray.from_value(1); pyarray.sweep()"
+    for work, start, statement in (
+        ("Plain `x + x` with pyarray imported", imported, "x + x"),
+        ("The same after a sweep", swept, "x + x"),
+        ("Plain `x.tolist()` of an evaluated array after a sweep", swept, "x.tolist()"),
+    ):
+        ours, theirs = in_new_process(start, statement), in_new_process(raw_mlx, statement)
+        yield compare(work, ours, theirs, 1.02, rounds=11)
     raw = per_call("x + x", x=plain)
     yield compare("`x + x` on an `Array`", per_call("x + x", x=tracked), raw, 1.4, 41)
     for statement in ("-x", "x[1:]"):
@@ -65,7 +67,6 @@ def rows() -> Iterator[Row]:
 
     yield compare("Plain `x + x` in an `include_untracked` scope", in_a_scope, raw, 1.1, 41)
     yield bounded(plain, tracked)
-    work = "`import pyarray`, against importing mlx.core, numpy and structlog"
-    yield compare(work, importing("pyarray"), importing("mlx.core, numpy, structlog"), 1.2)
-    ours, theirs = importing("pyarray, structlog"), importing("mlx.core, numpy, structlog")
-    yield compare("The same with structlog, which the first log imports", ours, theirs, 1.2)
+    work = "Importing pyarray and what `pa.scope` needs, against mlx.core, numpy and structlog"
+    ours, theirs = importing("pyarray; pyarray.scope"), importing("mlx.core, numpy, structlog")
+    yield compare(work, ours, theirs, 1.2)

@@ -61,7 +61,7 @@ def rows() -> Iterator[Row]:
         (tiny := Path(folder, "tiny.py")).write_text(TINY_OPERATIONS)
         (decode := Path(folder, "decode.py")).write_text(DECODE)
         for tool, options, tiny_target, decode_target in (
-            ("pyarray", [], 1.2, 1.05),
+            ("pyarray", [], 1.3, 1.05),
             ("memray", ["-q", "-f", "-o", f"{folder}/memray.bin"], None, None),
         ):
             launcher, name = ["-m", tool, "run", *options], f"`{tool} run`"

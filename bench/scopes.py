@@ -1,6 +1,12 @@
 """What a scope costs beside a pinned model, and around a training step."""
 
+import asyncio
 import gc
+import inspect
+import socket
+import subprocess
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -38,6 +44,65 @@ def beside_a_model() -> Iterator[Row]:
         yield compare(work, crowded, lambda: (gc.collect(), scope())[1], 1.2, 7)
 
 
+def small_scope() -> None:
+    with pa.scope(include_untracked=True):
+        x = mx.ones((8, 8)) * 2
+        mx.eval(x)
+
+
+def beside_threads() -> Iterator[Row]:
+    scope = per_call("f()", 300, f=small_scope)
+
+    def handle(connection: socket.socket) -> None:
+        with connection:
+            while connection.recv(1):
+                mx.eval(mx.ones(3) + 1)
+
+    def beside_blocked() -> float:
+        pairs = [socket.socketpair() for _ in range(32)]
+        threads = [threading.Thread(target=handle, args=(ours,)) for ours, _ in pairs]
+        for thread in threads:
+            thread.start()
+        seconds = scope()
+        for thread, (_, theirs) in zip(threads, pairs, strict=True):
+            theirs.close()
+            thread.join()
+        return seconds
+
+    yield compare(
+        "A small scope beside 32 blocked threads, against alone", beside_blocked, scope, 1.5
+    )
+    # Threads that have ended cannot be taken back, so each round has a process for each side.
+    work = "A small scope after 500 threads have ended, against after none"
+    yield compare(work, partial(after_threads, 500), partial(after_threads, 0), 1.5, 7)
+
+
+def after_threads(count: int) -> float:
+    code = f"""
+import threading, timeit, mlx.core as mx, pyarray as pa
+{inspect.getsource(small_scope)}
+for _ in range({count}):
+    (thread := threading.Thread(target=lambda: (mx.ones(3) + 1).tolist())).start()
+    thread.join()
+print(min(timeit.repeat(small_scope, number=300)) / 300)
+"""
+    return float(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def depth() -> Iterator[Row]:
+    operation = per_call("x + x", x=mx.ones(4))
+
+    async def nested(awaits: int) -> float:
+        return await nested(awaits - 1) if awaits else operation()
+
+    async def request(awaits: int) -> float:
+        with pa.scope(include_untracked=True):
+            return await nested(awaits)
+
+    work = "`x + x` in a task's scope under 900 awaits, against under 100"
+    yield compare(work, lambda: asyncio.run(request(900)), lambda: asyncio.run(request(100)), 1.1)
+
+
 def training() -> Iterator[Row]:
     model = nn.TransformerEncoder(num_layers=2, dims=128, num_heads=4)
     optimizer, batch, peaks = optim.AdamW(1e-4), mx.random.normal((4, 64, 128)), {}
@@ -66,5 +131,7 @@ def training() -> Iterator[Row]:
 
 
 def rows() -> Iterator[Row]:
+    yield from beside_threads()
+    yield from depth()
     yield from beside_a_model()
     yield from training()
