@@ -12,12 +12,18 @@ from typing import Any
 
 import mlx.core as mx
 from mlx_lm import generate, load
+from mlx_lm.generate import generation_stream
 from mlx_lm.models.cache import make_prompt_cache
 
 import pyarray as pa
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["What is the capital of France?", "Name a prime number.", "What do bees make?"]
+
+
+def active_memory() -> int:
+    mx.synchronize(generation_stream)  # mlx-lm computes one token ahead, and no scope waits for it.
+    return mx.get_active_memory()
 
 
 def serve(model: Any, tokenizer: Any, around: Callable[[], AbstractContextManager]) -> list[str]:
@@ -27,13 +33,11 @@ def serve(model: Any, tokenizer: Any, around: Callable[[], AbstractContextManage
         if tokenizer.has_chat_template:
             messages = [{"role": "user", "content": question}]
             prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-        mx.synchronize()
-        before = mx.get_active_memory()
+        before = active_memory()
         with around():
             caches.append(make_prompt_cache(model))  # The leak.
             answer = generate(model, tokenizer, prompt, max_tokens=8, prompt_cache=caches[-1])
-        mx.synchronize()
-        print(f"  {(mx.get_active_memory() - before) / 2**20:+.1f} MiB  {answer!r}", flush=True)
+        print(f"  {(active_memory() - before) / 2**20:+.1f} MiB  {answer!r}", flush=True)
         answers.append(answer)
     return answers
 
