@@ -10,9 +10,8 @@ import mlx.core as mx
 from pyarray._native import probe
 
 from .array import Array
-from .wrappers import tracking
 
-_make = tracking(mx.array)
+_make = probe.Function(mx.array)
 
 
 class _ArrayType(abc.ABCMeta):
@@ -63,6 +62,6 @@ def mirror(source: ModuleType, target: ModuleType) -> None:
             mirror(value, submodule)
             value = sys.modules[submodule.__name__] = submodule
         elif type(value) is type(mx.exp) and name != "__getattr__":
-            value = tracking(value)
+            value = probe.Function(value)
             value.__module__, value.__name__ = target.__name__, name
         setattr(target, name, replaced.get(id(value), value))

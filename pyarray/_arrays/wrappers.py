@@ -15,17 +15,13 @@ from .array import Array, named
 _plain = mx.array
 
 
-tracking = probe.Function
-"""Wraps an MLX function: freed arguments raise, and arrays in the result are tracked."""
-
-
 def _refuse(array: mx.array, *args: Any, **kwargs: Any) -> NoReturn:
     raise freed.error(array)
 
 
 probe.set_up_tracking(array=Array, freed_classes=freed.classes, refuse=_refuse)
 
-_eval = tracking(mx.eval)
+_eval = probe.Function(mx.eval)
 
 
 def evaluate(tree: object) -> None:
@@ -51,7 +47,7 @@ class _At:
         return _At(self._at[index])
 
     def __getattr__(self, name: str) -> Any:
-        return tracking(getattr(object.__getattribute__(self, "_at"), name))
+        return probe.Function(getattr(object.__getattribute__(self, "_at"), name))
 
 
 def _iterate(self: Array) -> Iterator[Array]:

@@ -40,8 +40,12 @@ Path = tuple[Step, ...]
 _GAP = Step("...", " ... ")
 
 
+def class_name(cls: type) -> str:
+    return str(vars(type)["__name__"].__get__(cls))
+
+
 def type_name(obj: object) -> str:
-    return str(vars(type)["__name__"].__get__(type(obj)))
+    return class_name(type(obj))
 
 
 def _attribute(name: str, via: str = "") -> Step:

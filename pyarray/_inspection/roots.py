@@ -15,7 +15,7 @@ import mlx.core as mx
 from pyarray._base.notebook import LAST_ERROR, is_history, looped_names, shell
 from pyarray._base.sources import cite, is_ours, is_plumbing, is_users
 from pyarray._cpython.frames import loop_variables, package_of, stack
-from pyarray._holders.paths import Path, Step, type_name
+from pyarray._holders.paths import Path, Step, class_name, type_name
 from pyarray._lifetime import pins
 from pyarray._native.probe import being_built, other_threads, variables
 
@@ -167,7 +167,7 @@ def is_users_class(obj: Any) -> bool:
 def of_namespace(obj: Any) -> Roots:
     """The variables of a module, a class or a dict of globals."""
     if issubclass(type(obj), type):
-        name = vars(type)["__name__"].__get__(obj)
+        name = class_name(obj)
         space = vars(type)["__dict__"].__get__(obj)
         methods = [(root(f"{name}.{key}"), space.get(key)) for key in ("__init__", "__call__")]
         bases = [(root(name), base) for base in vars(type)["__mro__"].__get__(obj)]

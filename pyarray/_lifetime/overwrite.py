@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from pyarray._arrays.placeholder import check_support, in_transform
 from pyarray._base.dtypes import stream_for
+from pyarray._holders.paths import class_name
 from pyarray._native import probe
 
 TRANSFORM = "a transform such as grad, compile or vmap is running; do this outside it"
@@ -46,7 +47,7 @@ def overwrite(
 def _reason(holder: type | None) -> str:
     if holder is None:
         return UNSEEN
-    name = vars(type)["__name__"].__get__(holder)
+    name = class_name(holder)
     if name in ("ndarray", "managedbuffer"):
         return VIEW
     return f"a {name} refers to it, and may be a view that points into it; delete that first"

@@ -133,7 +133,7 @@ def check() -> None:
 
 
 def _has_made_an_array() -> bool:
-    return any(issubclass(type(obj), mx.array) for obj in _probe.all_but_tuples(-1))
+    return any(map(_probe.is_array, _probe.all_but_tuples(-1)))
 
 
 def _first_symptom() -> str | None:
