@@ -31,6 +31,8 @@ PyMethodDef method(const char *name) {
         } catch (const PythonError &) {
         } catch (const std::bad_alloc &) {
             PyErr_NoMemory();
+        } catch (const std::invalid_argument &error) {  // As MLX's own functions do.
+            PyErr_SetString(PyExc_ValueError, error.what());
         } catch (const std::exception &error) {
             PyErr_SetString(PyExc_RuntimeError, error.what());
         }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -24,16 +25,27 @@ struct NamedPrimitive;
 using Settings = std::optional<Dims>;
 using SettingsReader = Settings (*)(const NamedPrimitive &);
 
+// Whether running an operation a second time is harmless, and gives the same bits.
+enum class Repeats { always, on_cpu, never, communicates };
+
+struct Traits {
+    double (*products)(const Replay &) = nullptr;  // Its multiply-adds, if they outweigh its data.
+    Repeats repeats = Repeats::always;
+};
+
 // A class of primitives. Each rule is null if the backend's table lacks it.
 struct Operation {
     std::string name;
     Rule on_cpu = nullptr, on_metal = nullptr;
     SettingsReader read_settings = nullptr;  // Null if its rules need none.
+    Traits traits = {};
 };
 
 struct Node {
     const Operation *operation = nullptr;  // Null for a leaf: an array that has its data.
+    const void *address = nullptr;         // Only to compare.
     bool on_gpu = false;
+    int stream = -1;
     const char *dtype = nullptr;
     int64_t itemsize = 0, size = 0;
     Dims shape;
@@ -43,6 +55,7 @@ struct Node {
     Settings settings;         // What its rule needs of the primitive's state.
     int buffer = -1;           // These two are for leaves.
     Layout layout;
+    int original = -1;  // The node that it repeats, in a graph as a plan would leave it.
 
     int64_t nbytes() const { return size * itemsize; }
 
@@ -50,6 +63,8 @@ struct Node {
         if (operation->read_settings && !settings) return nullptr;
         return on_metal ? operation->on_metal : operation->on_cpu;
     }
+
+    bool communicates() const { return operation->traits.repeats == Repeats::communicates; }
 };
 
 struct LeafBuffer {
@@ -63,21 +78,34 @@ struct Graph {
     std::vector<LeafBuffer> buffers;
     std::unordered_map<const void *, int> index;  // By a node's address, and by a leaf's data's.
     std::vector<int> roots, resident;
-    bool has_placeholder = false;  // Then MLX refuses to evaluate it.
+    std::vector<std::vector<int>> stages;  // What a plan evaluates before the roots, in turn.
+    int64_t pending_bytes = 0;             // Of all its results, as if none were a view.
+    bool has_placeholder = false;          // Then MLX refuses to evaluate it.
+    bool has_several_streams = false, is_in_transformation = false;
+
+    // If it is the rest of a plan: the order that ranks have to keep, and what may still be repeated.
+    std::vector<int> communications;
+    std::optional<double> spare_arithmetic;
+
+    int first_sibling(int i) const { return nodes[i].outputs.empty() ? i : nodes[i].outputs[0]; }
+
+    // The node and its siblings. `i` must outlive the result.
+    std::span<const int> outputs(const int &i) const {
+        return nodes[i].outputs.empty() ? std::span(&i, 1) : std::span(nodes[i].outputs);
+    }
 };
 
 // The order in which MLX's `eval_impl` runs what `roots` need and is not `done`: breadth first from
 // the roots, going deeper once `width` nodes wait, and then reversed. One node stands for siblings.
+// `consumers` has a zero for each node, and is left so.
 inline std::vector<int> evaluation_order(const Graph &graph, const std::vector<int> &roots,
-                                         const std::vector<bool> &done, size_t width) {
-    auto first_sibling = [&](int i) {
-        return graph.nodes[i].outputs.empty() ? i : graph.nodes[i].outputs[0];
-    };
-    std::vector<int> consumers(graph.nodes.size()), unread = roots;
+                                         const std::vector<bool> &done, size_t width,
+                                         std::vector<int> &consumers) {
+    std::vector<int> unread = roots;
     while (!unread.empty()) {
         int i = unread.back();
         unread.pop_back();
-        if (done[i] || consumers[first_sibling(i)]++) continue;
+        if (done[i] || consumers[graph.first_sibling(i)]++) continue;
         unread.insert(unread.end(), graph.nodes[i].inputs.begin(), graph.nodes[i].inputs.end());
     }
 
@@ -99,7 +127,7 @@ inline std::vector<int> evaluation_order(const Graph &graph, const std::vector<i
                 put_off.emplace_back(inputs, j);
                 break;
             }
-            if (!--consumers[first_sibling(input)]) order.push_back(input);
+            if (!--consumers[graph.first_sibling(input)]) order.push_back(input);
         }
     }
     std::reverse(order.begin(), order.end());

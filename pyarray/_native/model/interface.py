@@ -8,6 +8,22 @@ Graph = NewType("Graph", object)
 """A copy of a pending graph. It refers to no array."""
 
 
+Steps = NewType("Steps", object)
+
+
+class Plan(TypedDict):
+    """An order for a graph's operations, which of them to repeat, and where to wait."""
+
+    steps: Steps
+    rise: int
+    padded_rise: int
+    """The same if buffers come from MLX's cache, where they can be a little too large."""
+    arithmetic: float
+    """The graph's own, in multiply-adds."""
+    extra_arithmetic: float
+    stages: int
+
+
 class Size(TypedDict):
     operations: int
     """Those that are pending."""
@@ -48,6 +64,28 @@ class Model(Protocol):
         """
 
     def rise(self, graph: Graph, **pace: Unpack[Pace]) -> int: ...
+
+    def highest_rise(self, graph: Graph) -> int:
+        """With the worst of luck in MLX's timing, and in the buffers that its cache hands out."""
+
+    def pending_bytes(self, graph: Graph) -> int:
+        """The sum of every operation's results. It takes no replay."""
+
+    def node_count(self, graph: Graph) -> int: ...
+
+    def plan(self, graph: Graph, *, room: int = 0) -> Plan | None:
+        """The one of least arithmetic that fits the room, or else the lowest.
+
+        None if the graph must not be rewired.
+        """
+
+    def planned(self, graph: Graph, steps: Steps) -> Graph:
+        """The graph as the plan would rewire it. A replay of that follows the plan."""
+
+    def follow(
+        self, graph: Graph, steps: Steps, roots: list[mx.array], budget: int
+    ) -> Graph | None:
+        """Rewire and evaluate. Returns what is left, if MLX's counters showed the plan wrong."""
 
     def explain(self, graph: Graph, **pace: Unpack[Pace]) -> dict[str, Any]:
         """The fields of `Moment` and of its `Buffer`s, from `_peaks/moment.py`."""

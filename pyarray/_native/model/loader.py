@@ -102,7 +102,7 @@ def _name(stem: str, content: bytes) -> str:
 def _fingerprint() -> str:
     """Of the sources, and of MLX's library, since builds of MLX can share a version."""
     shared = [_HERE.parent / "origin.h", _HERE.parent / "instance.h"]
-    sources = sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp"), *shared])
+    sources = sorted([*_HERE.rglob("*.h"), *_HERE.glob("*.cpp"), *shared])
     sizes = [library.stat().st_size for library in sorted(_MLX.glob("lib/libmlx.*"))]
     return _digest(b"".join(map(Path.read_bytes, sources)) + str(sizes).encode())
 

@@ -3,16 +3,17 @@
 
 #define Py_LIMITED_API 0x030B0000  // One build serves every Python.
 #include "calls.h"
+#include "fit/cache.h"
+#include "fit/rewiring.h"
 #include "origins.h"
 
 namespace {
 
-constexpr const char *GRAPH_CAPSULE = "pyarray.graph";
+constexpr const char *GRAPH_CAPSULE = "pyarray.graph", *PLAN_CAPSULE = "pyarray.plan";
 
 Origins &origins = *new Origins;  // Never destroyed: Python is gone by then.
+Plans &plans = *new Plans;
 PyTypeObject *array_type;
-
-using Arrays = std::vector<const mx::array *>;
 
 Arrays arrays_in(PyObject *list) {
     if (!PyList_Check(list)) throw std::invalid_argument("not a list");
@@ -33,6 +34,18 @@ const Graph &graph_in(PyObject *capsule) {
     return *static_cast<Graph *>(graph);
 }
 
+PyObject *capsule_of(Graph graph) {
+    if (graph.nodes.empty()) Py_RETURN_NONE;
+    return PyCapsule_New(new Graph(std::move(graph)), GRAPH_CAPSULE,
+                         [](PyObject *capsule) { delete &graph_in(capsule); });
+}
+
+const SharedPlan &plan_in(PyObject *capsule) {
+    void *plan = PyCapsule_GetPointer(capsule, PLAN_CAPSULE);
+    if (!plan) throw PythonError{};
+    return *static_cast<SharedPlan *>(plan);
+}
+
 SafeStreams default_streams() {
     std::set<int> streams;
     for (mx::Device device : {mx::Device::cpu, mx::Device::gpu}) {
@@ -50,11 +63,15 @@ SafeStreams streams_of(const Arrays &arrays) {
     return streams;
 }
 
+Arrays pending_in(PyObject *list) {
+    Arrays arrays = arrays_in(list);
+    std::erase_if(arrays, [](const mx::array *array) { return !is_pending(*array); });
+    return arrays;
+}
+
 std::vector<int> read_pending(Reader &reader, PyObject *list) {
     std::vector<int> indices;
-    for (const mx::array *array : arrays_in(list)) {
-        if (is_pending(*array)) indices.push_back(reader.read(*array));
-    }
+    for (const mx::array *array : pending_in(list)) indices.push_back(reader.read(*array));
     return indices;
 }
 
@@ -63,17 +80,16 @@ PyObject *read_graph(Arguments arguments) {
     int on_default_streams = false;
     arguments.parse("O|$Op", {"roots", "resident", "on_default_streams", nullptr}, &roots,
                     &resident, &on_default_streams);
-    auto graph = std::make_unique<Graph>();
-    Reader reader(*graph, on_default_streams ? default_streams() : std::nullopt);
-    graph->roots = read_pending(reader, roots);
-    if (resident) graph->resident = read_pending(reader, resident);
+    Graph graph;
+    Reader reader(graph, on_default_streams ? default_streams() : std::nullopt);
+    graph.roots = read_pending(reader, roots);
+    if (resident) graph.resident = read_pending(reader, resident);
     if (reader.size.unsafe) {
         PyErr_SetNone(PyExc_BlockingIOError);
         return nullptr;
     }
-    if (graph->nodes.empty()) Py_RETURN_NONE;
-    return PyCapsule_New(graph.release(), GRAPH_CAPSULE,
-                         [](PyObject *capsule) { delete &graph_in(capsule); });
+    graph.is_in_transformation = !graph.nodes.empty() && is_in_transformation();
+    return capsule_of(std::move(graph));
 }
 
 PyObject *sizes(Arguments arguments) {
@@ -100,15 +116,78 @@ Replay replay_from(Arguments arguments) {
     int stepwise = false, all_on_metal = false;
     arguments.parse("O|$Lpp", {"graph", "headroom", "stepwise", "all_on_metal", nullptr}, &graph,
                     &headroom, &stepwise, &all_on_metal);
-    const char *setting = std::getenv("MLX_BFS_MAX_WIDTH");
-    Pace pace = {.headroom = headroom,
-                 .stepwise = bool(stepwise),
-                 .all_on_metal = bool(all_on_metal),
-                 .width = size_t(std::max(1, setting ? std::atoi(setting) : 20))};
-    return Replay(graph_in(graph), pace);
+    Replay replay(graph_in(graph), {.headroom = headroom,
+                                    .lag = stepwise ? Lag::none : Lag::usual,
+                                    .all_on_metal = bool(all_on_metal)});
+    replay.evaluate();
+    return replay;
 }
 
 PyObject *rise(Arguments arguments) { return PyLong_FromLongLong(replay_from(arguments).peak); }
+
+const Graph &only_graph(Arguments arguments) {
+    PyObject *graph;
+    arguments.parse("O", {"graph", nullptr}, &graph);
+    return graph_in(graph);
+}
+
+// One stream can fall any distance behind another.
+PyObject *highest_rise(Arguments arguments) {
+    const Graph &graph = only_graph(arguments);
+    Replay replay(graph, {.lag = graph.has_several_streams ? Lag::until_wait : Lag::longest});
+    replay.evaluate();
+    return PyLong_FromLongLong(replay.padded_peak);
+}
+
+PyObject *pending_bytes(Arguments arguments) {
+    return PyLong_FromLongLong(only_graph(arguments).pending_bytes);
+}
+
+PyObject *node_count(Arguments arguments) {
+    return PyLong_FromSize_t(only_graph(arguments).nodes.size());
+}
+
+PyObject *plan(Arguments arguments) {
+    PyObject *capsule;
+    long long room = 0;
+    arguments.parse("O|$L", {"graph", "room", nullptr}, &capsule, &room);
+    const Graph &graph = graph_in(capsule);
+    if (!can_be_planned(graph)) Py_RETURN_NONE;
+    SharedPlan found = room > 0 ? plans.within(graph, room) : plans.lowest(graph);
+    auto destroy = [](PyObject *each) { delete &plan_in(each); };
+    return record({
+        {"steps", PyCapsule_New(new SharedPlan(found), PLAN_CAPSULE, destroy)},
+        {"rise", PyLong_FromLongLong(found->peak)},
+        {"padded_rise", PyLong_FromLongLong(found->padded_peak)},
+        {"arithmetic", PyFloat_FromDouble(found->own_cost)},
+        {"extra_arithmetic", PyFloat_FromDouble(std::max(0.0, found->cost - found->own_cost))},
+        {"stages", PyLong_FromSize_t(found->stages.size())},
+    });
+}
+
+PyObject *planned(Arguments arguments) {
+    PyObject *graph, *steps;
+    arguments.parse("OO", {"graph", "steps", nullptr}, &graph, &steps);
+    return capsule_of(as_planned(graph_in(graph), *plan_in(steps)));
+}
+
+PyObject *follow(Arguments arguments) {
+    PyObject *capsule, *steps, *roots;
+    long long budget;
+    arguments.parse("OOOL", {"graph", "steps", "roots", "budget", nullptr}, &capsule, &steps, &roots,
+                    &budget);
+    const Graph &graph = graph_in(capsule);
+    const Plan &plan = *plan_in(steps);
+    if (auto handles = handles_of(graph, pending_in(roots))) {
+        carry_out(graph, plan, std::move(*handles), budget);
+    }
+    Graph rest;
+    Reader reader(rest, std::nullopt);
+    rest.roots = read_pending(reader, roots);
+    rest.spare_arithmetic = std::max(0.0, plan.most_cost - plan.cost);
+    rest.communications = communications_left(graph, plan, rest);
+    return capsule_of(std::move(rest));
+}
 
 // What is made of each node's result by those that read it.
 struct Consumption {
@@ -248,6 +327,12 @@ PyMethodDef functions[] = {
     method<read_graph>("read"),
     method<sizes>("sizes"),
     method<rise>("rise"),
+    method<highest_rise>("highest_rise"),
+    method<pending_bytes>("pending_bytes"),
+    method<node_count>("node_count"),
+    method<plan>("plan"),
+    method<planned>("planned"),
+    method<follow>("follow"),
     method<explain<false>>("explain"),
     method<explain<true>>("explain_inputs"),
     method<for_each_array<role>>("roles"),

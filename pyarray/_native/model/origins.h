@@ -44,6 +44,9 @@ public:
             stacks[found->second] = entry.stack;
             is_gradient[found->second] = entry.kind == ORIGIN_GRADIENT;
         }
+        for (size_t i = 0; i < stacks.size(); i++) {
+            if (int original = graph.nodes[i].original; original >= 0) stacks[i] = stacks[original];
+        }
         auto spread_to_inputs = [&](bool from_gradients) {
             for (auto i = order.rbegin(); i != order.rend(); i++) {
                 const Node &node = graph.nodes[*i];

@@ -1,4 +1,5 @@
-// Copying a pending graph out of MLX. Only this file and settings.h know MLX's classes.
+// Copying a pending graph out of MLX. Only this file, settings.h and fit/rewiring.h know MLX's
+// classes.
 #pragma once
 
 #include <Python.h>
@@ -20,6 +21,8 @@ inline const mx::array &unwrap(PyObject *object) {
     return *reinterpret_cast<const mx::array *>(start + offset);
 }
 
+using Arrays = std::vector<const mx::array *>;
+
 // An array is one private shared pointer, to its node.
 inline const std::shared_ptr<void> &node_of(const mx::array &array) {
     static_assert(sizeof(mx::array) == sizeof(std::shared_ptr<void>));
@@ -32,6 +35,13 @@ inline std::shared_ptr<void> identity_of(const mx::array &array) {
 }
 
 inline bool is_pending(const mx::array &array) { return array.status() == mx::array::unscheduled; }
+
+// MLX does not export the function that says so, but a marked array asks it.
+inline bool is_in_transformation() {
+    mx::array marked({}, mx::bool_, nullptr, {});
+    marked.set_tracer(true);
+    return marked.is_tracer();
+}
 
 // The indices of the streams whose work no other thread can be taking apart, or nothing for all.
 using SafeStreams = std::optional<std::set<int>>;
@@ -62,6 +72,7 @@ private:
     SafeStreams streams;
     std::vector<std::pair<const mx::array *, int>> unread;
     std::unordered_map<const void *, int> buffers;
+    int last_stream = -1;
 
     int add(const mx::array &array) {
         auto [entry, is_new] = graph.index.try_emplace(node_of(array).get(), graph.nodes.size());
@@ -74,6 +85,7 @@ private:
 
     void describe(const mx::array &array, int index) {
         Node node;
+        node.address = node_of(array).get();
         node.dtype = name_of(array.dtype());
         node.itemsize = array.itemsize();
         node.size = array.size();
@@ -98,6 +110,10 @@ private:
         const Class &known = class_of(typeid(primitive));
         node.operation = &known.operation;
         node.on_gpu = stream.device.type == mx::Device::gpu;
+        node.stream = stream.index;
+        graph.has_several_streams |= last_stream >= 0 && last_stream != stream.index;
+        last_stream = stream.index;
+        graph.pending_bytes += std::min(node.nbytes(), NEVER / 2 - graph.pending_bytes);
         if (SettingsReader read_settings = known.operation.read_settings) {
             node.settings = read_settings({primitive, known.name});
         }

@@ -1,6 +1,7 @@
 // MLX's evaluation with the arithmetic left out: which buffers it allocates, reuses and frees.
 #pragma once
 
+#include <cstdlib>
 #include <deque>
 #include <limits>
 #include <map>
@@ -15,21 +16,39 @@ constexpr size_t TASKS_AHEAD = 10;
 // An input's buffer is reused for an output that is at most this much smaller.
 constexpr int64_t DONATION_SLACK = 16384;
 
+// Arithmetic is counted in multiply-adds. Moving an element through memory takes about as long as
+// the first figure of them, and starting an operation as the second.
+constexpr double ELEMENT_COST = 32, DISPATCH_COST = 20000;
+
 struct Backend {
     int64_t dispatches_in_task, elements_in_task, page;
     int dispatches_to_release;  // The CPU lets go of an operation's buffers in one more.
+    int64_t cache_slack;        // A buffer from MLX's cache can be this much too large.
 };
 
-constexpr Backend CPU = {10, NEVER, 1, 1};
+constexpr Backend CPU = {10, NEVER, 1, 1, 2 * 4096};
 // A task is a command buffer. Its limits are those of most Macs: the largest chips have 50.
-constexpr Backend METAL = {41, int64_t{41} << 20, 16384, 0};
+constexpr Backend METAL = {41, int64_t{41} << 20, 16384, 0, 2 * 16384};
+
+// How long an operation's buffers are held after it has been handed out.
+enum class Lag {
+    none,
+    usual,       // MLX gets as far ahead as it may.
+    longest,     // The same, wherever earlier work has left the boundaries of its tasks.
+    until_wait,  // Then the peak is the same or lower in any other order.
+};
 
 struct Pace {
-    int64_t headroom;  // Past this rise MLX is over its memory limit, and waits for every task.
-    bool stepwise;     // Wait after each operation instead.
-    bool all_on_metal;
-    size_t width;
+    int64_t headroom = NEVER;  // Past this rise MLX is over its limit, and waits for every task.
+    Lag lag = Lag::usual;
+    bool all_on_metal = false;
+    bool donates = true;  // If not, what could have been donated is noted in `Replay::offered`.
 };
+
+inline size_t search_width() {
+    const char *setting = std::getenv("MLX_BFS_MAX_WIDTH");
+    return std::max(1, setting ? std::atoi(setting) : 20);
+}
 
 struct Buffer {
     int64_t bytes;
@@ -38,6 +57,7 @@ struct Buffer {
     bool is_workspace = false;
     int64_t first_step = 0, last_step = 0;
     int64_t freed = NEVER;  // How many buffers there had been by then.
+    int64_t slack = 0;      // How much larger it may be if it comes from MLX's cache.
 };
 
 struct Value {
@@ -45,6 +65,8 @@ struct Value {
     long uses;
     int buffer;
     Layout layout;
+    const Value *source = nullptr;  // The input whose buffer it shares.
+    bool is_its_source = false;     // It is that input, passed on unchanged.
 
     const Node *operator->() const { return node; }
 };
@@ -68,14 +90,18 @@ struct Replay {
     std::vector<int> order;
     std::map<std::string, int64_t> unknown;
     int64_t level = 0, peak = 0, resident_bytes = 0;  // Above the memory active at the start.
+    int64_t slack = 0, padded_peak = 0;  // With each buffer as large as the cache could make it.
     int64_t first_temporary = 0, buffers_at_peak = 0;
 
     // The operation that a rule is called for.
     const Node *node = nullptr;
     std::vector<Value *> inputs, outputs;
+    std::vector<const Value *> offered;
     int dispatches = 0;
 
-    Replay(const Graph &graph, Pace pace) : graph(graph), pace(pace) {
+    // It stands before the graph's first operation, with what is resident evaluated.
+    Replay(const Graph &graph, Pace pace)
+        : graph(graph), pace(pace), consumers(graph.nodes.size()) {
         for (const LeafBuffer &leaf : graph.buffers) {
             buffers.push_back({leaf.bytes, leaf.uses, leaf.node});
         }
@@ -85,7 +111,50 @@ struct Replay {
             done.push_back(!each.operation);
         }
         make_resident();
+    }
+
+    void evaluate() {
+        for (const std::vector<int> &stage : graph.stages) {
+            evaluate(stage);
+            for (int i : stage) drop(values[i], 1);
+        }
         evaluate(graph.roots);
+    }
+
+    std::vector<int> order_for(const std::vector<int> &roots) {
+        return evaluation_order(graph, roots, done, search_width(), consumers);
+    }
+
+    void perform(int i) {
+        node = &graph.nodes[i];
+        inputs.clear();
+        outputs.clear();
+        offered.clear();
+        for (int input : node->inputs) inputs.push_back(&values[input]);
+        for (int output : graph.outputs(i)) outputs.push_back(&values[output]);
+        order.push_back(i);
+        step++;
+        run();
+        schedule();
+        detach();
+    }
+
+    void wait() {
+        finish(open_task);
+        for (Task &task : tasks) finish(task);
+        tasks.clear();
+    }
+
+    // Of the operation that was performed last.
+    double arithmetic() const {
+        if (!dispatches) return 0;
+        int64_t elements = 0;
+        for (const Value *output : outputs) elements += output->layout.data_size;
+        for (const Value *input : inputs) {
+            elements = std::max(elements, std::min(input->layout.data_size, input->node->size));
+        }
+        auto products = node->operation->traits.products;
+        return DISPATCH_COST + std::max(ELEMENT_COST * elements, products ? products(*this) : 0);
     }
 
     bool is_alive_at_peak(int64_t buffer) const {
@@ -107,19 +176,22 @@ struct Replay {
 
     void share(Value &output, const Value &input, Layout layout) {
         output.layout = std::move(layout);
+        output.source = &input;
         buffers[output.buffer = input.buffer].uses++;
     }
 
-    bool is_only_use(const Value &input) const {
-        return input.uses == 1 && buffers[input.buffer].uses == 1;
+    // Ask this last, of an input whose buffer will be taken if so.
+    bool is_only_use(const Value &input) {
+        if (!pace.donates) offered.push_back(&input);
+        return pace.donates && input.uses == 1 && buffers[input.buffer].uses == 1;
     }
 
     bool fits(const Value &input, const Value &output) const {
         return buffers[input.buffer].bytes <= output->nbytes() + DONATION_SLACK;
     }
 
-    bool can_donate(const Value &input, const Value &output) const {
-        return is_only_use(input) && input->itemsize == output->itemsize && fits(input, output);
+    bool can_donate(const Value &input, const Value &output) {
+        return input->itemsize == output->itemsize && fits(input, output) && is_only_use(input);
     }
 
     // Memory that lasts until the operation has run.
@@ -137,15 +209,16 @@ private:
     };
 
     std::vector<bool> done;
+    std::vector<int> consumers;
     const Backend *backend = &CPU;
     Task open_task;
     std::deque<Task> tasks;
     int64_t step = 0;
 
     void make_resident() {
-        bool stepwise = std::exchange(pace.stepwise, true);
+        Pace later = std::exchange(pace, {.lag = Lag::none, .all_on_metal = pace.all_on_metal});
         evaluate(graph.resident);
-        pace.stepwise = stepwise;
+        pace = later;
         std::vector<bool> counted(buffers.size());
         for (int i : graph.resident) {
             size_t buffer = values[i].buffer;
@@ -153,29 +226,16 @@ private:
             counted[buffer] = true;
             resident_bytes += buffers[buffer].bytes;
         }
-        level = peak = resident_bytes;
+        level = peak = padded_peak = resident_bytes;
         first_temporary = buffers_at_peak = buffers.size();
         unknown.clear();
+        order.clear();
     }
 
     void evaluate(const std::vector<int> &roots) {
         for (int root : roots) values[root].uses++;
-        order = evaluation_order(graph, roots, done, pace.width);
-        for (int i : order) {
-            node = &graph.nodes[i];
-            inputs.clear();
-            outputs.clear();
-            for (int input : node->inputs) inputs.push_back(&values[input]);
-            for (int output : node->outputs) outputs.push_back(&values[output]);
-            if (outputs.empty()) outputs.push_back(&values[i]);
-            step++;
-            run();
-            schedule();
-            detach();
-        }
-        finish(open_task);
-        for (Task &task : tasks) finish(task);
-        tasks.clear();
+        for (int i : order_for(roots)) perform(i);
+        wait();
     }
 
     // An output that the rule leaves alone gets a buffer of its own.
@@ -195,24 +255,28 @@ private:
 
     // The work is taken to be slower than handing it out, so MLX gets as far ahead as it may.
     void schedule() {
+        // MLX holds all siblings but the one that it came upon, and that depends on its order.
+        bool holds_all = pace.lag == Lag::until_wait && outputs.size() > 1;
         for (const auto *group : {&inputs, &outputs}) {
             for (Value *value : *group) {
                 if (dispatches) open_task.elements += value->layout.data_size;
                 buffers[value->buffer].last_step = step;
-                if (value->buffer == out().buffer) continue;
+                if (value->buffer == out().buffer && !holds_all) continue;
                 buffers[value->buffer].uses++;
                 open_task.buffers.push_back(value->buffer);
             }
         }
         open_task.dispatches += dispatches + backend->dispatches_to_release;
-        if (pace.stepwise) return finish(open_task);
+        if (pace.lag == Lag::none) return finish(open_task);
+        if (pace.lag == Lag::until_wait) return;
         if (open_task.dispatches >= backend->dispatches_in_task ||
             open_task.elements >= backend->elements_in_task) {
             int64_t spare = open_task.dispatches % backend->dispatches_in_task;
             tasks.push_back(std::exchange(open_task, {}));
             if (backend == &CPU) open_task.dispatches = spare;
         }
-        while (tasks.size() > TASKS_AHEAD || (!tasks.empty() && level > pace.headroom)) {
+        size_t ahead = TASKS_AHEAD + (pace.lag == Lag::longest);
+        while (tasks.size() > ahead || (!tasks.empty() && level > pace.headroom)) {
             finish(tasks.front());
             tasks.pop_front();
         }
@@ -220,17 +284,21 @@ private:
 
     // Each sibling has its own reference to each input.
     void detach() {
-        for (Value *input : inputs) {
-            if (!(input->uses -= outputs.size())) release(input->buffer);
-        }
+        for (Value *input : inputs) drop(*input, outputs.size());
         for (Value *output : outputs) {
             done[output->node - graph.nodes.data()] = true;
             if (!output->uses) release(output->buffer);
         }
     }
 
+    void drop(Value &value, long uses) {
+        if (!(value.uses -= uses)) release(value.buffer);
+    }
+
     void finish(Task &task) {
-        for (int buffer : std::exchange(task, {}).buffers) release(buffer);
+        for (int buffer : task.buffers) release(buffer);
+        task.buffers.clear();
+        task.dispatches = task.elements = 0;
     }
 
     int new_buffer(int64_t bytes, const Node *maker) {
@@ -241,12 +309,15 @@ private:
             peak = level;
             buffers_at_peak = buffers.size();
         }
+        slack += buffers.back().slack = std::min(bytes, backend->cache_slack);
+        padded_peak = std::max(padded_peak, level + slack);
         return buffers.size() - 1;
     }
 
     void release(int buffer) {
         if (--buffers[buffer].uses) return;
         level -= buffers[buffer].bytes;
+        slack -= buffers[buffer].slack;
         buffers[buffer].freed = buffers.size();
     }
 };

@@ -232,10 +232,36 @@ inline void norm_gradient_on_metal(Replay &r) {
     if (has_weight) r.workspace(r.in()->nbytes());
 }
 
+inline void send(Replay &r) {
+    copy_unless(r, r.in(), r.in().layout.row);
+    r.share(r.out(), r.in(), r.in().layout);
+}
+
+// A sum along the first input's last axis for each element of the output.
+inline double matrix_products(const Replay &r) {
+    const Dims &shape = r.inputs.at(0)->node->shape;
+    return double(r.outputs.at(0)->node->size) * (shape.empty() ? 1 : shape.back());
+}
+
+inline double convolution_products(const Replay &r) {
+    const Node &weight = *r.inputs.at(1)->node;
+    return double(r.outputs.at(0)->node->size) * weight.size / std::max<int64_t>(1, weight.shape[0]);
+}
+
+inline double attention_products(const Replay &r) {
+    return 2.0 * r.inputs.at(0)->node->size * r.inputs.at(1)->node->shape.end()[-2];
+}
+
+constexpr Traits MULTIPLIES = {.products = matrix_products};
+constexpr Traits ONCE = {.repeats = Repeats::never};
+constexpr Traits ATOMIC_ON_GPU = {.repeats = Repeats::on_cpu};  // Its sums come in any order there.
+constexpr Traits COMMUNICATES = {.repeats = Repeats::communicates};
+
 struct Row {
     const char *primitives;
     Rule on_cpu, on_metal;  // Null where MLX has no such kernel.
     SettingsReader read_settings = nullptr;
+    Traits traits = {};
 };
 
 inline const Row TABLE[] = {
@@ -259,39 +285,49 @@ inline const Row TABLE[] = {
      elementwise, elementwise},
     {"Compiled", compiled, compiled},
     {"Full", full, full},
-    {"Arange ArgReduce DynamicSlice Gather GatherAxis Load NumberOfElements RandomBits Recv Reduce "
+    {"Arange ArgReduce DynamicSlice Gather GatherAxis NumberOfElements RandomBits Reduce "
      "SearchSorted",
      fresh, fresh},
+    {"Load", fresh, fresh, nullptr, ONCE},
     {"Concatenate", concatenate, concatenate},
     {"Pad", pad, pad},
     {"SliceUpdate DynamicSliceUpdate", slice_update, slice_update},
-    {"Hadamard MaskedScatter Scatter ScatterAxis", in_place, in_place},
+    {"Hadamard", in_place, in_place},
+    {"MaskedScatter Scatter ScatterAxis", in_place, in_place, nullptr, ATOMIC_ON_GPU},
     {"Softmax", along_rows, along_rows},
     {"LogSumExp", from_dense_rows, from_dense_rows},
     {"Scan", from_dense_inputs, in_place},
     {"FFT", fresh, from_dense_inputs},
     {"Sort Partition", sort, sort_on_metal, settings::sorted_axis},
     {"ArgSort ArgPartition", fresh, sort_on_metal, settings::sorted_axis},
-    {"Matmul BlockMaskedMM GatherMM SegmentedMM", matmul_on_cpu, matmul_on_metal},
-    {"AddMM", addmm_on_cpu, matmul_on_metal},
-    {"Quantize QuantizedMatmul QQMatmul", from_dense_inputs, from_dense_inputs},
-    {"GatherQMM", from_dense_matrices, from_dense_matrices},
-    {"Convolution", convolution_on_cpu, convolution_on_metal, settings::convolution},
-    {"AllReduce Cholesky Inverse", in_place, nullptr},
-    {"AllGather ReduceScatter", from_dense_inputs, nullptr},
-    {"Eig Eigh LUF QRF SVD", factorize, nullptr},
+    {"Matmul BlockMaskedMM GatherMM SegmentedMM", matmul_on_cpu, matmul_on_metal, nullptr,
+     MULTIPLIES},
+    {"AddMM", addmm_on_cpu, matmul_on_metal, nullptr, MULTIPLIES},
+    {"Quantize", from_dense_inputs, from_dense_inputs},
+    {"QuantizedMatmul QQMatmul", from_dense_inputs, from_dense_inputs, nullptr, MULTIPLIES},
+    {"GatherQMM", from_dense_matrices, from_dense_matrices, nullptr, MULTIPLIES},
+    {"Convolution", convolution_on_cpu, convolution_on_metal, settings::convolution,
+     {.products = convolution_products}},
+    {"Cholesky Inverse", in_place, nullptr, nullptr, MULTIPLIES},
+    {"Eig Eigh LUF QRF SVD", factorize, nullptr, nullptr, MULTIPLIES},
+    {"AllReduce", in_place, nullptr, nullptr, COMMUNICATES},
+    {"AllGather ReduceScatter", from_dense_inputs, nullptr, nullptr, COMMUNICATES},
+    {"Send", send, nullptr, nullptr, COMMUNICATES},
+    {"Recv", fresh, fresh, nullptr, COMMUNICATES},
     {"LayerNorm RMSNorm", nullptr, along_rows},
     {"LayerNormVJP RMSNormVJP", nullptr, norm_gradient_on_metal},
     {"RoPE", nullptr, in_place},
-    {"ScaledDotProductAttention", nullptr, attention_on_metal},
-    {"CustomKernel", nullptr, from_dense_inputs},
+    {"ScaledDotProductAttention", nullptr, attention_on_metal, nullptr,
+     {.products = attention_products}},
+    {"CustomKernel", nullptr, from_dense_inputs, nullptr, ONCE},
 };
 
 inline Operation look_up(const std::string &name) {
     for (const Row &row : TABLE) {
         std::istringstream words(row.primitives);
         for (std::string word; words >> word;) {
-            if (word == name) return {name, row.on_cpu, row.on_metal, row.read_settings};
+            if (word != name) continue;
+            return {name, row.on_cpu, row.on_metal, row.read_settings, row.traits};
         }
     }
     return {name};

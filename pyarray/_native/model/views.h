@@ -39,6 +39,7 @@ inline void view_with(Replay &r, Dims strides) {
 inline void pass_on(Replay &r, size_t first_input) {
     for (size_t i = 0; i < r.outputs.size(); i++) {
         r.share(r.out(i), r.in(first_input + i), r.in(first_input + i).layout);
+        r.out(i).is_its_source = true;
     }
     r.dispatches = 0;
 }

@@ -1,0 +1,122 @@
+// Carrying out a plan on MLX's own graph. A node's inputs are only ever replaced by nodes of the same
+// value, so the graph is right at every moment, wherever the work stops.
+#pragma once
+
+#include "../calls.h"
+#include "../reader.h"
+#include "mlx/memory.h"
+#include "mlx/transforms.h"
+#include "stages.h"
+
+using Handles = std::vector<mx::array>;
+
+// The array of each node, or nothing if the graph is no longer as it was read.
+inline std::optional<Handles> handles_of(const Graph &graph, const Arrays &roots) {
+    std::vector<const mx::array *> arrays(graph.nodes.size());
+    auto matches = [&](int i, const mx::array &array) {
+        arrays[i] = &array;
+        return node_of(array).get() == graph.nodes[i].address &&
+               is_pending(array) == bool(graph.nodes[i].operation);
+    };
+    if (!std::ranges::equal(graph.roots, roots, [&](int i, auto *root) { return matches(i, *root); })) {
+        return {};
+    }
+    Handles handles;
+    handles.reserve(arrays.size());
+    for (const Node &node : graph.nodes) {  // Each comes after a node that refers to it.
+        const mx::array &array = *arrays[handles.size()];
+        handles.push_back(array);
+        if (!node.operation) continue;
+        if (!std::ranges::equal(node.inputs, array.inputs(), matches)) return {};
+        for (const mx::array &sibling : array.siblings()) {
+            if (!matches(node.outputs.at(sibling.sibling_position()), sibling)) return {};
+        }
+    }
+    return handles;
+}
+
+// New outputs of the same primitive. A random one has the same key, and so gives the same numbers.
+inline Handles again(const mx::array &original, const Handles &inputs) {
+    std::vector<mx::Shape> shapes;
+    std::vector<mx::Dtype> dtypes;
+    for (const mx::array &output : original.outputs()) {
+        shapes.push_back(output.shape());
+        dtypes.push_back(output.dtype());
+    }
+    return mx::array::make_arrays(std::move(shapes), dtypes, original.primitive_ptr(), inputs);
+}
+
+// Returns each stage's ends. Any other handle would keep a buffer.
+inline std::vector<Handles> rewire(const Graph &graph, const Plan &plan, Handles handles) {
+    size_t own = graph.nodes.size();
+    // A copy that the plan went on to leave out is never made, and keeps a stand-in.
+    handles.resize(own + plan.originals.size(), mx::array({}, mx::bool_, nullptr, {}));
+    auto at = [&](const std::vector<int> &nodes) {
+        Handles found;
+        found.reserve(nodes.size());
+        for (int i : nodes) found.push_back(handles[i]);
+        return found;
+    };
+    for (const Step &step : plan.steps) {
+        if (size_t(step.node) >= own) {
+            Handles copies = again(handles[plan.originals[step.node - own]], at(step.inputs));
+            std::move(copies.begin(), copies.end(), handles.begin() + step.node);
+        } else if (step.inputs != graph.nodes[step.node].inputs) {
+            // Each sibling has its own list, and MLX reads that of whichever it meets.
+            for (int i : graph.outputs(step.node)) handles[i].inputs() = at(step.inputs);
+        }
+    }
+    std::vector<Handles> ends;
+    for (const Stage &stage : plan.stages) ends.push_back(at(stage.ends));
+    return ends;
+}
+
+// Returns once the stage's buffers have been let go of.
+inline void evaluate_stage(Handles ends, const std::vector<mx::Stream> &streams) {
+    std::exception_ptr failure;
+    PyThreadState *thread = PyEval_SaveThread();
+    try {
+        mx::eval(std::move(ends));
+        for (mx::Stream stream : streams) mx::synchronize(stream);
+    } catch (const std::exception &) {
+        failure = std::current_exception();
+    }
+    PyEval_RestoreThread(thread);
+    if (failure) std::rethrow_exception(failure);
+}
+
+inline std::vector<mx::Stream> streams_in(const Graph &graph, const Handles &handles) {
+    std::vector<mx::Stream> streams;
+    for (size_t i = 0; i < graph.nodes.size(); i++) {
+        auto is_its = [&](mx::Stream stream) { return stream.index == graph.nodes[i].stream; };
+        if (!graph.nodes[i].operation || std::ranges::any_of(streams, is_its)) continue;
+        streams.push_back(handles[i].primitive().stream());
+    }
+    return streams;
+}
+
+// Evaluates stage after stage, until MLX's counters show that the model was wrong.
+inline void carry_out(const Graph &graph, const Plan &plan, Handles handles, int64_t budget) {
+    const std::vector<mx::Stream> streams = streams_in(graph, handles);
+    std::vector<Handles> ends = rewire(graph, plan, std::move(handles));
+    size_t highest = std::max<size_t>(budget, mx::get_peak_memory());
+    for (size_t i = 0; i < ends.size(); i++) {
+        if (PyErr_CheckSignals() < 0) throw PythonError{};
+        bool has_room = int64_t(mx::get_active_memory()) + plan.stages[i].ahead <= budget;
+        if (!has_room || mx::get_peak_memory() > highest) return;
+        evaluate_stage(std::move(ends[i]), streams);
+    }
+}
+
+// The nodes of `rest` that are the plan's communications, in their order.
+inline std::vector<int> communications_left(const Graph &graph, const Plan &plan,
+                                            const Graph &rest) {
+    std::vector<int> left;
+    for (int i : plan.communications) {
+        auto found = rest.index.find(graph.nodes[i].address);
+        if (found == rest.index.end()) continue;
+        const Node &node = rest.nodes[found->second];
+        if (node.operation && node.communicates()) left.push_back(found->second);
+    }
+    return left;
+}

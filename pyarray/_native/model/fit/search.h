@@ -1,0 +1,72 @@
+// Searching orders and limits for a plan.
+#pragma once
+
+#include <memory>
+#include <set>
+
+#include "stages.h"
+
+using SharedPlan = std::shared_ptr<const Plan>;
+
+// A plan leaves this part of its room unused if it can, so that it still serves when a little more
+// is held, and when buffers from MLX's cache are a little too large.
+constexpr int64_t SPARE_PART = 64;
+
+// Where another stream can go on while one waits for a message, a stage's wait could never end.
+inline bool can_be_planned(const Graph &graph) {
+    if (graph.has_placeholder || graph.is_in_transformation) return false;
+    std::set<int> streams;
+    for (const Node &node : graph.nodes) {
+        if (node.operation && node.communicates()) streams.insert(node.stream);
+    }
+    return streams.size() <= 1;
+}
+
+class Search {
+public:
+    explicit Search(const Graph &graph) : all(graph), orders(orders_to_try(all)) {}
+
+    // Null if it finds none.
+    SharedPlan within(int64_t room) {
+        int64_t limit = room - room / SPARE_PART;
+        for (int tries = 0; tries < 2; tries++) {
+            auto schedule = cheapest(limit);
+            if (!schedule) break;
+            auto plan = std::make_shared<Plan>(staged(all, *schedule, limit));
+            if (plan->peak <= room) return plan;
+            limit -= plan->peak - limit;  // By crumbs, or a donation that cannot happen.
+        }
+        return nullptr;
+    }
+
+    SharedPlan lowest() {
+        Schedule best = *cheapest(NEVER);
+        for (const Order &order : orders) {
+            int64_t failed = 0;
+            for (int64_t limit = just_below(best.peak); failed < limit;) {
+                auto schedule = Recomputation(all, order, limit).schedule();
+                if (schedule) best = std::move(*schedule);
+                if (!schedule) failed = limit;
+                limit = std::min((failed + best.peak) / 2, just_below(best.peak));
+            }
+        }
+        return std::make_shared<Plan>(staged(all, best, best.peak));
+    }
+
+private:
+    Jobs all;
+    std::vector<Order> orders;
+
+    static int64_t just_below(int64_t peak) { return peak - peak / SPARE_PART - 1; }
+
+    std::optional<Schedule> cheapest(int64_t limit) const {
+        std::optional<Schedule> best;
+        for (const Order &order : orders) {
+            auto found = Recomputation(all, order, limit).schedule();
+            if (std::getenv("DBG")) fprintf(stderr, "order %d limit %.2f: %.2f %.3f\n", int(&order - orders.data()), limit/1048576., found ? found->peak/1048576. : 0, found ? found->cost / all.cost : 0);
+            auto rank = [](const Schedule &each) { return std::pair(each.cost, each.peak); };
+            if (found && (!best || rank(*found) < rank(*best))) best = std::move(found);
+        }
+        return best;
+    }
+};
