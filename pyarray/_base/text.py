@@ -15,6 +15,13 @@ def format_bytes(size: float) -> str:
     return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
 
 
+def rounded_up(size: int) -> int:
+    """The next size that `format_bytes` shows exactly, so that it can be typed back in."""
+    shown = parse_bytes(format_bytes(size))
+    tenth = 1024 ** ((size.bit_length() - 1) // 10) // 10
+    return shown if shown >= size else parse_bytes(format_bytes(shown + tenth))
+
+
 class Bytes(int):
     """A number to JSON and to `str`, and a size such as `54.0 MiB` to a console."""
 

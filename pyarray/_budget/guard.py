@@ -17,14 +17,12 @@ from pyarray._inspection.sites import running_site, start_recording
 from pyarray._inspection.wording import size
 from pyarray._native import probe
 from pyarray._native.model import loader
-from pyarray._native.model.interface import Model
-from pyarray._peaks import moment
 from pyarray._peaks.gauge import Gauge
-from pyarray._peaks.records import temporary_lines
 
+from . import turns
+from .admission import Admission
 from .buffer_count import BufferWatch
 from .overrun import make_room, over_budget
-from .turns import Turns
 
 Evict = Callable[[int], object]
 
@@ -34,6 +32,7 @@ _SLACK = 0.05
 _SMALL_BYTES = 16 << 10
 
 _armed: list["Guard"] = []
+_evaluation = threading.local()
 
 
 def in_force() -> int:
@@ -48,9 +47,9 @@ def is_overrun(peak: int, limit: int) -> bool:
 class Guard:
     """What `budget()` returns."""
 
-    def __init__(self, limit: int, strict: bool, on_pressure: Evict | None) -> None:
-        self.bytes, self._slack = limit, int(limit * _SLACK)
-        self._model, self._on_pressure = loader.load() if strict else None, on_pressure
+    def __init__(self, limit: int, on_pressure: Evict | None, *, strict: bool, fit: bool) -> None:
+        self.bytes, self._slack, self._fit = limit, int(limit * _SLACK), fit
+        self._model, self._on_pressure = loader.load() if strict or fit else None, on_pressure
 
     def __enter__(self) -> Self:
         if self in _armed:
@@ -58,14 +57,17 @@ class Guard:
         # What is let pass after the first error, and after the latest, so that clean-up can run.
         self._ceiling = self._tolerated = self.bytes
         self._known_peak = self.bytes + self._slack
-        self._evaluators, self._turns = set[int](), Turns()
+        self._evaluators = set[int]()
+        self._admission = self._model and Admission(
+            self._model, self.bytes, self._evaluators, self._evict_to, fit=self._fit
+        )
         probe.make_ready()
         get_logger()  # Its imports are better done before memory is short.
         self._check_level(self.bytes)
         _armed.append(self)
         limits.cap(self, self.bytes)
         if self._model:  # To name the lines of temporaries.
-            start_recording(self, BufferWatch().on_moment, self._before)
+            start_recording(self, BufferWatch().on_moment, self._before, _admit)
         else:
             probe.watch(self, callback=BufferWatch().on_moment, before=self._before)
         return self
@@ -84,16 +86,14 @@ class Guard:
         if lock._is_owned():  # type: ignore[attr-defined]
             return None
         self._evaluators.add(threading.get_ident())
-        if self._model:
-            self._admit(self._model, arrays, may_be_ignored)
+        _evaluation.is_new = True
         # The counter cannot show a peak that is below an earlier one.
         is_blind = not self._model and mx.get_peak_memory() > self._known_peak + self._slack
         gauge = Gauge(loader.load_if_possible() if is_blind else None, arrays)
         return partial(self._after, gauge, may_be_ignored)
 
     def _after(self, gauge: Gauge, may_be_ignored: bool, succeeded: bool) -> None:
-        if self._model:
-            self._turns.end()
+        turns.end()
         if not succeeded:
             return
         peak = gauge.peak_above(self._known_peak)
@@ -111,6 +111,9 @@ class Guard:
             self._on_pressure(level - target)
             level = make_room(limit, self._evaluators)
         return level
+
+    def _evict_to(self, level: int) -> int:
+        return self._level_after_evicting(level, level)
 
     def _check_level(self, limit: int, may_be_ignored: bool = False) -> None:
         level = self._level_after_evicting(limit, self.bytes)
@@ -131,44 +134,31 @@ class Guard:
             log=not may_be_ignored,
         )
 
-    def _admit(self, model: Model, arrays: list[mx.array], may_be_ignored: bool) -> None:
-        """Raise unless the evaluation fits, if need be with MLX waiting for each of its tasks."""
-        self._turns.end()  # In case an interrupt came between the last one's start and its end.
-        graph = model.read(arrays)
-        if graph is None or not (rise := model.rise(graph, headroom=moment.headroom())):
-            return
-        if self._turns.begin_beside_others(rise, self.bytes):
-            return
-        least = min(rise, model.rise(graph, headroom=0))
-        if least <= self.bytes:
-            level = self._level_after_evicting(self.bytes - least, self.bytes - least)
-        else:  # No eviction could be enough.
-            level = make_room(self.bytes, self._evaluators)
-        if level + least <= self.bytes:
-            return self._turns.begin_alone(least)
-        problem = (
-            f"The evaluation at {running_site()} needs {size(least)}, and {size(level)} of the "
-            f"budget of {size(self.bytes)} is in use. It was not started. Its largest temporaries:"
-        )
-        rows = temporary_lines(moment.temporaries(moment.highest(model, graph, 0).made))
-        raise over_budget(
-            "\n".join([problem, *rows, "The largest holders:"]),
-            self.bytes,
-            "Evaluate in smaller pieces, hold less, or raise the budget.",
-            log=not may_be_ignored,
-        )
+
+def _admit(arrays: list[mx.array], may_be_ignored: bool) -> None:
+    """Each strict guard calls this. What the tightest admits is within the others too."""
+    strict = [guard for guard in _armed if guard._admission]
+    tightest = min(strict, key=lambda guard: (guard.bytes, not guard._fit), default=None)
+    if vars(_evaluation).pop("is_new", False) and tightest and tightest._admission:
+        turns.end()  # In case an interrupt came between the last one's start and its end.
+        tightest._admission.admit(arrays, log=not may_be_ignored)
 
 
 def budget(
-    size: int | str | None = None, *, strict: bool = False, on_pressure: Evict | None = None
+    size: int | str | None = None,
+    *,
+    strict: bool = False,
+    on_pressure: Evict | None = None,
+    fit: bool = False,
 ) -> Guard:
     """A `with` block in which a call that leaves MLX's memory over `size` raises.
 
     With no size, it uses the configured budget. With `strict`, an evaluation that would go over it
-    is refused before it starts. `on_pressure` is first called with the bytes to give back.
+    is refused before it starts. With `fit`, it is refused only if no other order and no repeated
+    work can keep it within. `on_pressure` is first called with the bytes to give back.
     """
     limit = settings.current().budget_bytes if size is None else parse_budget(size)
     if on_pressure is not None and not callable(on_pressure):
         raise BadTypeError(f"on_pressure must be a function, not a {type(on_pressure).__name__}.")
     probe.check()
-    return Guard(limit, strict, on_pressure)
+    return Guard(limit, on_pressure, strict=strict, fit=fit)

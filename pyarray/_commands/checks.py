@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from pyarray._base.errors import InUseError, PyArrayError
+from pyarray._budget.guard import budget
 from pyarray._config import device
 from pyarray._holders import work
 from pyarray._inspection.snapshot import snapshot
@@ -25,6 +26,8 @@ _MATRIX = 4 * _SIDE * _SIDE
 _SLACK = 64 << 10
 # A GPU's kernels have working space that is not modelled. A matrix too many or too few still shows.
 _ESTIMATE_SLACK = _MATRIX // 4
+# A plain gradient keeps a matrix for each layer.
+_LAYERS = 24
 
 
 def _expect(holds: object, problem: str) -> None:
@@ -123,6 +126,24 @@ def _estimates() -> None:
     _expect_size("The measured peak", measured, predicted.bytes, _ESTIMATE_SLACK)
 
 
+def _fitting() -> None:
+    def loss(x: mx.array) -> mx.array:
+        for layer in range(_LAYERS):
+            x = mx.sin(x) * mx.random.bernoulli(0.9, x.shape[1:], key=mx.random.key(layer))
+        return x.sum()
+
+    matrix = _matrix()
+    plain = mx.grad(loss)(matrix)
+    mx.eval(plain)
+    limit = _active() + _LAYERS // 2 * _MATRIX
+    mx.reset_peak_memory()
+    with budget(limit, fit=True):
+        mx.eval(fitted := mx.grad(loss)(matrix))
+    peak = mx.get_peak_memory()
+    _expect(peak <= limit, f"Its peak is {size(peak)}, over the budget of {size(limit)}.")
+    _expect(bytes(fitted) == bytes(plain), "It differs from the plain gradient.")
+
+
 def _process() -> None:
     matrices, before = [_matrix()], probe.process_bytes()
     matrices += [_matrix() for _ in range(16)]
@@ -152,7 +173,10 @@ def for_this_machine() -> dict[str, Callable[[], None]]:
         checks["the process's size counts MLX's buffers"] = _process
     if device.has_gpu():
         checks["one thread can use the CPU while the others use the GPU"] = _own_device
-    return checks | {"an estimate matches a measured peak": _estimates}
+    return checks | {
+        "an estimate matches a measured peak": _estimates,
+        "a fitted gradient has the same bits, and meets its budget": _fitting,
+    }
 
 
 if __name__ == "__main__":

@@ -69,6 +69,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--strict", action="store_true", help="refuse an evaluation that would go over the budget"
     )
+    run.add_argument(
+        "--fit", action="store_true", help="keep each evaluation within the budget: same results"
+    )
     run.add_argument("--children", action="store_true", help="also watch the Pythons it starts")
     show.add_argument("--follow", action="store_true", help="keep showing it as it is recorded")
     show.add_argument("files", nargs="+", metavar="FILE")

@@ -53,9 +53,9 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _budget(options: argparse.Namespace) -> Budget | None:
-    if options.budget is not None:
+    if options.budget is not None or options.fit:
         size = parse_budget(options.budget) if options.budget else vars(Config.load())
-        return Budget(size, options.strict)
+        return Budget(size, strict=options.strict or options.fit, fit=options.fit)
     if options.strict:
         raise BadValueError("--strict needs a budget: pyarray run --budget SIZE --strict ...")
     return None

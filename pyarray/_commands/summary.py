@@ -29,7 +29,9 @@ def of_run(
         report.running = own.running
         if budget and report.peak and is_overrun(report.peak.bytes, budget.bytes):
             note = f"The peak of {size(report.peak.bytes)} was over the budget of "
-            hint = "" if budget.strict else " --strict refuses such an evaluation."
+            hint = (
+                "" if budget.strict else " --strict refuses such an evaluation, and --fit plans it."
+            )
             report.notes.append(f"{note}{size(budget.bytes)}.{hint}")
     return reports
 

@@ -31,6 +31,7 @@ class Budget:
     size: int | dict[str, Any]
     """In bytes, or else the settings that give it once MLX can be asked about the device."""
     strict: bool
+    fit: bool
 
     @property
     def bytes(self) -> int:
@@ -89,7 +90,8 @@ class Watch:
     def _begin_guarding(self, budget: Budget) -> None:
         from pyarray._budget.guard import Guard
 
-        self._guarding.enter_context(Guard(budget.bytes, budget.strict, on_pressure=None))
+        guard = Guard(budget.bytes, on_pressure=None, strict=budget.strict, fit=budget.fit)
+        self._guarding.enter_context(guard)
         self._budget = None
 
     @contextmanager

@@ -72,7 +72,9 @@ def find_leaks(
     patterns = [pattern for pattern in ignored if isinstance(pattern, str)]
     timeline = Timeline("steps", [Point(sample.step, sample.totals) for sample in samples])
     report = diagnose(samples, timeline, [*patterns, _IGNORED])
-    return replace(report, peak=peaks.peak(), _peak_shares=peaks.shares(), _calls=stacks.calls)
+    return replace(
+        report, peak=peaks.final_peak(), _peak_shares=peaks.shares(), _calls=stacks.calls
+    )
 
 
 def _is_sampled(done: int, steps: int) -> bool:

@@ -84,6 +84,7 @@ class Recorder:
                 try:
                     for sample in probe.quietly(self._last_samples):
                         self._keep(sample)
+                    self._write_peak(self._peaks.final_peak)
                 finally:
                     self._stop()
         self.report = self._diagnose(self._samples)
@@ -101,7 +102,7 @@ class Recorder:
 
     def _diagnose(self, samples: list[Sample]) -> LeakReport:
         report = diagnose(samples, self._timeline, self._ignore)
-        report.rank, report.peak = ranks.rank(), self._peaks.peak()
+        report.rank, report.peak = ranks.rank(), self._peaks.final_peak()
         report._calls, report._peak_shares = self._stacks.calls, self._peaks.shares()
         if self._failed:
             report.notes.append("Some samples are missing: there was no memory to take them.")
@@ -124,7 +125,7 @@ class Recorder:
     def _on_moment(self, evaluated: bool) -> int:
         """The probe calls this on the program's thread. Returns the tick for the next call."""
         if self._peaks.explanations != self._explanations:
-            self._write_peak()
+            self._write_peak(self._peaks.peak)
         ticks, evaluations = self._progress()
         occasion = self._schedule.occasion(ticks, evaluations, evaluated=evaluated)
         if occasion and not self._look_if_free(occasion):
@@ -176,13 +177,13 @@ class Recorder:
         with lock:
             self._timeline.add(Point(sample.seconds, sample.totals))
             self._write({"sample": sample})
-        self._write_peak()
+        self._write_peak(self._peaks.peak)
 
-    def _write_peak(self) -> None:
+    def _write_peak(self, find: Callable[[], Peak | None]) -> None:
         """The last one written holds. It changes also when what it held is used after all."""
         with lock:
             self._explanations = self._peaks.explanations
-            if self._writer and (peak := self._peaks.peak()) != self._written_peak:
+            if self._writer and (peak := find()) != self._written_peak:
                 self._write({"peak": peak, "peak_shares": self._peaks.shares()})
                 self._written_peak = peak
 

@@ -26,14 +26,17 @@ class Site(NamedTuple):
 
 
 def start_recording(
-    token: Hashable, callback: Callable[[bool], int | None] | None, before: Before | None = None
+    token: Hashable,
+    callback: Callable[[bool], int | None] | None,
+    before: Before | None = None,
+    last: Callable[[list[mx.array], bool], None] | None = None,
 ) -> None:
     """Have the probe note stacks and uses, until `probe.unwatch(token)`."""
     probe.make_ready()
     probe.watch(token, recording=True)
     for array in probe.instances(mx.array):
         probe.remember(array)
-    probe.watch(token, recording=True, callback=callback, before=before)
+    probe.watch(token, recording=True, callback=callback, before=before, last=last)
 
 
 def site_of_calls(calls: Calls) -> Site:

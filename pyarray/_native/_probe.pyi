@@ -114,6 +114,7 @@ def watch(
     recording: bool = False,
     callback: Callable[[bool], int | None] | None = None,
     before: Callable[[list[mx.array], bool], Callable[[bool], None] | None] | None = None,
+    last: Callable[[list[mx.array], bool], None] | None = None,
 ) -> None:
     """Arm the probe. For a recording it also notes stacks, uses and traces.
 
@@ -123,7 +124,8 @@ def watch(
 
     `before` gets the arrays that are about to be evaluated, or none if data is about to be copied
     into MLX, and whether the caller may ignore an error and try another way. What it returns is
-    called afterwards, with whether the call succeeded.
+    called afterwards, with whether the call succeeded. `last` gets the same after every watcher's
+    `before`, so it alone may evaluate them.
     """
 
 def unwatch(token: Hashable, /) -> None:
@@ -149,6 +151,9 @@ def unseen_threads() -> list[int]:
 
 def call_unless_evaluating(function: Callable[[], _T], /) -> _T:
     """Call a C function before any thread can begin to evaluate. BlockingIOError if one is."""
+
+def call_as_evaluation(function: Callable[[], _T], /) -> _T:
+    """Call a function that evaluates without passing a hook, so that other threads know of it."""
 
 @final
 class Life:

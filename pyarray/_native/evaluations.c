@@ -95,9 +95,17 @@ static PyObject *py_call_unless_evaluating(PyObject *Py_UNUSED(module), PyObject
     return result;
 }
 
+static PyObject *py_call_as_evaluation(PyObject *Py_UNUSED(module), PyObject *function) {
+    begin_evaluation();
+    PyObject *result = PyObject_CallNoArgs(function);
+    end_evaluation();
+    return result;
+}
+
 PyMethodDef evaluation_functions[] = {
     {"unseen_threads", py_unseen_threads, METH_NOARGS, NULL},
     {"in_flight", py_in_flight, METH_NOARGS, NULL},
     {"call_unless_evaluating", py_call_unless_evaluating, METH_O, NULL},
+    {"call_as_evaluation", py_call_as_evaluation, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -75,6 +75,31 @@ void settle_refusal(PyObject *result) {
     }
 }
 
+// NumPy ignores an error from the buffer protocol, and calls `__array__` next. A budget refuses
+// that call too, but Ctrl-C comes only once. So the error is kept, with no traceback: if it has one
+// later, it was not ignored.
+static _Thread_local PyObject *perhaps_ignored;
+
+void keep_in_case_ignored(void) {
+    if (PyErr_ExceptionMatches(PyExc_MemoryError)) return;
+    PyObject *error = take_error();
+    PyException_SetTraceback(error, Py_None);
+    PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XSETREF(perhaps_ignored, error);
+}
+
+int raise_if_ignored(void) {
+    PyObject *error = perhaps_ignored;
+    if (!error) return 0;
+    perhaps_ignored = NULL;
+    PyObject *traceback = PyException_GetTraceback(error);
+    bool was_ignored = !traceback || traceback == Py_None;
+    Py_XDECREF(traceback);
+    if (was_ignored) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_DECREF(error);
+    return was_ignored ? -1 : 0;
+}
+
 static PyObject *py_guard_freed_arrays(PyObject *Py_UNUSED(module), PyObject *args,
                                        PyObject *kwargs) {
     static char *names[] = {"explain", "check_export", NULL};

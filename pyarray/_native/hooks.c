@@ -252,6 +252,7 @@ static PyObject *evaluate_unwatched(PyObject *function, PyObject *const *args, s
 static PyObject *evaluate(PyObject *function, PyObject *const *args, size_t flags, PyObject *names,
                           bool is_async) {
     Py_ssize_t count = count_of(flags, names);
+    if (raise_if_ignored() < 0) return NULL;
     PyObject *endings = begin_allocation(args, count, false), *result = NULL;
     if (endings) {
         begin_evaluation();
@@ -296,16 +297,16 @@ static PyObject *on_read(PyObject *function, PyObject *const *args, size_t count
 int on_getbuffer(PyObject *array, Py_buffer *view, int flags) {
     if (note_uses(&array, 1, NULL) < 0) return -1;
     Py_INCREF(array);
-    // NumPy ignores an error from here, and calls `__array__` next.
     PyObject *endings = begin_allocation(&array, 1, true);
-    int status = -1;
+    int status = -1, failed = 0;
     if (endings) {
         begin_evaluation();
-        int exported = mlx_getbuffer(array, view, flags);
+        failed = mlx_getbuffer(array, view, flags);
         end_evaluation();
-        status = finish_evaluation(endings, exported, &array, 1, false);
-        if (status && !exported) PyBuffer_Release(view);
+        status = finish_evaluation(endings, failed, &array, 1, false);
+        if (status && !failed) PyBuffer_Release(view);
     }
+    if (status && !failed) keep_in_case_ignored();
     Py_DECREF(array);
     return status;
 }

@@ -125,6 +125,8 @@ bool guards_freed_arrays(void);
 void explain_failure(PyObject *const *args, Py_ssize_t count, bool is_opaque);
 PyObject *guard_export(PyObject *exported);
 void keep_refusal(void);
+void keep_in_case_ignored(void);
+int raise_if_ignored(void);
 void settle_refusal(PyObject *result);
 
 // devices.c: a default device for one thread.

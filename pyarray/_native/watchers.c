@@ -9,7 +9,9 @@ enum { RETRY_TICKS = 1024 };
 bool recording;
 uint64_t ticks, evaluations, gradients, alarm_at = UINT64_MAX;
 
-static PyObject *watchers;  // Each token's wish for a recording, and its two callbacks or None.
+// For each token, a tuple: its wish for a recording, and its callbacks or None.
+static PyObject *watchers;
+enum { RECORDS, CALLBACK, BEFORE, LAST };
 static _Thread_local PyObject *gathered;
 
 // A program near its recursion limit must not fail any sooner for being watched.
@@ -37,7 +39,7 @@ int call_watchers(bool evaluated) {
     uint64_t earliest = UINT64_MAX;
     tracing.quiet = true;
     for (Py_ssize_t i = 0; !status && i < PyList_GET_SIZE(wishes); i++) {
-        PyObject *callback = PyTuple_GET_ITEM(PyList_GET_ITEM(wishes, i), 1);
+        PyObject *callback = PyTuple_GET_ITEM(PyList_GET_ITEM(wishes, i), CALLBACK);
         status = call_watcher(callback, evaluated, &earliest);
     }
     tracing.quiet = false;
@@ -71,9 +73,11 @@ PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, bool may_be_
     for (Py_ssize_t i = 0; !status && i < count; i++) {
         status = each_array(args[i], gather, false, 0);
     }
-    for (Py_ssize_t i = 0; !status && i < PyList_GET_SIZE(wishes); i++) {
-        PyObject *callback = PyTuple_GET_ITEM(PyList_GET_ITEM(wishes, i), 2);
-        status = call_before(callback, arrays, may_be_ignored, endings);
+    for (int round = BEFORE; round <= LAST; round++) {
+        for (Py_ssize_t i = 0; !status && i < PyList_GET_SIZE(wishes); i++) {
+            PyObject *callback = PyTuple_GET_ITEM(PyList_GET_ITEM(wishes, i), round);
+            status = call_before(callback, arrays, may_be_ignored, endings);
+        }
     }
     tracing.quiet = false;
     Py_XDECREF(wishes);
@@ -113,7 +117,7 @@ static void update_wishes(void) {
     PyObject *wish;
     recording = false;
     for (Py_ssize_t place = 0; PyDict_Next(watchers, &place, NULL, &wish);) {
-        if (PyTuple_GET_ITEM(wish, 0) == Py_True) recording = true;
+        if (PyTuple_GET_ITEM(wish, RECORDS) == Py_True) recording = true;
     }
     alarm_at = PyDict_GET_SIZE(watchers) ? 0 : UINT64_MAX;
     if (!PyDict_GET_SIZE(watchers)) forget_unseen_threads();
@@ -123,15 +127,15 @@ static void update_wishes(void) {
 }
 
 static PyObject *py_watch(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"token", "recording", "callback", "before", NULL};
-    PyObject *token, *records = Py_False, *callback = Py_None, *before = Py_None;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|O!OO", names, &token, &PyBool_Type, &records,
-                                     &callback, &before)) {
+    static char *names[] = {"token", "recording", "callback", "before", "last", NULL};
+    PyObject *token, *records = Py_False, *callback = Py_None, *before = Py_None, *last = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|O!OOO", names, &token, &PyBool_Type, &records,
+                                     &callback, &before, &last)) {
         return NULL;
     }
     if (!watchers && !(watchers = PyDict_New())) return NULL;
     if (hook_subclasses(PlainArray) < 0) return NULL;
-    PyObject *wish = PyTuple_Pack(3, records, callback, before);
+    PyObject *wish = PyTuple_Pack(4, records, callback, before, last);
     int known = wish ? PyDict_Contains(watchers, token) : -1;
     int status = known < 0 || (!known && arm() < 0) ? -1 : 0;
     if (!status && (status = PyDict_SetItem(watchers, token, wish)) < 0 && !known) disarm();

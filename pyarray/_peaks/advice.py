@@ -2,11 +2,12 @@
 
 from pyarray._inspection.wording import counted, size
 
+from .lowest import Lowest
 from .moment import Moment, temporaries
 from .records import HeldAtPeak, Temporary
 
 # Advice is given only for what is at least this share of the peak.
-_WORTHWHILE = 0.2
+WORTHWHILE = 0.2
 # A buffer that lasts this many operations is waiting for something, and not passing through.
 _LONG_WAIT = 10
 # One step may take a few gradients, as a GAN's does. This many are several steps.
@@ -23,7 +24,7 @@ def on_evaluation(
     top: Moment, peak: int, released: int, gradients: int, trains: bool
 ) -> str | None:
     """`gradients` were taken since the evaluation before, and `released` bytes given back by it."""
-    least = _WORTHWHILE * peak
+    least = WORTHWHILE * peak
     passing = [buffer for buffer in top.made if not buffer.is_result]
     total, inputs = sum(b.bytes for b in passing), sum(b.bytes for b in top.inputs)
     if min(released, inputs) >= least:
@@ -45,8 +46,7 @@ def on_evaluation(
     waiting = [buffer.bytes for buffer in passing if buffer.wait >= _LONG_WAIT]
     if trains and len(waiting) >= _MANY_BUFFERS // 2 and 2 * sum(waiting) >= total:
         return (
-            f"checkpoint layers with mx.checkpoint, or use a smaller batch: {size(sum(waiting))} "
-            "of activations waited for the backward pass"
+            f"use a smaller batch: {size(sum(waiting))} of activations waited for the backward pass"
         )
     largest = temporaries(passing)[0]
     if largest.arrays >= _MANY_BUFFERS and not trains:
@@ -56,12 +56,19 @@ def on_evaluation(
 
 def choose(peak: int, held: list[HeldAtPeak], for_evaluation: str | None) -> str:
     unused = [row for row in held if row.unused]
-    if unused and sum(row.bytes for row in unused) >= _WORTHWHILE * peak:
+    if unused and sum(row.bytes for row in unused) >= WORTHWHILE * peak:
         first = unused[0]
         return f"drop {first.holder} first: its {size(first.bytes)} was not used then or later"
     if for_evaluation:
         return for_evaluation
     rest = peak - sum(row.bytes for row in held)
-    if rest >= _WORTHWHILE * peak:
+    if rest >= WORTHWHILE * peak:
         return f"chunk or tile the work of this line: it took {size(rest)} beyond what was held"
     return f"{_HOLD_LESS} held before the evaluation"
+
+
+def with_fit(other: str, lowest: Lowest) -> str:
+    work = f"{lowest.work:.1f}x"
+    cost = "with the same arithmetic" if work == "1.0x" else f"for {work} the arithmetic"
+    command = f'pyarray run --fit --budget "{size(lowest.bytes)}"'
+    return f"{command} gives the same results, {cost}. Or {other}"

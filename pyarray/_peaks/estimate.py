@@ -12,13 +12,15 @@ from pyarray._native.model.interface import Graph, Model
 from pyarray._native.probe import is_array
 
 from . import moment
+from .lowest import work_of
 from .records import Estimate
 
 
-def estimate(*objs: object, resident: object = ()) -> Estimate:
+def estimate(*objs: object, resident: object = (), fit: bool = False) -> Estimate:
     """How far active memory would rise if the arrays under `objs` were evaluated. None is.
 
     The lazy arrays under `resident`, such as weights not yet loaded, count as evaluated first.
+    With `fit`, it is the lowest rise that a budget with `fit` can reach.
     """
     roots, kept = _arrays(objs), _arrays((resident,))
     probe.refuse_freed([obj for obj in objs if is_array(obj)])
@@ -33,10 +35,16 @@ def estimate(*objs: object, resident: object = ()) -> Estimate:
             "Cannot estimate this, since MLX could not evaluate it: it depends on a freed array, "
             "or on an argument inside compile or vmap. Estimate the result of such a function."
         )
-    least = min(top.rise, model.rise(graph, headroom=room, stepwise=True))
+    rise, work = top.rise, 1.0
+    if fit and model.can_plan(graph):
+        plan = model.plan(graph)
+        graph = model.planned(graph, plan["steps"])
+        top, rise = moment.highest(model, graph, room), plan["rise"]
+        work = work_of([plan])
+    least = min(rise, model.rise(graph, headroom=room, stepwise=True))
     rules = "metal" if top.on_metal else "cpu"
     rows = moment.temporaries(top.made)
-    return Estimate(top.rise, least, top.resident_bytes, rows, top.unknown, rules)
+    return Estimate(rise, least, top.resident_bytes, rows, top.unknown, rules, work)
 
 
 def _arrays(objs: tuple[object, ...]) -> list[mx.array]:

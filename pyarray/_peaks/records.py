@@ -99,6 +99,8 @@ class Estimate(Record, Shown):
     """Operations with no rule. Each is taken to allocate its outputs and nothing else."""
     rules: str
     """`cpu`, or `metal` if any operation is on a GPU."""
+    work: float = 1.0
+    """With `fit`, the plan's arithmetic over the graph's own."""
 
     @property
     def _headline(self) -> str:
@@ -107,13 +109,32 @@ class Estimate(Record, Shown):
 
     @property
     def _notes(self) -> list[str]:
-        notes = []
+        notes = [f"That takes {self.work:.2f}x the arithmetic."] if self.work > 1 else []
         if size(self.least_bytes) != size(self.bytes):
             notes.append(f"If MLX waited after each operation: {size(self.least_bytes)}.")
         return notes + caveats(self.unknown, self.rules == "metal")
 
     def __repr__(self) -> str:
         return fitted(self._headline, *temporary_lines(self.temporaries), *self._notes)
+
+
+@dataclass(slots=True)
+class Fitted(Record):
+    """What a budget with `fit` did."""
+
+    evaluations: int
+    """How many it planned."""
+    plain_bytes: int
+    """The modelled peak of the highest of them, had it been left alone."""
+    work: float
+    """Their arithmetic over their graphs' own."""
+
+    @property
+    def _text(self) -> str:
+        return (
+            f"{counted(self.evaluations, 'evaluation')} that would have reached "
+            f"{size(self.plain_bytes)}, for {self.work:.2f}x the arithmetic"
+        )
 
 
 @dataclass(slots=True, repr=False)
@@ -131,6 +152,13 @@ class Peak(Record, Shown):
     measured: bool
     """False if MLX's counter was already higher, so that `bytes` is the model's figure."""
     notes: list[str]
+    fit_bytes: int | None = None
+    """The lowest budget that `--fit` would meet on this run, or None if that saves little."""
+    fitted: Fitted | None = None
+
+    @property
+    def _facts(self) -> list[tuple[str, str]]:
+        return [*([("fitted", self.fitted._text)] if self.fitted else []), ("advice", self.advice)]
 
     @property
     def _headline(self) -> str:
@@ -150,5 +178,6 @@ class Peak(Record, Shown):
             lines += ["  held", *rows, *_rest(self.held)]
         if self.temporaries:
             lines += ["  temporaries", *temporary_lines(self.temporaries)]
-        lines += [f"  {printable(text)}" for text in [f"advice  {self.advice}", *self.notes]]
+        facts = [f"{label}  {text}" for label, text in self._facts]
+        lines += [f"  {printable(text)}" for text in [*facts, *self.notes]]
         return fitted(*lines)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -19,9 +20,10 @@ from pyarray._native.model import loader
 from pyarray._native.model.interface import Model
 
 from . import advice, moment
-from .gauge import Gauge
+from .gauge import Followed, Gauge
 from .holdings import Holdings
-from .records import HeldAtPeak, Peak, PeakShares, Temporary, caveats
+from .lowest import HighestGraphs
+from .records import Fitted, HeldAtPeak, Peak, PeakShares, Temporary, caveats
 
 # Explaining takes a survey. So a line is explained again only once its peak is this much higher.
 _GROWTH, _LEAST_GROWTH = 1.1, 64 << 10
@@ -43,6 +45,25 @@ class _Explanation(NamedTuple):
         return peak <= max(self.bytes * _GROWTH, self.bytes + _LEAST_GROWTH)
 
 
+@dataclass
+class _Fits:
+    evaluations: int = 0
+    plain_bytes: int = 0
+    arithmetic: float = 0
+    extra_arithmetic: float = 0
+
+    def add(self, plans: list[Followed]) -> None:
+        _, whole, level = plans[0]
+        self.evaluations += 1
+        self.plain_bytes = max(self.plain_bytes, level + whole["plain_rise"])
+        self.arithmetic += whole["arithmetic"]
+        self.extra_arithmetic += sum(each.plan["extra_arithmetic"] for each in plans)
+
+    def record(self) -> Fitted | None:
+        work = round(1 + self.extra_arithmetic / max(1, self.arithmetic), 3)
+        return Fitted(self.evaluations, self.plain_bytes, work) if self.evaluations else None
+
+
 class PeakWatch:
     """Give `before` to the probe. Each graph is copied, and modelled only if it set a record."""
 
@@ -56,6 +77,7 @@ class PeakWatch:
         self._bytes, self._measured = 0, True
         self._site: str | None = None
         self._start = self._previous = probe.counters()
+        self._fits, self._graphs = _Fits(), HighestGraphs(self._model) if self._model else None
 
     def before(self, arrays: list[mx.array], may_be_ignored: bool) -> Callable[[bool], None]:
         return partial(self._after, Gauge(self._model, arrays), set(map(id, arrays)))
@@ -63,7 +85,13 @@ class PeakWatch:
     def _after(self, gauge: Gauge, evaluated: set[int], succeeded: bool) -> None:
         peak = gauge.peak_above(self._bytes) if succeeded else None
         # Under the lock, pyarray is halfway through something.
-        if peak and not lock._is_owned():  # type: ignore[attr-defined]
+        is_free = not lock._is_owned()  # type: ignore[attr-defined]
+        if self._graphs and is_free:
+            with lock:
+                self._graphs.add(gauge.graph, gauge.active, mx.get_active_memory())
+                if succeeded and gauge.plans:
+                    self._fits.add(gauge.plans)
+        if peak and is_free:
             measured, site = gauge.is_measured, running_site()
             with lock:
                 known = {s: known for s, known in self._by_site.items() if known.covers(peak)}
@@ -89,10 +117,10 @@ class PeakWatch:
         holdings = Holdings(survey, roles, now.ticks + 1, self._stacks)
         waiting = self._held_by_other_graphs(self._model, survey, peak)
         others = _inputs("<other pending graphs>", waiting)
-        if not gauge.graph:
+        if not (graph := gauge.graph_as_run()):
             shares = self._shares(holdings, waiting, [])
             return _Explanation(peak, holdings, others, [], None, [], shares)
-        top = moment.highest(self._model, gauge.graph, gauge.room)
+        top = moment.highest(self._model, graph, gauge.room)
         inputs = _inputs("<pending graph>", top.inputs) + others
         gradients = now.gradients - self._previous.gradients
         trains = now.gradients > self._start.gradients
@@ -144,6 +172,16 @@ class PeakWatch:
                 self._measured,
                 notes,
             )
+
+    def final_peak(self) -> Peak | None:
+        """The same with what `--fit` did, and what it could do. Finding that out takes a while."""
+        with lock:
+            if not (peak := self.peak()) or not self._graphs:
+                return peak
+            peak.fitted = self._fits.record()
+            if lowest := self._graphs.lowest(below=(1 - advice.WORTHWHILE) * peak.bytes):
+                peak.fit_bytes, peak.advice = lowest.bytes, advice.with_fit(peak.advice, lowest)
+            return peak
 
 
 def _inputs(holder: str, buffers: list[moment.Buffer]) -> list[HeldAtPeak]:

@@ -202,7 +202,7 @@ def _peak(peak: Peak) -> Parts:
             _row("div", size(held.bytes), held.bytes / most, held.holder, "held", held._note)
         )
     parts += _smaller(peak.held) + _temporaries(peak.temporaries, most)
-    return [*parts, _fact("advice", peak.advice), *_notes(peak.notes)]
+    return [*parts, *(_fact(*fact) for fact in peak._facts), *_notes(peak.notes)]
 
 
 def findings(report: LeakReport) -> Parts:

@@ -39,6 +39,7 @@ struct Operation {
     Rule on_cpu = nullptr, on_metal = nullptr;
     SettingsReader read_settings = nullptr;  // Null if its rules need none.
     Traits traits = {};
+    int number = 0;  // In the order that this process met them.
 };
 
 struct Node {
@@ -79,9 +80,10 @@ struct Graph {
     std::unordered_map<const void *, int> index;  // By a node's address, and by a leaf's data's.
     std::vector<int> roots, resident;
     std::vector<std::vector<int>> stages;  // What a plan evaluates before the roots, in turn.
-    int64_t pending_bytes = 0;             // Of all its results, as if none were a view.
     bool has_placeholder = false;          // Then MLX refuses to evaluate it.
     bool has_several_streams = false, is_in_transformation = false;
+    int64_t pending_bytes = 0;  // Of all its results, as if none were a view.
+    uint64_t kinds = 0;         // A bit for each class of operation, though some may share one.
 
     // If it is the rest of a plan: the order that ranks have to keep, and what may still be repeated.
     std::vector<int> communications;

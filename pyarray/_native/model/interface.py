@@ -21,7 +21,18 @@ class Plan(TypedDict):
     arithmetic: float
     """The graph's own, in multiply-adds."""
     extra_arithmetic: float
-    stages: int
+    plain_rise: int
+    """With no plan."""
+
+
+class Outline(TypedDict):
+    """What tells graphs apart without a replay."""
+
+    nodes: int
+    pending_bytes: int
+    """The sum of every operation's results."""
+    kinds: int
+    """The same for graphs with the same classes of operation."""
 
 
 class Size(TypedDict):
@@ -68,16 +79,13 @@ class Model(Protocol):
     def highest_rise(self, graph: Graph) -> int:
         """With the worst of luck in MLX's timing, and in the buffers that its cache hands out."""
 
-    def pending_bytes(self, graph: Graph) -> int:
-        """The sum of every operation's results. It takes no replay."""
+    def outline(self, graph: Graph) -> Outline: ...
 
-    def node_count(self, graph: Graph) -> int: ...
+    def can_plan(self, graph: Graph) -> bool:
+        """Not in a transformation, nor if it communicates on several streams."""
 
-    def plan(self, graph: Graph, *, room: int = 0) -> Plan | None:
-        """The one of least arithmetic that fits the room, or else the lowest.
-
-        None if the graph must not be rewired.
-        """
+    def plan(self, graph: Graph, *, room: int = 0) -> Plan:
+        """The one of least arithmetic that fits the room, or else the lowest."""
 
     def planned(self, graph: Graph, steps: Steps) -> Graph:
         """The graph as the plan would rewire it. A replay of that follows the plan."""

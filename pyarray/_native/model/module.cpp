@@ -139,12 +139,15 @@ PyObject *highest_rise(Arguments arguments) {
     return PyLong_FromLongLong(replay.padded_peak);
 }
 
-PyObject *pending_bytes(Arguments arguments) {
-    return PyLong_FromLongLong(only_graph(arguments).pending_bytes);
+PyObject *outline(Arguments arguments) {
+    const Graph &graph = only_graph(arguments);
+    return record({{"nodes", PyLong_FromSize_t(graph.nodes.size())},
+                   {"pending_bytes", PyLong_FromLongLong(graph.pending_bytes)},
+                   {"kinds", PyLong_FromUnsignedLongLong(graph.kinds)}});
 }
 
-PyObject *node_count(Arguments arguments) {
-    return PyLong_FromSize_t(only_graph(arguments).nodes.size());
+PyObject *can_plan(Arguments arguments) {
+    return PyBool_FromLong(can_be_planned(only_graph(arguments)));
 }
 
 PyObject *plan(Arguments arguments) {
@@ -152,7 +155,7 @@ PyObject *plan(Arguments arguments) {
     long long room = 0;
     arguments.parse("O|$L", {"graph", "room", nullptr}, &capsule, &room);
     const Graph &graph = graph_in(capsule);
-    if (!can_be_planned(graph)) Py_RETURN_NONE;
+    if (!can_be_planned(graph)) throw std::invalid_argument("this graph must not be rewired");
     SharedPlan found = room > 0 ? plans.within(graph, room) : plans.lowest(graph);
     auto destroy = [](PyObject *each) { delete &plan_in(each); };
     return record({
@@ -161,7 +164,7 @@ PyObject *plan(Arguments arguments) {
         {"padded_rise", PyLong_FromLongLong(found->padded_peak)},
         {"arithmetic", PyFloat_FromDouble(found->own_cost)},
         {"extra_arithmetic", PyFloat_FromDouble(std::max(0.0, found->cost - found->own_cost))},
-        {"stages", PyLong_FromSize_t(found->stages.size())},
+        {"plain_rise", PyLong_FromLongLong(found->plain_peak)},
     });
 }
 
@@ -328,8 +331,8 @@ PyMethodDef functions[] = {
     method<sizes>("sizes"),
     method<rise>("rise"),
     method<highest_rise>("highest_rise"),
-    method<pending_bytes>("pending_bytes"),
-    method<node_count>("node_count"),
+    method<outline>("outline"),
+    method<can_plan>("can_plan"),
     method<plan>("plan"),
     method<planned>("planned"),
     method<follow>("follow"),

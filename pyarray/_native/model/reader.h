@@ -114,6 +114,7 @@ private:
         graph.has_several_streams |= last_stream >= 0 && last_stream != stream.index;
         last_stream = stream.index;
         graph.pending_bytes += std::min(node.nbytes(), NEVER / 2 - graph.pending_bytes);
+        graph.kinds |= uint64_t{1} << known.operation.number % 64;
         if (SettingsReader read_settings = known.operation.read_settings) {
             node.settings = read_settings({primitive, known.name});
         }
@@ -173,6 +174,7 @@ private:
             bool is_mlx = name.starts_with("mlx::core::");
             std::string last = name.substr(name.rfind(':') + 1);
             entry->second = {name, is_mlx ? rules::look_up(last) : Operation{name}};
+            entry->second.operation.number = known.size();
         }
         return entry->second;
     }

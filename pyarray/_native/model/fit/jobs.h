@@ -29,7 +29,7 @@ struct Job {
 };
 
 // What is known of each node.
-struct Origin {
+struct Role {
     int block = -1;
     int job = -1;     // The job that makes it, or else what it is a view of.
     int source = -1;  // The input whose block it shares.
@@ -42,12 +42,12 @@ public:
     const Graph &graph;
     std::vector<Job> jobs;  // In MLX's order.
     std::vector<Block> blocks;
-    std::vector<Origin> origins;
+    std::vector<Role> roles;
     std::vector<int> communications;  // Their nodes, in the order that every rank keeps.
     int64_t resident_bytes;
     double cost = 0, most_cost = 0;
 
-    explicit Jobs(const Graph &graph) : graph(graph), origins(graph.nodes.size()) {
+    explicit Jobs(const Graph &graph) : graph(graph), roles(graph.nodes.size()) {
         Replay replay(graph, {.lag = Lag::none, .donates = false});
         resident_bytes = replay.resident_bytes;
         add_blocks(replay);
@@ -81,8 +81,8 @@ private:
         for (int i : graph.outputs(first)) {
             const Value &value = replay.values[i];
             int source = value.source ? value.source - replay.values.data() : -1;
-            int job = is_view ? origins[source].job : int(jobs.size());
-            origins[i] = {value.buffer, job, source, true, is_view};
+            int job = is_view ? roles[source].job : int(jobs.size());
+            roles[i] = {value.buffer, job, source, true, is_view};
         }
         if (!is_view) add_job(replay, first, older);
     }
@@ -97,7 +97,7 @@ private:
         job.is_repeatable = node.rule(node.on_gpu) && (repeats == Repeats::always ||
                                                        (repeats == Repeats::on_cpu && !node.on_gpu));
         for (int input : node.inputs) {
-            if (origins[input].job >= 0) job.after.push_back(origins[input].job);
+            if (roles[input].job >= 0) job.after.push_back(roles[input].job);
             Block &block = blocks[replay.values[input].buffer];
             if (block.bytes <= CRUMB_BYTES) continue;
             if (!block.readers.empty() && block.readers.back() == index) continue;
@@ -133,12 +133,12 @@ private:
             blocks[b].is_held = replay.buffers[b].uses > 0;
             blocks[b].can_be_remade &= !blocks[b].is_held;
         }
-        for (size_t i = 0; i < origins.size(); i++) {
-            origins[i].block = replay.values[i].buffer;
-            origins[i].is_held = replay.values[i].uses > 0;
+        for (size_t i = 0; i < roles.size(); i++) {
+            roles[i].block = replay.values[i].buffer;
+            roles[i].is_held = replay.values[i].uses > 0;
         }
         for (int root : graph.roots) {
-            if (origins[root].job >= 0) jobs[origins[root].job].is_result = true;
+            if (roles[root].job >= 0) jobs[roles[root].job].is_result = true;
         }
     }
 
@@ -147,7 +147,7 @@ private:
         if (communications.empty()) return;
         for (int block : passed_on) blocks[block].can_be_remade = false;
         for (size_t i = 1; i < communications.size(); i++) {
-            jobs[origins[communications[i]].job].after.push_back(origins[communications[i - 1]].job);
+            jobs[roles[communications[i]].job].after.push_back(roles[communications[i - 1]].job);
         }
     }
 

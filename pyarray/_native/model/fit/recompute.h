@@ -10,8 +10,6 @@
 
 #include "order.h"
 
-inline double knob(const char *name, double d) { auto s = std::getenv(name); return s ? std::atof(s) : d; }
-
 struct Schedule {
     std::vector<int> jobs;  // One that comes again is computed again.
     int64_t peak = 0;       // If each job is waited for.
@@ -66,7 +64,6 @@ private:
     static constexpr int MOST_VISITS = 2048;
     // An offer that has lost less than this since it was made need not queue again.
     static constexpr double STILL_BEST = 0.9;
-    double G = knob("G", 0.25), P = knob("P", 2), L = knob("L", 1);
 
     const Jobs &all;
     const Order &order;
@@ -171,12 +168,13 @@ private:
         return is_moved || owed[all.blocks[b].maker] ? 0 : maker.cost;
     }
 
-    // Bytes for arithmetic. A stretch comes back all at once, and as it nears the limit it will have
-    // to be dropped and paid for again. That keeps a state every so often along a chain.
+    // Bytes for arithmetic. A stretch comes back all at once, and as it nears the limit it will
+    // have to be dropped and paid for again. That keeps a state every so often along a chain.
+    // Idle time counts for little, or else a dear block would go for being early.
     double worth(int b, const Stretch &stretch) const {
         double share = std::min(1.0, double(stretch.bytes) / std::max<int64_t>(1, limit));
-        double cost = DISPATCH_COST + stretch.added_cost + L * std::pow(share, P) * stretch.cost;
-        return all.blocks[b].bytes * std::pow(stretch.due - now + 0.01, G) / cost;
+        double cost = DISPATCH_COST + stretch.added_cost + share * share * stretch.cost;
+        return all.blocks[b].bytes * std::sqrt(std::sqrt(stretch.due - now)) / cost;
     }
 
     bool drop_one() {

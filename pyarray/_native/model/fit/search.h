@@ -63,7 +63,6 @@ private:
         std::optional<Schedule> best;
         for (const Order &order : orders) {
             auto found = Recomputation(all, order, limit).schedule();
-            if (std::getenv("DBG")) fprintf(stderr, "order %d limit %.2f: %.2f %.3f\n", int(&order - orders.data()), limit/1048576., found ? found->peak/1048576. : 0, found ? found->cost / all.cost : 0);
             auto rank = [](const Schedule &each) { return std::pair(each.cost, each.peak); };
             if (found && (!best || rank(*found) < rank(*best))) best = std::move(found);
         }

@@ -14,6 +14,7 @@ struct Plan : Steps {
     std::vector<Stage> stages;
     std::vector<int> communications;
     int64_t peak = 0, padded_peak = 0;  // As in `Replay`.
+    int64_t plain_peak = 0;             // With no plan.
     double cost = 0, own_cost = 0, most_cost = 0;
 };
 
@@ -28,12 +29,19 @@ inline void find_ends(const Graph &graph, std::span<const Step> steps, std::vect
     }
 }
 
+inline int64_t plain_peak(const Graph &graph) {
+    Replay replay(graph, {});
+    replay.evaluate();
+    return replay.peak;
+}
+
 // A step that is over the limit by itself gets a stage of its own. A communication ends its stage,
 // since MLX could put two in either order.
 inline Plan staged(const Jobs &all, const Schedule &schedule, int64_t limit) {
     Plan plan;
     static_cast<Steps &>(plan) = StepWriter(all, schedule).steps();
     plan.communications = all.communications;
+    plan.plain_peak = plain_peak(all.graph);
     plan.own_cost = all.cost;
     plan.most_cost = all.most_cost;
     const Graph graph = rewired(all.graph, plan);

@@ -23,18 +23,18 @@ public:
     StepWriter(const Jobs &all, const Schedule &schedule)
         : all(all), graph(all.graph), is_written(graph.nodes.size()), editions(all.blocks.size()) {
         for (size_t i = 0; i < graph.nodes.size(); i++) {
-            latest.push_back({int(i), all.origins[i].is_pending ? -1 : 0});
+            latest.push_back({int(i), all.roles[i].is_pending ? -1 : 0});
         }
         for (int j : schedule.jobs) write_job(all.jobs[j]);
         for (size_t i = 0; i < graph.nodes.size(); i++) {
-            if (all.origins[i].is_held && all.origins[i].is_view) current(i);
+            if (all.roles[i].is_held && all.roles[i].is_view) current(i);
         }
     }
 
     // Without the steps that nothing reads: those were moved.
     Steps steps() {
         std::vector<bool> is_needed(graph.nodes.size() + found.originals.size());
-        for (size_t i = 0; i < graph.nodes.size(); i++) is_needed[i] = all.origins[i].is_held;
+        for (size_t i = 0; i < graph.nodes.size(); i++) is_needed[i] = all.roles[i].is_held;
         std::vector<Step> kept;
         for (auto step = found.steps.rbegin(); step != found.steps.rend(); step++) {
             auto outputs = nodes_of(*step);
@@ -49,7 +49,7 @@ public:
         std::reverse(kept.begin(), kept.end());
         found.steps = std::move(kept);
         for (size_t i = 0; i < graph.nodes.size(); i++) {
-            if (all.origins[i].is_pending && !is_needed[i]) found.left_out.push_back(i);
+            if (all.roles[i].is_pending && !is_needed[i]) found.left_out.push_back(i);
         }
         return std::move(found);
     }
@@ -96,7 +96,7 @@ private:
         int node = is_copy ? graph.nodes.size() + found.originals.size() : first, next = node;
         for (int i : graph.outputs(first)) {
             if (is_copy) found.originals.push_back(i);
-            int made = is_copy ? next++ : i, edition = editions[all.origins[i].block];
+            int made = is_copy ? next++ : i, edition = editions[all.roles[i].block];
             if (latest[i].edition != edition) latest[i] = {made, edition};
         }
         return found.steps.emplace_back(Step{node, std::move(inputs)});
@@ -104,16 +104,16 @@ private:
 
     // The node that has this one's value, on the latest edition of its block.
     int current(int wanted) {
-        int edition = editions[all.origins[wanted].block];
-        for (int i = wanted; latest[i].edition != edition; i = all.origins[i].source) {
+        int edition = editions[all.roles[wanted].block];
+        for (int i = wanted; latest[i].edition != edition; i = all.roles[i].source) {
             chain.push_back(i);
         }
         for (; !chain.empty(); chain.pop_back()) {
-            const Origin &origin = all.origins[chain.back()];
-            if (origin.is_view) {
-                write(graph.first_sibling(chain.back()), {latest[origin.source].node});
+            const Role &role = all.roles[chain.back()];
+            if (role.is_view) {
+                write(graph.first_sibling(chain.back()), {latest[role.source].node});
             } else {
-                latest[chain.back()] = latest[origin.source];
+                latest[chain.back()] = latest[role.source];
             }
         }
         return latest[wanted].node;

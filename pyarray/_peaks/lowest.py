@@ -1,0 +1,105 @@
+"""The lowest budget that `--fit` would meet on a run, from the graphs of its highest evaluations.
+
+They are only kept while the program runs, and are planned when the report is made.
+"""
+
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pyarray._base.text import rounded_up
+from pyarray._cpython import frames
+from pyarray._native.model.interface import Graph, Model, Plan
+
+# A line can have a first step that makes the most, and later ones that hold the most.
+_MOST_FOR_A_LINE = 3
+# A node takes about 400 bytes. Past either of these, an evaluation counts as it was.
+_MOST_NODES, _MOST_LINES = 250_000, 64
+# For scalars, for buffers from MLX's cache that are a little too large, and for graphs not kept.
+_SPARE_SHARE, _SPARE_BYTES = 0.02, 16 << 10
+
+
+class Lowest(NamedTuple):
+    bytes: int
+    work: float
+
+
+def work_of(plans: list[Plan]) -> float:
+    """Their arithmetic over their graphs' own."""
+    extra = sum(plan["extra_arithmetic"] for plan in plans)
+    return round(1 + extra / max(1, sum(plan["arithmetic"] for plan in plans)), 3)
+
+
+def with_spare(needed: int) -> int:
+    """A budget to tell the user of."""
+    return rounded_up(int(needed * (1 + _SPARE_SHARE)) + _SPARE_BYTES)
+
+
+@dataclass(slots=True)
+class _Evaluation:
+    graph: Graph
+    nodes: int
+    pending_bytes: int
+    held: int
+
+
+class HighestGraphs:
+    def __init__(self, model: Model) -> None:
+        self._model, self._floor = model, 0
+        self._lines: dict[object, list[_Evaluation]] = {}
+
+    def add(self, graph: Graph | None, before: int, after: int) -> None:
+        """Call this on the evaluation's thread, with what was active before and after it."""
+        self._floor = max(self._floor, after)
+        if not graph:
+            return
+        outline = self._model.outline(graph)
+        new = _Evaluation(graph, outline["nodes"], outline["pending_bytes"], before)
+        line = outline["kinds"], *[(id(f.f_code), f.f_lasti) for f in frames.stack(sys._getframe())]
+        kept = self._lines.get(line, [])
+        if any(each.pending_bytes >= new.pending_bytes and each.held >= before for each in kept):
+            return
+        if new.nodes > _MOST_NODES or not self._model.can_plan(graph):
+            return self._count_as_it_was(new)
+        self._lines[line] = _highest([new, *kept])
+        self._trim()
+
+    def _all(self) -> list[_Evaluation]:
+        return [each for line in self._lines.values() for each in line]
+
+    def _trim(self) -> None:
+        while len(self._lines) > _MOST_LINES or sum(e.nodes for e in self._all()) > _MOST_NODES:
+            key = min(self._lines, key=lambda key: self._lines[key][0].pending_bytes)
+            self._count_as_it_was(self._lines[key].pop())
+            if not self._lines[key]:
+                del self._lines[key]
+
+    def _unplanned(self, each: _Evaluation) -> int:
+        return each.held + self._model.highest_rise(each.graph)
+
+    def _count_as_it_was(self, each: _Evaluation) -> None:
+        self._floor = max(self._floor, self._unplanned(each))
+
+    def lowest(self, *, below: float) -> Lowest | None:
+        needed, planned = self._floor, []
+        for each in sorted(self._all(), key=lambda each: -each.pending_bytes):
+            if needed < below and (unplanned := self._unplanned(each)) > needed:
+                lowest = each.held + self._model.plan(each.graph)["rise"]
+                needed = max(needed, min(lowest, unplanned))
+                planned.append(each)
+        if not planned or (budget := with_spare(needed)) >= below:
+            return None
+        plans = [self._model.plan(each.graph, room=budget - each.held) for each in planned]
+        return Lowest(budget, work_of(plans))
+
+
+def _highest(evaluations: list[_Evaluation]) -> list[_Evaluation]:
+    """Largest graph first, and then only those that held more. Together they stand for all."""
+    kept: list[_Evaluation] = []
+    for each in sorted(evaluations, key=lambda each: (-each.pending_bytes, -each.held)):
+        if not kept or each.held > kept[-1].held:
+            kept.append(each)
+    if len(kept) > _MOST_FOR_A_LINE:
+        nearest = min(range(1, len(kept)), key=lambda i: kept[i].held - kept[i - 1].held)
+        kept[nearest - 1].held = kept.pop(nearest).held
+    return kept
