@@ -14,6 +14,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import structlog
+from mlx.utils import tree_flatten
 
 import pyarray as pa
 from pyarray._arrays import registry
@@ -85,6 +86,10 @@ def language_model(tmp_path_factory):
 def active():
     mx.synchronize()
     return mx.get_active_memory()
+
+
+def bits(tree):
+    return [bytes(mx.contiguous(array)) for _, array in tree_flatten(tree)]
 
 
 def plain_megabyte(value=1.0):

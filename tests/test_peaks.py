@@ -85,20 +85,23 @@ def test_what_only_other_pending_graphs_hold_is_explained_too():
     )
 
 
-def test_activations_that_wait_for_the_backward_pass_should_be_checkpointed():
+def test_activations_that_wait_for_the_backward_pass_should_be_fitted_or_fewer():
     def loss(weights, x):
         for weight in weights:
             x = mx.tanh(x @ weight)
         return x.sum()
 
-    def program():
-        weights, x = [mx.eye(16) for _ in range(24)], mx.random.normal((8192, 16))
+    def program(rows=8192):
+        weights, x = [mx.eye(16) for _ in range(24)], mx.random.normal((rows, 16))
         mx.eval(weights, x)
         mx.eval(mx.grad(loss)(weights, x))
 
     peak = peak_of(program)
-    assert peak.advice.startswith("checkpoint")
+    assert peak.advice.startswith("pyarray run --fit") and "Or use a smaller batch" in peak.advice
     assert peak.temporaries[0].site.endswith(line_of(loss, 2))
+    assert peak_of(lambda: program(2048)).bytes < peak.bytes / 2
+    with pa.budget(peak.fit_bytes, fit=True):
+        assert peak_of(program).bytes <= peak.fit_bytes < peak.bytes / 2
 
 
 def test_a_peak_below_an_earlier_one_is_modelled_and_the_counter_is_left_alone():

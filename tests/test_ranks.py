@@ -98,3 +98,30 @@ def test_one_process_is_a_group_of_one():
     kept = plain_megabyte()
     (totals,) = pa.gather_memory()
     assert (totals.rank, totals.held_bytes) == (0, about(kept.nbytes))
+
+
+# Rank 0 has room for MLX's own order. Left to itself, a plan would take the sums in another.
+UNEQUAL = """
+import mlx.core as mx, pyarray as pa
+rank = mx.distributed.init().rank()
+def loss(weights):
+    x = mx.linspace(0, 1 + rank, 1 << 16)
+    for weight in weights:
+        x = mx.sin(x * weight)
+    return x.sum()
+def step():
+    gradients = mx.grad(loss)([mx.array(1 + i / 99) for i in range(40)])
+    gradients = gradients[::2] + gradients[1::2]
+    mx.eval(sums := [mx.distributed.all_sum(gradient) for gradient in gradients])
+    return [each.item() for each in sums]
+expected = step()
+for budgets in [(99, 7), (7, 9)]:
+    mx.reset_peak_memory()
+    with pa.budget(budgets[rank] << 20, fit=True):
+        print("same", step() == expected and mx.get_peak_memory() <= budgets[rank] << 20)
+"""
+
+
+def test_ranks_with_different_budgets_keep_their_collectives_in_one_order(tmp_path):
+    result = on_two_ranks(tmp_path, UNEQUAL)
+    assert result.stdout.count("same True") == 4, result.stderr

@@ -46,6 +46,7 @@ struct Node {
     const Operation *operation = nullptr;  // Null for a leaf: an array that has its data.
     const void *address = nullptr;         // Only to compare.
     bool on_gpu = false;
+    bool is_traced = false;  // Then it keeps its inputs, for the transformation.
     int stream = -1;
     const char *dtype = nullptr;
     int64_t itemsize = 0, size = 0;

@@ -110,6 +110,7 @@ private:
         const Class &known = class_of(typeid(primitive));
         node.operation = &known.operation;
         node.on_gpu = stream.device.type == mx::Device::gpu;
+        node.is_traced = array.is_tracer();
         node.stream = stream.index;
         graph.has_several_streams |= last_stream >= 0 && last_stream != stream.index;
         last_stream = stream.index;

@@ -110,6 +110,9 @@ struct Replay {
             values.push_back({&each, each.uses, each.buffer, each.layout});
             done.push_back(!each.operation);
         }
+        for (const Node &each : graph.nodes) {
+            for (int input : each.inputs) values[input].uses += each.is_traced;
+        }
         make_resident();
     }
 

@@ -55,7 +55,7 @@ inline void elementwise(Replay &r) {
         auto has_it = [=](Value *x) { return x->layout.*flag; };
         return std::all_of(vectors.begin(), vectors.end(), has_it);
     };
-    bool alike = all(&Layout::row) || all(&Layout::column) ||
+    bool alike = all(&Layout::row) || (vectors.size() == r.inputs.size() && all(&Layout::column)) ||
                  (r.inputs.size() == 2 && vectors.size() == 1 && all(&Layout::contiguous));
     for (Value *output : r.outputs) {
         auto donor = std::find_if(vectors.begin(), vectors.end(), [&](Value *x) {
@@ -122,6 +122,14 @@ inline void from_dense_matrices(Replay &r) {
         if (shape.size() < 2 || x->layout.data_size == 1) continue;
         copy_unless(r, *x, strides.back() == 1 && strides.end()[-2] == shape.back());
     }
+}
+
+// Unless the weights are transposed, which a square shape does not tell, a row is summed in float32.
+template <Rule copies>
+void quantized_on_cpu(Replay &r) {
+    copies(r);
+    bool may_be_plain = r.in(1)->shape.end()[-2] == r.in(0)->shape.back();
+    if (may_be_plain) r.workspace(4 * r.out()->shape.back());
 }
 
 // LAPACK overwrites its input.
@@ -304,8 +312,9 @@ inline const Row TABLE[] = {
      MULTIPLIES},
     {"AddMM", addmm_on_cpu, matmul_on_metal, nullptr, MULTIPLIES},
     {"Quantize", from_dense_inputs, from_dense_inputs},
-    {"QuantizedMatmul QQMatmul", from_dense_inputs, from_dense_inputs, nullptr, MULTIPLIES},
-    {"GatherQMM", from_dense_matrices, from_dense_matrices, nullptr, MULTIPLIES},
+    {"QuantizedMatmul QQMatmul", quantized_on_cpu<from_dense_inputs>, from_dense_inputs, nullptr,
+     MULTIPLIES},
+    {"GatherQMM", quantized_on_cpu<from_dense_matrices>, from_dense_matrices, nullptr, MULTIPLIES},
     {"Convolution", convolution_on_cpu, convolution_on_metal, settings::convolution,
      {.products = convolution_products}},
     {"Cholesky Inverse", in_place, nullptr, nullptr, MULTIPLIES},
