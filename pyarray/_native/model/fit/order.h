@@ -49,7 +49,8 @@ private:
     const Jobs &all;
     std::vector<std::vector<int>> followers;
     std::vector<bool> done;
-    std::vector<int> waiting_for, unread, nearby;
+    std::vector<int> waiting_for, unread;
+    std::deque<int> nearby;  // In turn, or else one long run of them would keep the others waiting.
 
     bool frees_memory(int j) const {
         if (done[j] || waiting_for[j]) return false;
@@ -62,8 +63,8 @@ private:
 
     void run(int first) {
         for (finish(first); !nearby.empty();) {
-            int j = nearby.back();
-            nearby.pop_back();
+            int j = nearby.front();
+            nearby.pop_front();
             if (frees_memory(j)) finish(j);
         }
     }
