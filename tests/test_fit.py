@@ -200,9 +200,10 @@ def test_an_error_between_stages_comes_once_and_leaves_a_graph_that_is_right(err
 
 def test_the_rest_is_planned_again_if_more_is_active_than_was_modelled():
     def results():
-        """A first stage that leaves little, and then a gradient that takes all the room."""
-        early = mx.arange(31 * BLOCK // 4).max()
-        return early, mx.grad(lambda x: sines(x).sum())(mx.linspace(0, 1, BLOCK // 4) / early)
+        """The first stage leaves little, since the next operation does not fit beside it."""
+        early = mx.arange(20 * BLOCK // 4).max()
+        later = (mx.arange(20 * BLOCK // 4) + early).max()
+        return early, mx.grad(lambda x: sines(x).sum())(mx.linspace(0, 1, BLOCK // 4) / later)
 
     def allocate():
         surprise.append(mx.array(np.zeros(10 * BLOCK, np.uint8)))

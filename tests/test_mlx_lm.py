@@ -28,6 +28,30 @@ def test_a_command_has_no_finding(language_model, command):
     assert report["findings"] == [] and report["holders"]
 
 
+def test_lora_fits_in_40_percent_of_its_peak_with_identical_adapters(language_model, tmp_path):
+    (tmp_path / "lora.yaml").write_text("lora_parameters: {rank: 4, scale: 20.0, dropout: 0.1}")
+
+    def train(name, *options):
+        command = "lora --model model --train --data data --iters 4 --batch-size 2 --num-layers 2"
+        command = [
+            *command.split(),
+            "-c",
+            tmp_path / "lora.yaml",
+            "--adapter-path",
+            tmp_path / name,
+        ]
+        result = pyarray("run", "--json", *options, "-m", "mlx_lm", *command, cwd=language_model)
+        assert result.returncode == 0, result.stderr
+        return report_in(result.stderr)["peak"], (
+            tmp_path / name / "adapters.safetensors"
+        ).read_bytes()
+
+    plain, expected = train("plain")
+    fitted, adapters = train("fitted", "--fit", "--budget", budget := int(0.4 * plain["bytes"]))
+    assert adapters == expected
+    assert fitted["bytes"] <= budget and plain["fit_bytes"] <= budget
+
+
 @pytest.mark.parametrize(
     ("requests", "options", "ending", "found"),
     [

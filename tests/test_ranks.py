@@ -115,7 +115,7 @@ def step():
     mx.eval(sums := [mx.distributed.all_sum(gradient) for gradient in gradients])
     return [each.item() for each in sums]
 expected = step()
-for budgets in [(99, 7), (7, 9)]:
+for budgets in [(99, 3), (3, 9)]:
     mx.reset_peak_memory()
     with pa.budget(budgets[rank] << 20, fit=True):
         print("same", step() == expected and mx.get_peak_memory() <= budgets[rank] << 20)

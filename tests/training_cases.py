@@ -1,5 +1,7 @@
 """Gradients whose temporaries dwarf their weights. Each case gives a function that builds one."""
 
+from operator import itemgetter
+
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
@@ -66,8 +68,8 @@ def residual_network():
 
 
 def lstm():
-    model = nn.Sequential(nn.LSTM(4, 32), lambda states: states[0][:, -1])
-    return gradient_of(model, mx.random.normal((64, 60, 4)))
+    model = nn.Sequential(nn.LSTM(16, 16), itemgetter(0), nn.LSTM(16, 16), itemgetter(0))
+    return gradient_of(model, mx.random.normal((128, 24, 16)))
 
 
 def gradient_of_a_gradient():
