@@ -13,6 +13,7 @@ GROUPS = [
     "decode",
     "run",
     "peaks",
+    "fit",
     "batches",
     "serving",
     "report",

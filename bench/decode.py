@@ -64,10 +64,10 @@ def budgets() -> Iterator[Row]:
 
         return run
 
-    for strict in (False, True):
-        ours = tokens(partial(pa.budget, "4 GiB", strict=strict))
-        work = f"Decode under a {'strict ' * strict}budget"
-        yield compare(work, ours, tokens(nullcontext), 1.02, 31)
+    kinds = {"budget": {}, "strict budget": {"strict": True}, "budget with `fit`": {"fit": True}}
+    for kind, options in kinds.items():
+        ours = tokens(partial(pa.budget, "4 GiB", **options))
+        yield compare(f"Decode under a {kind}", ours, tokens(nullcontext), 1.02, 31)
 
 
 def graph_time(tracked: bool, include_untracked: bool | None) -> Callable[[], float]:
