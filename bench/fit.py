@@ -86,14 +86,16 @@ def planning(layers: int, lengths: Iterator[int]) -> Callable[[], float]:
     """All that a budget does before the first stage, for a quarter of the unplanned rise."""
     model = loader.load()
 
-    def plan(roots: list[mx.array]) -> None:
-        graph = model.read(roots)
-        steps = model.plan(graph, room=model.highest_rise(graph) // 4)["steps"]
-        model.follow(graph, steps, roots, 0)  # With no room, it rewires and stops.
-
     def run() -> float:
         roots = [array for _, array in tree_flatten(Training(layers).build(next(lengths)))]
-        return timed(partial(plan, roots))()
+
+        def plan() -> None:
+            graph = model.read(roots)
+            steps = model.plan(graph, room=model.highest_rise(graph) // 4)["steps"]
+            model.follow(graph, steps, roots, 0)
+
+        # With no room, `follow` rewires, stops, and reads what is left. Normally nothing is.
+        return timed(plan)() - timed(partial(model.read, roots))()
 
     return run
 

@@ -134,7 +134,8 @@ const Graph &only_graph(Arguments arguments) {
 // One stream can fall any distance behind another.
 PyObject *highest_rise(Arguments arguments) {
     const Graph &graph = only_graph(arguments);
-    Replay replay(graph, {.lag = graph.has_several_streams ? Lag::until_wait : Lag::longest});
+    Lag lag = graph.has_several_streams ? Lag::until_wait : Lag::longest;
+    Replay replay(graph, {.lag = lag, .is_cautious = true});
     replay.evaluate();
     return PyLong_FromLongLong(replay.padded_peak);
 }

@@ -42,6 +42,9 @@ struct Pace {
     int64_t headroom = NEVER;  // Past this rise MLX is over its limit, and waits for every task.
     Lag lag = Lag::usual;
     bool all_on_metal = false;
+    // Metal's rules are unmeasured, so a plan leaves room for the copies of operands that the CPU
+    // would make.
+    bool is_cautious = false;
     bool donates = true;  // If not, what could have been donated is noted in `Replay::offered`.
 };
 

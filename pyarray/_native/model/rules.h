@@ -132,6 +132,16 @@ void quantized_on_cpu(Replay &r) {
     if (may_be_plain) r.workspace(4 * r.out()->shape.back());
 }
 
+template <Rule copies>
+void quantized_on_metal(Replay &r) {
+    r.pace.is_cautious ? quantized_on_cpu<copies>(r) : copies(r);
+}
+
+// It never takes its input's buffer.
+inline void scan_on_metal(Replay &r) {
+    if (r.pace.is_cautious) from_dense_inputs(r);
+}
+
 // LAPACK overwrites its input.
 inline void factorize(Replay &r) {
     fresh(r);
@@ -161,6 +171,7 @@ inline void addmm_on_cpu(Replay &r) {
 
 inline void matmul_on_metal(Replay &r) {
     fresh(r);
+    if (r.pace.is_cautious) return copy_operands_on_cpu(r);
     for (Value *x : {&r.in(0), &r.in(1)}) {
         const Dims &strides = x->layout.strides;
         copy_unless(r, *x, strides.size() < 2 || strides.back() == 1 || strides.end()[-2] == 1);
@@ -304,7 +315,7 @@ inline const Row TABLE[] = {
     {"MaskedScatter Scatter ScatterAxis", in_place, in_place, nullptr, ATOMIC_ON_GPU},
     {"Softmax", along_rows, along_rows},
     {"LogSumExp", from_dense_rows, from_dense_rows},
-    {"Scan", from_dense_inputs, in_place},
+    {"Scan", from_dense_inputs, scan_on_metal},
     {"FFT", fresh, from_dense_inputs},
     {"Sort Partition", sort, sort_on_metal, settings::sorted_axis},
     {"ArgSort ArgPartition", fresh, sort_on_metal, settings::sorted_axis},
@@ -312,9 +323,10 @@ inline const Row TABLE[] = {
      MULTIPLIES},
     {"AddMM", addmm_on_cpu, matmul_on_metal, nullptr, MULTIPLIES},
     {"Quantize", from_dense_inputs, from_dense_inputs},
-    {"QuantizedMatmul QQMatmul", quantized_on_cpu<from_dense_inputs>, from_dense_inputs, nullptr,
-     MULTIPLIES},
-    {"GatherQMM", quantized_on_cpu<from_dense_matrices>, from_dense_matrices, nullptr, MULTIPLIES},
+    {"QuantizedMatmul QQMatmul", quantized_on_cpu<from_dense_inputs>,
+     quantized_on_metal<from_dense_inputs>, nullptr, MULTIPLIES},
+    {"GatherQMM", quantized_on_cpu<from_dense_matrices>, quantized_on_metal<from_dense_matrices>,
+     nullptr, MULTIPLIES},
     {"Convolution", convolution_on_cpu, convolution_on_metal, settings::convolution,
      {.products = convolution_products}},
     {"Cholesky Inverse", in_place, nullptr, nullptr, MULTIPLIES},

@@ -48,7 +48,7 @@ public:
     double cost = 0, most_cost = 0;
 
     explicit Jobs(const Graph &graph) : graph(graph), roles(graph.nodes.size()) {
-        Replay replay(graph, {.lag = Lag::none, .donates = false});
+        Replay replay(graph, {.lag = Lag::none, .is_cautious = true, .donates = false});
         resident_bytes = replay.resident_bytes;
         add_blocks(replay);
         for (int root : graph.roots) replay.values[root].uses++;

@@ -45,7 +45,7 @@ inline Plan staged(const Jobs &all, const Schedule &schedule, int64_t limit) {
     plan.own_cost = all.cost;
     plan.most_cost = all.most_cost;
     const Graph graph = rewired(all.graph, plan);
-    Replay replay(graph, {.lag = Lag::until_wait});
+    Replay replay(graph, {.lag = Lag::until_wait, .is_cautious = true});
     for (int root : graph.roots) replay.values[root].uses++;
     std::vector<int> read_in(graph.nodes.size());
     for (auto step = plan.steps.cbegin(), end = plan.steps.cend(); step != end;) {
