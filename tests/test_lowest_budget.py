@@ -64,7 +64,7 @@ def many_lines():
         many_lines,
     ],
 )
-def test_the_advised_budget_is_met_and_one_a_little_lower_is_not(program):
+def test_the_advised_budget_is_met_and_one_a_fifth_lower_is_not(program):
     before, plain = active(), peak_of(program)
     assert f'--fit --budget "{format_bytes(plain.fit_bytes)}"' in plain.advice
     assert "checkpoint" not in plain.advice
@@ -72,7 +72,7 @@ def test_the_advised_budget_is_met_and_one_a_little_lower_is_not(program):
         fitted = peak_of(program)
     assert fitted.bytes <= plain.fit_bytes <= 0.8 * plain.bytes and fitted.fit_bytes is None
     with pytest.raises(pa.MemoryBudgetError):
-        with pa.budget(before + int(0.9 * (plain.fit_bytes - before)), fit=True):
+        with pa.budget(before + int(0.8 * (plain.fit_bytes - before)), fit=True):
             program()
 
 

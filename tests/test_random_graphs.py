@@ -110,8 +110,8 @@ def peak_within(limit, results):
 def test_the_lowest_estimate_is_met_with_the_same_bits(seed):
     expected = plain_bits(seed)
     results, held = build(seed)
-    lowest = pa.estimate(results, fit=True)
-    limit = settled() + lowest.bytes
+    before, lowest = settled(), pa.estimate(results, fit=True)
+    limit = before + lowest.bytes
     assert peak_within(limit, results) <= limit
     assert 1 <= lowest.work <= 2
     assert bits([results, held]) == expected
@@ -121,9 +121,9 @@ def test_the_lowest_estimate_is_met_with_the_same_bits(seed):
 def test_any_budget_is_met_or_refused_with_nothing_done(seed):
     expected = plain_bits(seed := 1000 + seed)
     results, held = build(seed)
+    before = settled()
     plain, lowest = pa.estimate(results).bytes, pa.estimate(results, fit=True).bytes
     room = int(random.Random(seed).uniform(0.5 * lowest, 1.2 * plain))
-    before = settled()
     try:
         assert peak_within(before + room, results) <= before + room
     except pa.MemoryBudgetError:
