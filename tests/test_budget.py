@@ -23,7 +23,7 @@ from conftest import (
 from structlog.testing import capture_logs
 
 import pyarray as pa
-from pyarray._budget.turns import Turns
+from pyarray._budget import turns
 
 LEAK = """\
 import sys, mlx.core as mx
@@ -253,10 +253,10 @@ def test_strict_slows_mlx_down_for_what_fits_only_so():
         assert mx.get_peak_memory() <= limit == mx.get_memory_limit()
 
 
-def test_evaluations_that_do_not_fit_together_take_turns():
-    turns, order, limit = Turns(), [], active() + 8 * MIB
+def test_evaluations_that_do_not_fit_together_take_turns(monkeypatch):
+    order, limit = [], active() + 8 * MIB
     waiting, wait = threading.Event(), turns._changed.wait
-    turns._changed.wait = lambda: waiting.set() or wait()
+    monkeypatch.setattr(turns._changed, "wait", lambda: waiting.set() or wait())
 
     def first(pause):
         assert turns.begin_beside_others(6 * MIB, limit)

@@ -22,7 +22,7 @@ def test_every_check_passes_here():
     result = pyarray("doctor")
     assert result.returncode == 0, result.stdout
     assert mx.__version__ in result.stdout and mx.default_device().type.name in result.stdout
-    assert len(re.findall("^ok ", result.stdout, re.MULTILINE)) >= 6
+    assert len(re.findall("^ok ", result.stdout, re.MULTILINE)) >= 7
 
 
 def test_each_broken_assumption_is_named_even_if_it_crashes(tmp_path):
@@ -45,6 +45,7 @@ sweep.level = lambda: sweep.Level(0, False)
     assert failed.pop("a free returns memory and changes no value").startswith("released_bytes")
     assert failed.pop("the counters add up").startswith("It crashed")
     assert "C++ compiler" in failed.pop("an estimate matches a measured peak")
+    assert "C++ compiler" in failed.pop("a fitted gradient has the same bits, and meets its budget")
     assert list(failed) == ["the guards hold"]
 
 

@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 import subprocess
 import sys
 from contextlib import closing
@@ -30,9 +31,9 @@ SHOWN = re.findall(r"^\$ (.*)\n([^`]*)```", PAGES[0].read_text(), re.MULTILINE)
 def test_the_readme_shows_what_each_command_prints(line, shown):
     def without_figures(text):
         """They move a little with the backend."""
-        return re.sub(r"[\d.]+ (bytes|B|[KM]iB)\b", "", " ".join(text.split()))
+        return re.sub(r"[\d.]+ (bytes|B|[KM]iB)\b|\d\.\d+x?", "", " ".join(text.split()))
 
-    program, *arguments = line.split()
+    program, *arguments = shlex.split(line)
     result = python(*["-m", "pyarray"] * (program == "pyarray"), *arguments, cwd=ROOT)
     for part in shown.split("...\n"):
         assert without_figures(part) in without_figures(result.stdout + result.stderr)

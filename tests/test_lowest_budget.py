@@ -87,7 +87,7 @@ def test_an_advised_size_can_be_typed_back_in(size):
 
 
 def test_a_recording_of_a_fitted_run_opens_whole():
-    shown = command("show", "--json", ROOT / "tests/samples/recording-2-fitted.jsonl")
+    shown = command("show", "--json", ROOT / "tests/samples/recording-2-stacks-fitted.jsonl")
     peak = json.loads(shown.stdout)["peak"]
     assert peak["fit_bytes"] < peak["bytes"] < peak["fitted"]["plain_bytes"]
 

@@ -36,6 +36,7 @@ from .source import compiled, expressions, value_of
 
 # The shell itself, and this magic's own reference to a value that has no holder.
 _INTERNAL = ("get_ipython()", UNKNOWN[0].text)
+_FIT = re.compile(r"(?:^|\s)--fit(?=\s|$)")
 _RESIDENT = re.compile(r"(?:^|\s)--resident[ =]+(\S+)")
 _untracked = argument("--include-untracked", action="store_true", help="free every plain array too")
 
@@ -113,13 +114,14 @@ class PyArrayMagics(Magics):
     @no_var_expand
     @line_magic
     def estimate(self, line: str) -> Estimate:
-        """%estimate [--resident HOLDER] EXPRESSION: the memory that evaluating it would take."""
+        """%estimate [--fit] [--resident HOLDER] EXPRESSION: what evaluating it would take."""
         usage = "%estimate EXPRESSION, such as %estimate model(x)"
         resident = [value_of(path, usage) for path in _RESIDENT.findall(line)]
         loader.load()
         try:  # While recording, each operation gets the line and the module that made it.
             sites.start_recording(self, None)
-            return estimate(_holder(_RESIDENT.sub("", line), usage), resident=resident)
+            expression, fit = _FIT.subn("", _RESIDENT.sub("", line))
+            return estimate(_holder(expression, usage), resident=resident, fit=bool(fit))
         finally:
             probe.unwatch(self)
 

@@ -81,16 +81,16 @@ class HighestGraphs:
         self._floor = max(self._floor, self._unplanned(each))
 
     def lowest(self, *, below: float) -> Lowest | None:
-        needed, planned = self._floor, []
-        for each in sorted(self._all(), key=lambda each: -each.pending_bytes):
-            if needed < below and (unplanned := self._unplanned(each)) > needed:
+        needed, highest = self._floor, [(self._unplanned(each), each) for each in self._all()]
+        for unplanned, each in sorted(highest, key=lambda pair: -pair[0]):
+            if needed < min(below, unplanned):
                 lowest = each.held + self._model.plan(each.graph)["rise"]
                 needed = max(needed, min(lowest, unplanned))
-                planned.append(each)
-        if not planned or (budget := with_spare(needed)) >= below:
+        if (budget := with_spare(needed)) >= below:
             return None
-        plans = [self._model.plan(each.graph, room=budget - each.held) for each in planned]
-        return Lowest(budget, work_of(plans))
+        over = [each for unplanned, each in highest if unplanned > budget]
+        plans = [self._model.plan(each.graph, room=budget - each.held) for each in over]
+        return Lowest(budget, work_of(plans)) if plans else None
 
 
 def _highest(evaluations: list[_Evaluation]) -> list[_Evaluation]:

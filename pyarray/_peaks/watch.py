@@ -22,7 +22,7 @@ from pyarray._native.model.interface import Model
 from . import advice, moment
 from .gauge import Followed, Gauge
 from .holdings import Holdings
-from .lowest import HighestGraphs
+from .lowest import HighestGraphs, Lowest
 from .records import Fitted, HeldAtPeak, Peak, PeakShares, Temporary, caveats
 
 # Explaining takes a survey. So a line is explained again only once its peak is this much higher.
@@ -37,7 +37,7 @@ class _Explanation(NamedTuple):
     holdings: Holdings
     inputs: list[HeldAtPeak]
     temporaries: list[Temporary]
-    advice: str | None
+    advice: advice.Advice | None
     notes: list[str]
     shares: PeakShares
 
@@ -124,11 +124,11 @@ class PeakWatch:
         inputs = _inputs("<pending graph>", top.inputs) + others
         gradients = now.gradients - self._previous.gradients
         trains = now.gradients > self._start.gradients
-        text = advice.on_evaluation(top, peak, released, gradients, trains)
+        chosen = advice.on_evaluation(top, peak, released, gradients, trains)
         notes = caveats(top.unknown, top.on_metal)
         shares = self._shares(holdings, top.inputs + waiting, top.made)
         temporaries = moment.temporaries(top.made)
-        return _Explanation(peak, holdings, inputs, temporaries, text, notes, shares)
+        return _Explanation(peak, holdings, inputs, temporaries, chosen, notes, shares)
 
     def _shares(
         self, holdings: Holdings, inputs: list[moment.Buffer], made: list[moment.Buffer]
@@ -150,7 +150,7 @@ class PeakWatch:
         with lock:
             return self._by_site[self._site].shares if self._bytes else None
 
-    def peak(self) -> Peak | None:
+    def peak(self, lowest: Lowest | None = None) -> Peak | None:
         """The highest so far, or None before anything was allocated."""
         with lock:
             if not self._bytes:
@@ -168,20 +168,18 @@ class PeakWatch:
                 held,
                 temporaries,
                 round(min(1.0, total / self._bytes), 3),
-                advice.choose(self._bytes, held, found.advice),
+                advice.choose(self._bytes, held, found.advice, lowest),
                 self._measured,
                 notes,
+                fit_bytes=lowest.bytes if lowest else None,
+                fitted=self._fits.record(),
             )
 
     def final_peak(self) -> Peak | None:
-        """The same with what `--fit` did, and what it could do. Finding that out takes a while."""
+        """The same with what `--fit` could do. Finding that out takes a while."""
         with lock:
-            if not (peak := self.peak()) or not self._graphs:
-                return peak
-            peak.fitted = self._fits.record()
-            if lowest := self._graphs.lowest(below=(1 - advice.WORTHWHILE) * peak.bytes):
-                peak.fit_bytes, peak.advice = lowest.bytes, advice.with_fit(peak.advice, lowest)
-            return peak
+            worthwhile = (1 - advice.WORTHWHILE) * self._bytes
+            return self.peak(self._graphs.lowest(below=worthwhile) if self._graphs else None)
 
 
 def _inputs(holder: str, buffers: list[moment.Buffer]) -> list[HeldAtPeak]:

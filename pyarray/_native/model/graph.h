@@ -86,7 +86,7 @@ struct Graph {
     int64_t pending_bytes = 0;  // Of all its results, as if none were a view.
     uint64_t kinds = 0;         // A bit for each class of operation, though some may share one.
 
-    // If it is the rest of a plan: the order that ranks have to keep, and what may still be repeated.
+    // For the rest of a plan: the order that ranks have to keep, and what may still be repeated.
     std::vector<int> communications;
     std::optional<double> spare_arithmetic;
 

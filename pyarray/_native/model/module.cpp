@@ -178,8 +178,8 @@ PyObject *planned(Arguments arguments) {
 PyObject *follow(Arguments arguments) {
     PyObject *capsule, *steps, *roots;
     long long budget;
-    arguments.parse("OOOL", {"graph", "steps", "roots", "budget", nullptr}, &capsule, &steps, &roots,
-                    &budget);
+    arguments.parse("OOOL", {"graph", "steps", "roots", "budget", nullptr}, &capsule, &steps,
+                    &roots, &budget);
     const Graph &graph = graph_in(capsule);
     const Plan &plan = *plan_in(steps);
     if (auto handles = handles_of(graph, pending_in(roots))) {

@@ -124,7 +124,7 @@ inline void from_dense_matrices(Replay &r) {
     }
 }
 
-// Unless the weights are transposed, which a square shape does not tell, a row is summed in float32.
+// A row is summed in float32, unless the weights are transposed. A square shape does not tell.
 template <Rule copies>
 void quantized_on_cpu(Replay &r) {
     copies(r);
@@ -264,7 +264,8 @@ inline double matrix_products(const Replay &r) {
 
 inline double convolution_products(const Replay &r) {
     const Node &weight = *r.inputs.at(1)->node;
-    return double(r.outputs.at(0)->node->size) * weight.size / std::max<int64_t>(1, weight.shape[0]);
+    int64_t each = weight.size / std::max<int64_t>(1, weight.shape[0]);
+    return double(r.outputs.at(0)->node->size) * each;
 }
 
 inline double attention_products(const Replay &r) {

@@ -4,7 +4,7 @@
 
 #include "../replay.h"
 
-// A buffer this small, such as a scalar or a random key, is taken to be there whenever it is wanted.
+// A buffer this small, such as a scalar or a random key, is taken to be there whenever wanted.
 constexpr int64_t CRUMB_BYTES = 256;
 
 // No plan does more than this many times the graph's own arithmetic.
@@ -60,7 +60,7 @@ public:
         most_cost = cost + graph.spare_arithmetic.value_or((MOST_WORK - 1) * cost);
     }
 
-    bool is_temporary(int block) const { return blocks[block].maker >= 0 && !blocks[block].is_held; }
+    bool is_temporary(int b) const { return blocks[b].maker >= 0 && !blocks[b].is_held; }
 
 private:
     std::vector<int> passed_on;  // The blocks that a job passes on, such as `Depends`.
@@ -94,8 +94,8 @@ private:
         job.node = first;
         cost += job.cost = replay.arithmetic();
         Repeats repeats = node.operation->traits.repeats;
-        job.is_repeatable = node.rule(node.on_gpu) && (repeats == Repeats::always ||
-                                                       (repeats == Repeats::on_cpu && !node.on_gpu));
+        bool is_same = repeats == Repeats::always || (repeats == Repeats::on_cpu && !node.on_gpu);
+        job.is_repeatable = is_same && node.rule(node.on_gpu);
         for (int input : node.inputs) {
             if (roles[input].job >= 0) job.after.push_back(roles[input].job);
             Block &block = blocks[replay.values[input].buffer];

@@ -156,7 +156,8 @@ private:
     void keep_or_free(int b) {
         if (!is_wanted(b)) return remove(b);
         if (!all.blocks[b].can_be_remade || limit == NEVER) return;
-        offers.push({worth(b, {.added_cost = own_cost(b), .due = next_use(b)}), b, ++states[b].offer});
+        Stretch alone = {.added_cost = own_cost(b), .due = next_use(b)};
+        offers.push({worth(b, alone), b, ++states[b].offer});
     }
 
     // Dropping.
@@ -225,7 +226,8 @@ private:
                 if (states[b].is_present) continue;
                 if (!all.blocks[b].can_be_remade) return false;
                 int maker = all.blocks[b].maker;
-                if (seen[maker] != search && states[b].uses_left) stretch.bytes += all.blocks[b].bytes;
+                bool is_new = seen[maker] != search;
+                if (is_new && states[b].uses_left) stretch.bytes += all.blocks[b].bytes;
                 visit(maker);
             }
         }

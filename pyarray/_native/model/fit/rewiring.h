@@ -1,5 +1,5 @@
-// Carrying out a plan on MLX's own graph. A node's inputs are only ever replaced by nodes of the same
-// value, so the graph is right at every moment, wherever the work stops.
+// Carrying out a plan on MLX's own graph. A node's inputs are only ever replaced by nodes of the
+// same value, so the graph is right at every moment, wherever the work stops.
 #pragma once
 
 #include "../calls.h"
@@ -18,9 +18,8 @@ inline std::optional<Handles> handles_of(const Graph &graph, const Arrays &roots
         return node_of(array).get() == graph.nodes[i].address &&
                is_pending(array) == bool(graph.nodes[i].operation);
     };
-    if (!std::ranges::equal(graph.roots, roots, [&](int i, auto *root) { return matches(i, *root); })) {
-        return {};
-    }
+    auto is_root = [&](int i, const mx::array *root) { return matches(i, *root); };
+    if (!std::ranges::equal(graph.roots, roots, is_root)) return {};
     Handles handles;
     handles.reserve(arrays.size());
     for (const Node &node : graph.nodes) {  // Each comes after a node that refers to it.

@@ -44,14 +44,13 @@ public:
 
     SharedPlan lowest() {
         Schedule best = *cheapest(NEVER);
-        for (const Order &order : orders) bisect(order, best);
-        int64_t limit = best.peak;
-        for (int tries = 0; tries < RETRIES; tries++) {
-            limit -= limit / RETRY_PART + 1;
-            for (const Order &order : orders) {
-                if (!lower(order, limit, best)) continue;
-                bisect(order, best);
-                limit = best.peak;
+        for (const Order &order : orders) {
+            int64_t failed = 0;
+            for (int64_t limit = just_below(best.peak); failed < limit;) {
+                auto schedule = Recomputation(all, order, limit).schedule();
+                if (schedule) best = std::move(*schedule);
+                if (!schedule) failed = limit;
+                limit = std::min((failed + best.peak) / 2, just_below(best.peak));
             }
         }
         return std::make_shared<Plan>(staged(all, best, best.peak));
@@ -65,21 +64,6 @@ private:
     std::vector<Order> orders;
 
     static int64_t just_below(int64_t peak) { return peak - peak / SPARE_PART - 1; }
-
-    bool lower(const Order &order, int64_t limit, Schedule &best) const {
-        auto found = Recomputation(all, order, limit).schedule();
-        bool is_lower = found && found->peak < best.peak;
-        if (is_lower) best = std::move(*found);
-        return is_lower;
-    }
-
-    void bisect(const Order &order, Schedule &best) const {
-        int64_t failed = 0;
-        for (int64_t limit = just_below(best.peak); failed < limit;) {
-            if (!lower(order, limit, best)) failed = limit;
-            limit = std::min((failed + best.peak) / 2, just_below(best.peak));
-        }
-    }
 
     std::optional<Schedule> cheapest(int64_t limit) const {
         std::optional<Schedule> best;

@@ -120,7 +120,7 @@ private:
     }
 };
 
-// The graph as these steps would leave it. What they leave out is still there, but nothing reads it.
+// The graph as these steps would leave it. What they leave out is still there, unread.
 inline Graph rewired(const Graph &graph, const Steps &steps) {
     Graph result = graph;
     std::vector<Node> &nodes = result.nodes;
