@@ -106,9 +106,8 @@ def rows() -> Iterator[Row]:
     work = "Planning a 32-layer step, against building its graph"
     yield compare(work, planning(32, new), building(32), 10, 11)
     yield compare("The same with a cached plan", planning(32, same), building(32), 2, 11)
-    deep = planning(256, new)
-    work = "Planning, for each of 256 layers against 32"
-    yield compare(work, lambda: deep() / 8, planning(32, new), None, 3)
+    work = "Planning a 256-layer step, against building its graph"
+    yield compare(work, planning(256, new), building(256), 10, 3)
 
 
 def plot(path: str) -> None:

@@ -71,9 +71,9 @@ def test_the_advised_budget_is_met_and_one_a_fifth_lower_is_not(program):
     with pa.budget(plain.fit_bytes, fit=True):
         fitted = peak_of(program)
     assert fitted.bytes <= plain.fit_bytes <= 0.8 * plain.bytes and fitted.fit_bytes is None
-    with pytest.raises(pa.MemoryBudgetError):
-        with pa.budget(before + int(0.8 * (plain.fit_bytes - before)), fit=True):
-            program()
+    lower = before + int(0.8 * (plain.fit_bytes - before))
+    with pytest.raises(pa.MemoryBudgetError), pa.budget(lower, fit=True):
+        program()
 
 
 def test_there_is_none_if_it_saves_little():

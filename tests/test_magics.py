@@ -168,6 +168,12 @@ def test_peak_says_when_nothing_was_evaluated(run, capsys):
     assert "%estimate" in capsys.readouterr().out
 
 
+def test_estimate_with_fit_gives_the_lowest_rise(run):
+    run("total = sum(mx.arange(2.0**18) for _ in range(30))")
+    assert run("%estimate --fit total").bytes == about(2 * MIB)
+    assert run("%estimate total").bytes > 8 * MIB
+
+
 def test_estimate_names_the_layer_and_evaluates_nothing(run):
     run("import mlx.nn as nn; layers = [nn.Linear(8, 1024)]; x = mx.ones((1024, 8)); mx.eval(x)")
     run("for layer in layers:\n    pass")
