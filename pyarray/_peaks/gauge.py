@@ -40,7 +40,8 @@ class Gauge:
 
     @property
     def plans(self) -> list[Followed]:
-        return list(_latest.plans)
+        plans: list[Followed] = _latest.plans
+        return plans
 
     @property
     def is_measured(self) -> bool:

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from pyarray._base.text import rounded_up
 from pyarray._cpython import frames
-from pyarray._native.model.interface import Graph, Model, Plan
+from pyarray._native.model.interface import Graph, Model, Outline, Plan
 
 # A line can have a first step that makes the most, and later ones that hold the most.
 _MOST_FOR_A_LINE = 3
 # A node takes about 400 bytes. Past either of these, an evaluation counts as it was.
 _MOST_NODES, _MOST_LINES = 250_000, 64
+_MOST_OUTLINES = 1000
 # For scalars, for buffers from MLX's cache that are a little too large, and for graphs not kept.
 _SPARE_SHARE, _SPARE_BYTES = 0.02, 16 << 10
 
@@ -46,6 +47,7 @@ class _Evaluation:
 class HighestGraphs:
     def __init__(self, model: Model) -> None:
         self._model, self._floor = model, 0
+        self._most_held: dict[Outline, int] = {}  # So that a repeated step costs next to nothing.
         self._lines: dict[object, list[_Evaluation]] = {}
 
     def add(self, graph: Graph | None, before: int, after: int) -> None:
@@ -53,15 +55,17 @@ class HighestGraphs:
         self._floor = max(self._floor, after)
         if not graph:
             return
-        outline = self._model.outline(graph)
-        new = _Evaluation(graph, outline["nodes"], outline["pending_bytes"], before)
-        line = outline["kinds"], *[(id(f.f_code), f.f_lasti) for f in frames.stack(sys._getframe())]
-        kept = self._lines.get(line, [])
-        if any(each.pending_bytes >= new.pending_bytes and each.held >= before for each in kept):
+        outline = nodes, pending_bytes, kinds = self._model.outline(graph)
+        if self._most_held.get(outline, -1) >= before:
             return
+        if len(self._most_held) > _MOST_OUTLINES:
+            self._most_held.clear()
+        self._most_held[outline] = before
+        new = _Evaluation(graph, nodes, pending_bytes, before)
         if new.nodes > _MOST_NODES or not self._model.can_plan(graph):
             return self._count_as_it_was(new)
-        self._lines[line] = _highest([new, *kept])
+        line = kinds, *[(id(f.f_code), f.f_lasti) for f in frames.stack(sys._getframe())]
+        self._lines[line] = _highest([new, *self._lines.get(line, ())])
         self._trim()
 
     def _all(self) -> list[_Evaluation]:

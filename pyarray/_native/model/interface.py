@@ -25,14 +25,9 @@ class Plan(TypedDict):
     """With no plan."""
 
 
-class Outline(TypedDict):
-    """What tells graphs apart without a replay."""
-
-    nodes: int
-    pending_bytes: int
-    """The sum of every operation's results."""
-    kinds: int
-    """The same for graphs with the same classes of operation."""
+Outline = tuple[int, int, int]
+"""What tells graphs apart without a replay: the number of nodes, the sum of the bytes of every
+operation's results, and a number that is the same for the same classes of operation."""
 
 
 class Size(TypedDict):

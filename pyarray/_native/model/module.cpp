@@ -142,9 +142,8 @@ PyObject *highest_rise(Arguments arguments) {
 
 PyObject *outline(Arguments arguments) {
     const Graph &graph = only_graph(arguments);
-    return record({{"nodes", PyLong_FromSize_t(graph.nodes.size())},
-                   {"pending_bytes", PyLong_FromLongLong(graph.pending_bytes)},
-                   {"kinds", PyLong_FromUnsignedLongLong(graph.kinds)}});
+    return Py_BuildValue("nLK", Py_ssize_t(graph.nodes.size()), (long long)graph.pending_bytes,
+                         (unsigned long long)graph.kinds);
 }
 
 PyObject *can_plan(Arguments arguments) {
