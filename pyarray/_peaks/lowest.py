@@ -25,10 +25,14 @@ class Lowest(NamedTuple):
     work: float
 
 
+def work_ratio(arithmetic: float, extra: float) -> float:
+    return round(1 + extra / max(1, arithmetic), 3)
+
+
 def work_of(plans: list[Plan]) -> float:
     """Their arithmetic over their graphs' own."""
     extra = sum(plan["extra_arithmetic"] for plan in plans)
-    return round(1 + extra / max(1, sum(plan["arithmetic"] for plan in plans)), 3)
+    return work_ratio(sum(plan["arithmetic"] for plan in plans), extra)
 
 
 def with_spare(needed: int) -> int:

@@ -22,7 +22,7 @@ from pyarray._native.model.interface import Model
 from . import advice, moment
 from .gauge import Followed, Gauge
 from .holdings import Holdings
-from .lowest import HighestGraphs, Lowest
+from .lowest import HighestGraphs, Lowest, work_ratio
 from .records import Fitted, HeldAtPeak, Peak, PeakShares, Temporary, caveats
 
 # Explaining takes a survey. So a line is explained again only once its peak is this much higher.
@@ -60,7 +60,7 @@ class _Fits:
         self.extra_arithmetic += sum(each.plan["extra_arithmetic"] for each in plans)
 
     def record(self) -> Fitted | None:
-        work = round(1 + self.extra_arithmetic / max(1, self.arithmetic), 3)
+        work = work_ratio(self.arithmetic, self.extra_arithmetic)
         return Fitted(self.evaluations, self.plain_bytes, work) if self.evaluations else None
 
 
