@@ -31,7 +31,8 @@ SHOWN = re.findall(r"^\$ (.*)\n([^`]*)```", PAGES[0].read_text(), re.MULTILINE)
 def test_the_readme_shows_what_each_command_prints(line, shown):
     def without_figures(text):
         """They move a little with the backend."""
-        return re.sub(r"[\d.]+ (bytes|B|[KM]iB)\b|\d\.\d+x?", "", " ".join(text.split()))
+        figures = r"[\d.]+ (bytes|B|[KM]iB)\b|\d\.\d+x|(?<=loss )\d\.\d+"
+        return re.sub(figures, "", " ".join(text.split()))
 
     program, *arguments = shlex.split(line)
     result = python(*["-m", "pyarray"] * (program == "pyarray"), *arguments, cwd=ROOT)
