@@ -88,6 +88,27 @@ def active():
     return mx.get_active_memory()
 
 
+def ready(tree):
+    mx.eval(tree)
+    return tree
+
+
+def is_pending(array):
+    try:
+        return mx.get_array_buffer_size(array) is None
+    except ValueError:
+        return True
+
+
+def peak_of(program, path=None):
+    mx.reset_peak_memory()
+    with pa.record(path) as recording:
+        program()
+    peak = recording.report.peak
+    assert peak.measured and peak.bytes == mx.get_peak_memory()
+    return peak
+
+
 def bits(tree):
     return [bytes(mx.contiguous(array)) for _, array in tree_flatten(tree)]
 

@@ -23,6 +23,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from conftest import ready
 
 CASES = {}
 cleanup = contextlib.ExitStack()
@@ -34,11 +35,6 @@ def case(kind, holder):
         return function
 
     return register
-
-
-def ready(array):
-    mx.eval(array)
-    return array
 
 
 def roomy_cache():

@@ -7,7 +7,7 @@ import threading
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from conftest import MIB, ON_GPU, about, active, paused_thread, plain_megabyte, run_code
+from conftest import MIB, ON_GPU, about, active, is_pending, paused_thread, plain_megabyte, run_code
 
 import pyarray as pa
 from pyarray._native.model import loader
@@ -21,13 +21,6 @@ def measured(arrays):
     mx.eval(arrays)
     mx.synchronize()
     return max(0, mx.get_peak_memory() - before)
-
-
-def is_pending(array):
-    try:
-        return mx.get_array_buffer_size(array) is None
-    except ValueError:
-        return True
 
 
 def test_it_evaluates_nothing_changes_nothing_and_keeps_nothing():

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 import mlx.core as mx
 import numpy as np
 import pytest
-from conftest import MIB, about, active, bits, plain_megabyte
-from training_cases import CASES, dropout, ready
+from conftest import MIB, about, active, bits, is_pending, plain_megabyte, ready
+from training_cases import CASES, dropout
 
 import pyarray as pa
 from pyarray._native import probe
@@ -47,13 +47,6 @@ def fitting(room, **options):
     assert mx.get_peak_memory() <= limit
 
 
-def is_evaluated(array):
-    try:
-        return bool(mx.get_array_buffer_size(array))
-    except ValueError:
-        return False
-
-
 @contextmanager
 def between_stages(action, *, after, before):
     """Call `action` once, as a signal's handler, when one array is computed and another is not."""
@@ -62,7 +55,7 @@ def between_stages(action, *, after, before):
         __del__ = staticmethod(functools.partial(_thread.interrupt_main, signal.SIGUSR2))
 
     def handle(*_):
-        if is_evaluated(after) and not is_evaluated(before):
+        if not is_pending(after) and is_pending(before):
             return action()
         return Again()
 
@@ -134,7 +127,7 @@ def test_a_node_that_python_holds_keeps_its_value():
     gradient, first = chain()
     with fitting(14 * BLOCK):
         mx.eval(gradient)
-    assert is_evaluated(first) and bits([gradient, first]) == expected
+    assert not is_pending(first) and bits([gradient, first]) == expected
 
 
 @pytest.mark.parametrize("read", [np.array, mx.async_eval, memoryview, mx.array.tolist])
@@ -160,7 +153,7 @@ def test_a_refusal_changes_nothing_and_names_a_budget_that_works():
     before, plain = active(), pa.estimate(gradient).bytes
     with pytest.raises(pa.MemoryBudgetError, match="not started") as caught, fitting(4 * BLOCK):
         mx.eval(gradient)
-    assert active() == before and pa.estimate(gradient).bytes == plain and not is_evaluated(first)
+    assert active() == before and pa.estimate(gradient).bytes == plain and is_pending(first)
     with pa.budget(re.search('budget of "(.+)"', str(caught.value))[1], fit=True) as guard:
         mx.eval(gradient)
     assert mx.get_peak_memory() <= guard.bytes < before + plain / 3
@@ -192,7 +185,7 @@ def test_an_error_between_stages_comes_once_and_leaves_a_graph_that_is_right(err
     with fitting(14.5 * BLOCK):
         with pytest.raises(error), between_stages(fail, after=first, before=gradient):
             read(gradient)
-        assert not is_evaluated(gradient)
+        assert is_pending(gradient)
         mx.eval(mx.ones(2))
     assert mx.set_cache_limit(limit) == 123 * MIB
     assert bits([gradient, first]) == expected

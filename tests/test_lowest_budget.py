@@ -8,18 +8,11 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 import pytest
-from conftest import MIB, ROOT, active, command, plain_megabyte, pyarray
-from training_cases import dropout, layers, lstm, ready, recurrence
+from conftest import MIB, ROOT, active, command, peak_of, plain_megabyte, pyarray, ready
+from training_cases import dropout, layers, lstm, recurrence
 
 import pyarray as pa
 from pyarray._base.text import format_bytes, parse_bytes, rounded_up
-
-
-def peak_of(program):
-    mx.reset_peak_memory()
-    with pa.record() as recording:
-        program()
-    return recording.report.peak
 
 
 def steps_of(case):

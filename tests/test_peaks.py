@@ -6,18 +6,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from conftest import MIB, active, command, plain_megabyte
+from conftest import MIB, active, command, peak_of, plain_megabyte
 
 import pyarray as pa
-
-
-def peak_of(program, path=None):
-    mx.reset_peak_memory()
-    with pa.record(path) as recording:
-        program()
-    peak = recording.report.peak
-    assert peak.measured and peak.bytes == mx.get_peak_memory()
-    return peak
 
 
 def line_of(function, offset):

@@ -5,11 +5,7 @@ from operator import itemgetter
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
-
-
-def ready(tree):
-    mx.eval(tree)
-    return tree
+from conftest import ready
 
 
 def gradient_of(model, x):
