@@ -141,7 +141,9 @@ def test_failed_work_is_the_programs_to_find_or_to_ignore():
         def failing():
             mx.async_eval(y := mx.linalg.inv(mx.zeros((3, 3)), stream=mx.cpu))
             return y
-        def main():  # On the main thread, `async_eval` itself may raise.
+        # `async_eval` itself may raise on MLX's main thread: in 0.32.4, the first to evaluate.
+        mx.eval(mx.ones(1) + 1)
+        def main():
             y = failing()
             [mx.array(i).item() for i in range(8)]
             try:
