@@ -84,7 +84,7 @@ void keep_in_case_ignored(void) {
     if (PyErr_ExceptionMatches(PyExc_MemoryError)) return;
     PyObject *error = take_error();
     PyException_SetTraceback(error, Py_None);
-    PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    restore_error(Py_NewRef(error));
     Py_XSETREF(perhaps_ignored, error);
 }
 
@@ -95,7 +95,7 @@ int raise_if_ignored(void) {
     PyObject *traceback = PyException_GetTraceback(error);
     bool was_ignored = !traceback || traceback == Py_None;
     Py_XDECREF(traceback);
-    if (was_ignored) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    if (was_ignored) restore_error(Py_NewRef(error));
     Py_DECREF(error);
     return was_ignored ? -1 : 0;
 }
