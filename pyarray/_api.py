@@ -29,7 +29,6 @@ from ._inspection.snapshot import snapshot as snapshot
 from ._inspection.why import why as why
 from ._ipython.extension import load_ipython_extension as load_ipython_extension
 from ._ipython.extension import unload_ipython_extension as unload_ipython_extension
-from ._lifetime import assignment as _assignment  # noqa: F401
 from ._lifetime.pins import pin as pin
 from ._lifetime.pins import pinned as pinned
 from ._lifetime.pins import unpin as unpin

@@ -1,4 +1,4 @@
-"""`Array`. `wrappers` adds MLX's operators and methods to it, and `assignment` adds `set`."""
+"""`Array`. `wrappers` adds MLX's operators and methods to it."""
 
 import copyreg
 import os
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import mlx.core as mx
 
 from pyarray._base.dtypes import dtype_name, stream_for
+from pyarray._base.errors import BadValueError, InUseError
 from pyarray._base.files import replacing
 from pyarray._base.text import Bytes
 from pyarray._base.views import as_html
@@ -17,6 +18,8 @@ from pyarray._cpython.frames import package_of
 from pyarray._native import probe
 
 from . import freed, registry
+from .overwrite import TRANSFORM, overwrite
+from .placeholder import WHOLE, in_transform
 from .signatures import Signatures
 
 if TYPE_CHECKING:
@@ -72,6 +75,27 @@ class Array(Signatures):
         """False once freed, or while declared and not set."""
         return not freed.is_freed(self)
 
+    def set(self, other: Any) -> None:
+        """Take the data of `other`, keeping this object, its name and its pins."""
+        from .convert import convert  # It imports NumPy.
+
+        value = convert(other, None if hasattr(other, "dtype") else self.dtype, warn=False)
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise BadValueError(
+                f"Cannot set {freed.describe(self)} to {dtype_name(value.dtype)} of shape "
+                f"{value.shape}: it must stay {dtype_name(self.dtype)} of shape {self.shape}. To "
+                "change either, pin the holder of the array and assign the new one to that."
+            )
+        refusal = None
+        if self.valid:
+            refusal = overwrite([self], [value], [type(self)]).get(0)
+        elif in_transform():
+            refusal = TRANSFORM
+        else:
+            _revive(self, value)
+        if refusal:
+            raise InUseError(f"Cannot set {freed.describe(self)}: {refusal}.")
+
     def clone(self) -> "Array":
         """A new handle on the same data, with the same name and no pins."""
         freed.refuse_freed([self])
@@ -112,6 +136,14 @@ class Array(Signatures):
         return _text(self, None, sys._getframe().f_back)
 
     __str__ = __repr__
+
+
+def _revive(array: Array, value: mx.array) -> None:
+    probe.call_on(stream_for(array.dtype), lambda: _plain.__setitem__(array, WHOLE, value))
+    before = freed.classes[type(array)]
+    probe.set_class(array, Array if before is _plain else before)
+    freed.causes.pop(id(array), None)
+    probe.adopt(array, False)
 
 
 def _text(array: Array, spec: str | None, caller: FrameType | None) -> str:

@@ -8,8 +8,9 @@ import mlx.core as mx
 from pyarray._base.dtypes import dtype_name
 from pyarray._base.errors import FreedArrayError
 from pyarray._base.text import format_shape
-from pyarray._holders.blame import holder_of
+from pyarray._holders.namer import holder_of
 from pyarray._holders.paths import type_name
+from pyarray._holders.roots import root
 from pyarray._native import probe
 
 from . import registry
@@ -43,7 +44,9 @@ def fate(array: mx.array) -> str:
 
 
 def error(array: mx.array, lead: str = "") -> FreedArrayError:
-    tracked = [(name or type_name(obj), obj) for obj, name in registry.tracked_holders.items()]
+    tracked = [
+        (root(name or type_name(obj)), obj) for obj, name in registry.tracked_holders.items()
+    ]
     holder = holder_of(array, tracked)
     held = f" It is held by {holder}." if holder else ""
     return FreedArrayError(f"{lead}{fate(array)}.{held}\n{causes.get(id(array), _UNKNOWN).remedy}")

@@ -80,10 +80,10 @@ class Watch:
 
     def _begin_recording(self, open_writer: Callable[[], Writer | None]) -> None:
         from pyarray._diagnosis.recorder import Recorder
-        from pyarray._inspection.finder import Hurry
+        from pyarray._inspection.search import Hurry
 
         try:
-            self.recorder = Recorder(open_writer, self._ignore)._begin(self._children, Hurry())
+            self.recorder = Recorder(open_writer, self._ignore)._begin(self._children, Hurry(set()))
         except OSError:
             self._open_writer = None
 

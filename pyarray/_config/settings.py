@@ -12,8 +12,8 @@ import mlx.core as mx
 from pyarray._base.errors import BadTypeError, ConfigError
 from pyarray._base.weak import Table, weak_if_possible
 from pyarray._cpython.locking import lock
+from pyarray._holders.code import compiles
 from pyarray._holders.walk import used_by
-from pyarray._inspection.code import compiles
 
 from . import device, limits
 from .config import Config, checked, load

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from pyarray._arrays.overwrite import TRANSFORM, overwrite
 from pyarray._arrays.placeholder import in_transform
 from pyarray._arrays.wrappers import evaluate
 from pyarray._base.dtypes import stream_for
@@ -13,7 +14,6 @@ from pyarray._holders import work
 from pyarray._holders.arguments import holders_only
 from pyarray._inspection.buffers import buffers_of, is_oversized
 from pyarray._inspection.census import is_live
-from pyarray._lifetime.overwrite import TRANSFORM, overwrite
 from pyarray._lifetime.sweep import Level, SweepResult, outcome, records, shared_with_threads
 from pyarray._native.probe import arrays_under, call_on
 

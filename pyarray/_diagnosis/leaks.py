@@ -9,9 +9,9 @@ from typing import Any
 import mlx.core as mx
 
 from pyarray._base.errors import BadTypeError, BadValueError
-from pyarray._holders import work
-from pyarray._inspection import roots, sites
-from pyarray._inspection.finder import Hurry
+from pyarray._holders import roots, work
+from pyarray._inspection import sites
+from pyarray._inspection.search import Hurry
 from pyarray._inspection.stacks import Calls, Stacks
 from pyarray._inspection.survey import Surveyor
 from pyarray._native import probe
@@ -48,7 +48,7 @@ def find_leaks(
     work.wait()
     mx.clear_cache()
     stacks = Stacks()
-    surveyor, samples = Surveyor(Hurry(for_any_array=True), stacks), []
+    surveyor, samples = Surveyor(Hurry(set(), for_any_array=True), stacks), []
     peaks = PeakWatch(stacks, lambda: roots.of_callable(step))
     try:
         sites.start_recording(surveyor, None, peaks.before)

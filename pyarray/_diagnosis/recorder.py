@@ -15,8 +15,8 @@ from pyarray._base import events, forks, ranks
 from pyarray._base.errors import PyArrayError
 from pyarray._cpython.locking import lock
 from pyarray._inspection import sites, storage
-from pyarray._inspection.finder import Hurry
 from pyarray._inspection.sample import Occasion, Sample
+from pyarray._inspection.search import Hurry
 from pyarray._inspection.stacks import Calls, Stacks
 from pyarray._inspection.survey import Surveyor, dates
 from pyarray._lifetime.sweep import SweepResult
@@ -72,7 +72,7 @@ class Recorder:
         self._began = time.perf_counter()
         self._start = probe.counters()
         self._keep(self._look(Occasion.START))
-        self._surveyor.hurry = Hurry()
+        self._surveyor.hurry = Hurry(set())
         _active.append(self)
         events.observers.append(self._observe)
         sites.start_recording(self, self._on_moment, self._peaks.before)

@@ -6,7 +6,14 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from string import digits
-from types import FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, TracebackType
+from types import (
+    CodeType,
+    FrameType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    TracebackType,
+)
 from typing import Any, NamedTuple
 
 from pyarray._cpython.collector import referents
@@ -48,8 +55,21 @@ def type_name(obj: object) -> str:
     return class_name(type(obj))
 
 
+def _is_a(obj: object, module: str, name: str) -> bool:
+    """pyarray imports nothing to ask."""
+    return issubclass(type(obj), getattr(sys.modules.get(module), name, ()))
+
+
 def _attribute(name: str, via: str = "") -> Step:
     return Step(name, f".{name}", "", via)
+
+
+def variable(code: CodeType, name: str, value: object, *, is_first: bool, via: str = "") -> Step:
+    """Such as `main() -> pool`, or `Engine.loop() -> self`."""
+    is_self = name == "self"
+    function = code.co_qualname.rpartition("<locals>.")[2] if is_self else code.co_name
+    text = f"{function}() -> {name}"
+    return Step(type_name(value) if is_self else name, text if is_first else f" -> {text}", "", via)
 
 
 def _key_text(key: Any, depth: int = 0) -> str:
@@ -74,8 +94,6 @@ def _item(key: object) -> Step:
 class _Layout(NamedTuple):
     """What a class says of its instances."""
 
-    dotted: bool
-    """Whether items read as attributes, as an `nn.Module`'s do."""
     fields: tuple[str, ...]
     slots: list[tuple[str, Any]]
 
@@ -90,15 +108,15 @@ def _layout(cls: type) -> _Layout:
         or (type(slot) is GetSetDescriptorType and name == "__dict__")
     ]
     fields = next((n["_fields"] for n in namespaces if type(n.get("_fields")) is tuple), ())
-    return _Layout(any("__getattr__" in namespace for namespace in namespaces), fields, slots)
+    return _Layout(fields, slots)
 
 
 def _steps(obj: Any, layout: _Layout) -> Iterator[tuple[Step, object]]:
     """The named ways out of `obj`, best first."""
-    cls, (dotted, fields, slots) = type(obj), layout
+    cls, (fields, slots) = type(obj), layout
     if frame := (obj if cls is FrameType else frame_of(obj)):
         for name, value in variables(frame).items():
-            yield Step(name, f" -> {frame.f_code.co_name}() -> {name}", "", "frame"), value
+            yield variable(frame.f_code, name, value, is_first=False, via="frame"), value
     elif cls is FunctionType:
         for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
             with suppress(ValueError):  # An empty cell.
@@ -111,8 +129,10 @@ def _steps(obj: Any, layout: _Layout) -> Iterator[tuple[Step, object]]:
     elif issubclass(cls, set | frozenset):
         yield from ((Step("member", "{...}", "{*}"), value) for value in referents(obj))
     elif issubclass(cls, dict):
+        is_module = _is_a(obj, "mlx.nn.layers.base", "Module")
         for key, value in list(dict.items(obj)):
-            yield _attribute(key, "module") if dotted and type(key) is str else _item(key), value
+            is_field = is_module and type(key) is str
+            yield _attribute(key, "module") if is_field else _item(key), value
         yield from ((Step("key", "{key}", "{*}"), key) for key in list(dict.keys(obj)))
     for base in (list, tuple, deque):
         if issubclass(cls, base):
@@ -134,13 +154,18 @@ def _steps(obj: Any, layout: _Layout) -> Iterator[tuple[Step, object]]:
 
 
 class Paths:
-    """Names the objects of a walk. Links with no name of their own, such as cells, add no step."""
+    """Names the objects of a walk.
+
+    A link with no name of its own, such as a cell, adds no step. But what follows one must not pass
+    for an attribute of the object before it, so that gets the name of its class first.
+    """
 
     def __init__(self, walk: Walk) -> None:
         self._parents = walk.parents
         self._paths: dict[int, Path] = {}
         self._layouts: dict[int, _Layout] = {}
         self._exits: dict[int, dict[int, Step]] = {}
+        self._nameless: set[int] = set()
 
     def name_root(self, root: object, name: str | Path | None) -> None:
         path = (Step(name, name),) if name and isinstance(name, str) else name
@@ -168,7 +193,13 @@ class Paths:
             if id(owner) not in self._exits:
                 self._exits[id(owner)] = self._exits_of(owner)
             if step := self._exits[id(owner)].get(id(obj)):
-                return (*self._paths[id(owner)], self._crossing(step, owners))
+                path = self._paths[id(owner)]
+                if id(owner) in self._nameless and step.text.startswith("."):
+                    path = (*path, Step(type_name(owner), f" -> {type_name(owner)}"))
+                return (*path, self._crossing(step, owners))
+        if _is_a(obj, "asyncio", "Task"):  # The way through an event loop changes at each turn.
+            return (Step("task", "task *", "", "task"),)
+        self._nameless.add(id(obj))
         return self._paths[id(parent)]
 
     def _exits_of(self, owner: object) -> dict[int, Step]:
@@ -193,6 +224,12 @@ def dotted(path: Path) -> str:
 
 def spelled(path: Path) -> str:
     return "".join(step.text for step in path)
+
+
+def brief(path: Path) -> Path:
+    """From its variable on, with no thread or function before that."""
+    first, *rest = path[1:] if path[0].via in ("thread", "task") and path[1:] else path
+    return (Step(first.key, first.key), *rest)
 
 
 def pattern(path: Path) -> str:

@@ -10,10 +10,10 @@ from pyarray._cpython import collector
 from pyarray._cpython.locking import lock
 from pyarray._holders import work
 from pyarray._holders.paths import spelled
+from pyarray._holders.roots import Roots
 
 from . import storage, wording
 from .census import ArrayRecord, columns, largest
-from .roots import Roots
 from .sample import Group, Holder, Memory, Sample, by_holder
 from .survey import Surveyor
 

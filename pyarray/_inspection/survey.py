@@ -12,16 +12,16 @@ from pyarray._arrays import graph
 from pyarray._base.sources import cite
 from pyarray._cpython import collector, garbage, process
 from pyarray._cpython.locking import lock
+from pyarray._holders.code import compiled_body, compiles
 from pyarray._holders.paths import Path, folded, pattern
+from pyarray._holders.roots import Roots
 from pyarray._native import probe
 from pyarray._native.model import loader
 
 from .buffers import Buffers, buffers_of
 from .census import add_up, is_live
-from .code import compiled_body, compiles
-from .finder import Finder, Hurry
-from .roots import Roots
 from .sample import MAX_GROUPS, Compiled, Group, Key, Memory, Sample
+from .search import Hurry, Search
 from .sites import site_of_calls, site_of_stack
 from .stacks import Calls, Stacks
 
@@ -55,6 +55,7 @@ class Surveyor:
         """With one, only the arrays that the probe knows of are listed, and found where usual."""
         self.witnesses: dict[Key, list[probe.Life]] = {}
         """Those of the latest sample, which go on changing."""
+        self.unwanted: set[int] = set()
         self._too_deep: Key | None = None
         self._unowned, self._may_miss_arrays = 0, False
 
@@ -76,20 +77,17 @@ class Surveyor:
         arrays = self._arrays()
         arrays[:] = sorted(filter(is_live, arrays), key=probe.order)
         retraced = _retraced() if grouped else {}
-        finder = Finder(
-            young, arrays, [entry for entries in retraced.values() for entry in entries]
-        )
-        if self.hurry:
-            finder.search_quickly(first, self.hurry)
-        else:
-            finder.search(first)
+        functions = [entry for entries in retraced.values() for entry in entries]
+        finder = Search(young, arrays, functions, self.hurry)
+        finder.run(first, self.unwanted)
         paths = list(map(finder.paths.to, finder.found))
         buffers = buffers_of(finder.found)
         totals = _totals(paths, buffers, host)
         if totals.unowned_bytes > self._unowned * 5 // 4 + _LEAST_UNOWNED:
             self._unowned, self._may_miss_arrays = totals.unowned_bytes, True
-        if self.hurry:
-            self.hurry.wants_opaque = totals.unowned_bytes > _LEAST_UNOWNED
+        if totals.unowned_bytes > _LEAST_UNOWNED:
+            finder.find_opaque()
+        finder.learn()
         compiled = [_compiled(*each, finder, self._stacks) for each in retraced.items()]
         sample = Sample(totals, self._group(finder, paths, buffers) if grouped else [], compiled)
         sample.lost_captures = probe.lost_captures()
@@ -107,7 +105,7 @@ class Surveyor:
             self._may_miss_arrays = len(probe.recorded()) > known
         return probe.recorded()
 
-    def _group(self, finder: Finder, paths: list[Path], buffers: Buffers) -> list[Group]:
+    def _group(self, finder: Search, paths: list[Path], buffers: Buffers) -> list[Group]:
         paths = list(map(folded, paths + list(map(finder.paths.to, finder.opaque))))
         groups, pending, self.witnesses = [], {}, {}
         for key, indices in by_pattern(paths).items():
@@ -179,7 +177,7 @@ def _definition(body: CodeType) -> str:
     return cite(body.co_filename, body.co_firstlineno)
 
 
-def _compiled(body: CodeType, entries: Traced, finder: Finder, stacks: Stacks | None) -> Compiled:
+def _compiled(body: CodeType, entries: Traced, finder: Search, stacks: Stacks | None) -> Compiled:
     functions, traces, operations, calls = zip(*entries, strict=True)
     holders = Counter({f"{body.co_name}()": 0})
     for function in functions:

@@ -9,29 +9,36 @@ from pyarray._base.errors import BadTypeError
 from pyarray._cpython import collector, garbage
 from pyarray._cpython.locking import lock
 from pyarray._holders.arguments import holders_only
+from pyarray._holders.code import compiled_body
 from pyarray._holders.paths import Path, spelled
+from pyarray._holders.roots import Roots
 from pyarray._holders.walk import Walk, used_by
 from pyarray._native import probe
 from pyarray._native.model import loader
 
 from .buffers import buffers_of
 from .census import everything, is_live
-from .code import compiled_body
-from .finder import Finder
-from .roots import Roots
+from .search import Search
 
 SHARES, PENDING, COMPILED = "shares a buffer", "pending graph", "compiled function"
 
 
-class _AllPaths(Finder):
+class _AllPaths(Search):
     """Walks everything, to find each way to some objects and not only the shortest."""
 
     def __init__(self, young: list[Any], arrays: list[mx.array], others: list[Any]) -> None:
-        super().__init__(young, arrays, others, exhaustive=True)
+        super().__init__(young, arrays, others, None)
         self._variables: Roots = []
 
-    def on_roots(self, group: Roots) -> None:
+    def visit(self, group: Roots) -> None:
         self._variables += group
+        super().visit(group)
+
+    def unfinished(self) -> bool:
+        return True
+
+    def name_random_state(self) -> None:
+        """It may be anyone's key."""
 
     def ways_to(self, ids: set[int], inside: set[int]) -> list[tuple[int, Path]]:
         """A path for each variable and each direct holder, unless that holder is `inside`."""
@@ -90,7 +97,7 @@ def why(array: object, *, shared: bool = False) -> list[str]:
         arrays = list(filter(is_live, probe.arrays_under([array]))) if shared else []
         others = [(array, ""), *(keepers(arrays) if arrays else ())]
         finder = _AllPaths(young, arrays, others)
-        finder.search([])
+        finder.run([])
         paths = [spelled(path) for _, path in finder.ways_to({id(array)}, set())]
         if shared:
             paths += _sharing(finder, array, others[1:])

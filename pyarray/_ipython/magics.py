@@ -17,9 +17,9 @@ from pyarray._diagnosis.leaks import find_leaks
 from pyarray._diagnosis.recorder import record
 from pyarray._diagnosis.report import LeakReport
 from pyarray._holders.paths import type_name
+from pyarray._holders.roots import root
 from pyarray._inspection import sites
-from pyarray._inspection.finder import UNKNOWN
-from pyarray._inspection.roots import root
+from pyarray._inspection.search import UNKNOWN
 from pyarray._inspection.snapshot import snapshot, take
 from pyarray._inspection.why import why
 from pyarray._inspection.wording import size

@@ -12,6 +12,7 @@ import mlx.core as mx
 from pyarray._arrays import freed, registry, track
 from pyarray._arrays.array import Array
 from pyarray._arrays.graph import buffer_size
+from pyarray._arrays.overwrite import overwrite
 from pyarray._arrays.placeholder import Placeholder, nothings
 from pyarray._arrays.wrappers import freed_class
 from pyarray._base import events
@@ -28,7 +29,6 @@ from pyarray._holders.arguments import holders_only
 from pyarray._native import probe
 
 from . import pins
-from .overwrite import overwrite
 
 # Less than this may be only MLX's random state and the scalars in compiled functions.
 _LEAST_LEFT = 1024

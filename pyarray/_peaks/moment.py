@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pyarray._holders.blame import paths_to_modules
+from pyarray._holders.namer import paths_to_modules
 from pyarray._holders.paths import pattern, spelled
 from pyarray._inspection.sites import site_of_stack
 from pyarray._native import probe

@@ -10,8 +10,8 @@ import mlx.core as mx
 
 from pyarray._arrays.graph import read
 from pyarray._cpython.locking import lock
-from pyarray._inspection.finder import Hurry
-from pyarray._inspection.roots import Roots
+from pyarray._holders.roots import Roots
+from pyarray._inspection.search import Hurry
 from pyarray._inspection.sites import running_site
 from pyarray._inspection.stacks import Stacks
 from pyarray._inspection.survey import Survey, Surveyor
@@ -71,7 +71,7 @@ class PeakWatch:
         self._stacks, self.explanations = stacks, 0
         self._model, self._first_roots = loader.load_if_possible(), first_roots
         # Not the recorder's own: peaks depend on timing, and its verdicts must not.
-        self._hurry = Hurry(for_any_array=True)
+        self._hurry = Hurry(set(), for_any_array=True)
         self._surveyor = Surveyor(self._hurry)
         self._by_site: dict[str | None, _Explanation] = {}
         self._bytes, self._measured = 0, True
@@ -96,7 +96,7 @@ class PeakWatch:
             with lock:
                 known = {s: known for s, known in self._by_site.items() if known.covers(peak)}
                 if site not in known:
-                    self._hurry.evaluated = evaluated
+                    self._surveyor.unwanted = evaluated
                     known[site] = self._explain(gauge, peak)
                     self.explanations += 1
                 self._by_site, self._site, self._bytes, self._measured = known, site, peak, measured

@@ -8,7 +8,7 @@ from pyarray._diagnosis.history import (
 )
 from pyarray._diagnosis.report import Finding, LeakKind
 from pyarray._diagnosis.series import Series
-from pyarray._inspection.finder import RANDOM_STATE
+from pyarray._inspection.search import RANDOM_STATE
 from pyarray._inspection.wording import counted
 
 NODE_BYTES = 400  # About what one pending operation takes on the host.

@@ -15,11 +15,10 @@ import mlx.core as mx
 from pyarray._base.notebook import LAST_ERROR, is_history, looped_names, shell
 from pyarray._base.sources import cite, is_ours, is_plumbing, is_users
 from pyarray._cpython.frames import loop_variables, package_of, stack
-from pyarray._holders.paths import Path, Step, class_name, type_name
-from pyarray._lifetime import pins
 from pyarray._native.probe import being_built, other_threads, variables
 
 from .code import code_of
+from .paths import Path, Step, class_name, type_name, variable
 
 Roots = list[tuple[Path, object]]
 
@@ -28,12 +27,14 @@ def root(text: str, via: str = "") -> Path:
     return (Step(text, text, "", via),)
 
 
-def _namespace(space: Any, prefix: str = "", before: Path = ()) -> Roots:
+def _named(space: Any) -> list[tuple[str, object]]:
     return [
-        ((*before, *root(prefix + name)), value)
-        for name, value in list(space.items())
-        if type(name) is str and not name.startswith("__")
+        (name, obj) for name, obj in list(space.items()) if type(name) is str and name[:2] != "__"
     ]
+
+
+def _namespace(space: Any, prefix: str = "") -> Roots:
+    return [(root(prefix + name), obj) for name, obj in _named(space)]
 
 
 def of_callable(function: Any) -> Roots:
@@ -73,15 +74,16 @@ def _frames(wanted: Callable[[FrameType], bool]) -> Iterator[Roots]:
         for frame in reversed(stacks[ident]):
             code = frame.f_code
             if wanted(frame) and code.co_name != "<module>":
-                prefix = f" -> {code.co_name}() -> " if before else f"{code.co_name}() -> "
-                yield from _loops_last(
-                    _namespace(variables(frame), prefix, before), loop_variables(code)
-                )
+                found: Roots = [
+                    ((*before, variable(code, name, obj, is_first=not before)), obj)
+                    for name, obj in _named(variables(frame))
+                ]
+                yield from _loops_last(found, loop_variables(code))
 
 
 def _loops_last(found: Roots, names: Container[str]) -> Iterator[Roots]:
     """A loop's variable refers to one of many, which is better named with the others."""
-    in_loop = [path[-1].text.rpartition(" ")[2] in names for path, _ in found]
+    in_loop = [path[-1].key in names for path, _ in found]
     for wanted in (False, True):
         yield [entry for entry, is_in in zip(found, in_loop, strict=True) if is_in is wanted]
 
@@ -102,7 +104,7 @@ def _module_code(space: Any) -> list[CodeType]:
     return [f.f_code for f in frames if f.f_globals is space and f.f_code.co_name == "<module>"]
 
 
-def near() -> Iterator[Roots]:
+def near(pinned: Roots) -> Iterator[Roots]:
     """Groups of roots. What one group reaches is named before the next is tried."""
     notebook = shell()
     history: Roots = []
@@ -120,7 +122,7 @@ def near() -> Iterator[Roots]:
     yield from (of_namespace(module) for module in _modules() if _is_users(module))
     yield _being_built()
     yield [(root(f"{var.name}.get()"), value) for var, value in contextvars.copy_context().items()]
-    yield [(root(label), holder) for label, holder in pins.kept_alive()]
+    yield pinned
     for (step,), value in history:
         yield [(root(step.text, "history"), value)]
     yield [(root(f"sys.{name}", "exception"), getattr(sys, name, None)) for name in LAST_ERROR]

@@ -5,10 +5,11 @@ from functools import partial
 
 import mlx.core as mx
 
-from pyarray._arrays.placeholder import check_support, in_transform
 from pyarray._base.dtypes import stream_for
 from pyarray._holders.paths import class_name
 from pyarray._native import probe
+
+from .placeholder import check_support, in_transform
 
 TRANSFORM = "a transform such as grad, compile or vmap is running; do this outside it"
 RANDOM_STATE = "it is MLX's random state, which every later random call needs"

@@ -1,0 +1,107 @@
+"""Who holds an object: one walk forward from the program's variables. Every name comes from it."""
+
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from pyarray._base.notebook import shell
+from pyarray._native.probe import held_by
+
+from . import roots
+from .paths import Path, Paths, brief, spelled
+from .roots import Roots
+from .walk import Walk
+
+# A vocabulary or a data set can be most of the heap, so what holds this many objects is put off.
+_LARGE = 4096
+# An error should come at once, even beside a data set.
+_MOST_IN_A_HURRY = 100_000
+
+
+class Namer:
+    """Names the objects that have these ids. It does not open the `barren` ones unasked."""
+
+    def __init__(self, wanted: Iterable[int], barren: Container[int] = ()) -> None:
+        self.missing = set(wanted)
+        self._barren, self._put_off = barren, list[object]()
+        self.walk = Walk(partial(_held_unless_large, self._put_off, barren))
+        self.paths = Paths(self.walk)
+        if notebook := shell():
+            # It reaches the notebook's history, which has better names of its own.
+            self.walk.parents[id(notebook)] = None
+            self.paths.name_root(notebook, "get_ipython()")
+
+    def visit(self, group: Roots) -> None:
+        for path, obj in group:
+            if id(obj) not in self.walk.parents:
+                self.paths.name_root(obj, path)
+        self.follow(self.walk.visit(obj for _, obj in group))
+
+    def open_large(self, *, barren_too: bool) -> None:
+        closed = []
+        while self._put_off:
+            if id(holder := self._put_off.pop()) in self._barren and not barren_too:
+                closed.append(holder)
+            else:
+                self.follow(self.walk.visit(held_by(holder), holder))
+        self._put_off += closed
+
+    def follow(self, objects: Iterable[Any]) -> None:
+        for obj in islice(objects, _MOST_IN_A_HURRY):
+            self.missing.discard(id(obj))
+            if not self.missing:
+                return
+
+    def weigh(self, found: Iterable[object]) -> tuple[set[int], set[int]]:
+        """The ids of the large holders that led to none of these, and of all that led to one."""
+        parents, fruitful, weights = self.walk.parents, set[int](), Counter[int]()
+        if len(parents) <= _LARGE:
+            return set(), set()
+        for obj in found:
+            while (obj := parents[id(obj)]) is not None and id(obj) not in fruitful:
+                fruitful.add(id(obj))
+        for key, parent in reversed(parents.items()):
+            weights[id(parent)] += weights[key] + 1
+        return {key for key, weight in weights.items() if weight > _LARGE} - fruitful, fruitful
+
+
+def _held_unless_large(put_off: list[object], barren: Container[int], obj: object) -> list[Any]:
+    if id(obj) not in barren and len(held := held_by(obj)) <= _LARGE:
+        return held
+    put_off.append(obj)
+    return []
+
+
+def _usual_roots(first: Roots) -> Iterator[Roots]:
+    yield first
+    for group in roots.near([]):
+        yield [(path, obj) for path, obj in group if path[0].via != "history"]
+    yield roots.mlx_frames()
+
+
+def paths_to_modules(ids: set[int]) -> dict[int, Path]:
+    """The way to each `nn.Module` that is still at one of these addresses."""
+    namer = Namer(ids)
+    for group in _usual_roots([]):
+        if not namer.missing:
+            break
+        namer.visit(group)
+    found = (obj for obj in namer.walk.visited() if id(obj) in ids and issubclass(type(obj), dict))
+    return {id(module): brief(namer.paths.to(module)) for module in found}
+
+
+def holder_of(target: object, first: Roots) -> str | None:
+    """For an error: a container says more than a variable, but a closure or a frame says less."""
+    namer = Namer([id(target)])
+    for group in _usual_roots(first):
+        namer.visit([(path, obj) for path, obj in group if obj is not target])
+        if namer.missing:
+            namer.open_large(barren_too=True)
+        path = None if namer.missing else namer.paths.to(target)
+        variable = next((name for name, obj in group if obj is target), None)
+        is_hidden = not path or any(step.text.startswith(" -> ") for step in path[1:])
+        if best := (variable or path) if is_hidden else path:
+            return spelled(brief(best))
+    return None
