@@ -13,13 +13,13 @@ from ._budget.batches import map_batches as map_batches
 from ._budget.gather import gather_memory as gather_memory
 from ._budget.guard import budget as budget
 from ._budget.overrun import MemoryBudgetError as MemoryBudgetError
-from ._config import telemetry as _telemetry  # noqa: F401
+from ._config import telemetry
 from ._config.config import Config as Config
 from ._config.settings import configure as configure
 from ._diagnosis.compact import compact as compact
-from ._diagnosis.leaks import find_leaks as find_leaks
-from ._diagnosis.recorder import mark as mark
-from ._diagnosis.recorder import record as record
+from ._diagnosis.recording.recorder import mark as mark
+from ._diagnosis.recording.recorder import record as record
+from ._diagnosis.recording.steps import find_leaks as find_leaks
 from ._diagnosis.report import Finding as Finding
 from ._diagnosis.report import LeakKind as LeakKind
 from ._diagnosis.report import LeakReport as LeakReport
@@ -38,7 +38,7 @@ from ._lifetime.sweep import SweepResult as SweepResult
 from ._lifetime.sweep import free as free
 from ._lifetime.sweep import sweep as sweep
 from ._peaks.estimate import estimate as estimate
-from ._reporters import displays as _displays  # noqa: F401
-from ._reporters.charts import plots as _plots  # noqa: F401
 from ._reporters.log import log_arrays as log_arrays
 from ._reporters.table import live_arrays as live_arrays
+
+telemetry.listen()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from pyarray._diagnosis.leaks import UNREAD_GRAPHS, Ignore, find_leaks
+from pyarray._diagnosis.recording.steps import UNREAD_GRAPHS, Ignore, find_leaks
 from pyarray._diagnosis.unloading import Release
 from pyarray._native.model import loader
 

@@ -222,10 +222,10 @@ def test_strict_refuses_before_anything_is_allocated_and_the_program_goes_on(eva
             evaluate(total := spike(40))
         assert mx.get_peak_memory() < active() + MIB
         assert spike(4).item() > 1
-    problem, largest, line = str(caught.value).splitlines()[:3]
+    problem, largest = str(caught.value).splitlines()[:2]
     assert "test_budget.py" in problem and "needs 40.0 MiB" in problem
     assert "40.0 MiB  Arange float32" in largest
-    assert line.endswith(f"test_budget.py:{spike.__code__.co_firstlineno + 2}")
+    assert largest.endswith(f"test_budget.py:{spike.__code__.co_firstlineno + 2}")
     assert [event["event"] for event in logs].count("pyarray.budget") == 1
     assert total.item() > 1
 

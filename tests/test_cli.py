@@ -74,7 +74,7 @@ def test_the_installed_command_reports_after_an_exception(script):
     assert "growing_container  +20.0 MiB" in result.stderr
     assert "held by  history[*]" in result.stderr
     assert "made at  job.py:4" in result.stderr
-    assert "Largest holders" in result.stderr
+    assert "Still held at exit: 20.0 MiB active" in result.stderr
 
 
 def test_fail_on_leak_and_ignore(script):

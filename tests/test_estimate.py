@@ -220,6 +220,6 @@ def test_without_a_compiler_it_says_what_to_install_and_peaks_keep_their_line(tm
         """
     env = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "CXX": "no-such-compiler"}
     text = run_code(code, env=env).stdout
-    assert "Peak 17.0 MiB, at <string>:6" in text and "1.0 MiB  held (1 array" in text
+    assert "Peak 17.0 MiB, at <string>:6" in text and "1.0 MiB  held by held (1 array" in text
     assert "16.0 MiB beyond what was held" in text
     assert text.count(loader.HOW_TO_INSTALL) == 2 and "no-such-compiler" in text

@@ -90,7 +90,7 @@ def test_the_first_call_is_already_watched_and_within_the_budget():
     result = pyarray("run", "--budget", "8 MiB", job(source))
     assert (result.returncode, result.stdout) == (1, "") and "MemoryBudgetError" in result.stderr
     source = "import mlx.core as mx\nx = mx.arange(1 << 22)\ny = x.sum()\ndel x\nmx.eval(y)"
-    assert "Arange int32 4194304\n               at job.py:2" in pyarray("run", job(source)).stderr
+    assert "Arange int32 4194304 at job.py:2" in pyarray("run", job(source)).stderr
 
 
 @pytest.mark.parametrize("in_a_child", [False, True])

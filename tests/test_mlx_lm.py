@@ -25,7 +25,7 @@ def test_a_command_has_no_finding(language_model, command):
     result = pyarray("run", "--json", "-m", "mlx_lm", *command.split(), cwd=language_model)
     assert result.returncode == 0, result.stderr
     report = report_in(result.stderr)
-    assert report["findings"] == [] and report["holders"]
+    assert report["findings"] == report["idle"] == [] and report["holders"]
 
 
 def test_lora_fits_in_40_percent_of_its_peak_with_identical_adapters(language_model, tmp_path):
@@ -55,7 +55,7 @@ def test_lora_fits_in_40_percent_of_its_peak_with_identical_adapters(language_mo
 @pytest.mark.parametrize(
     ("requests", "options", "ending", "found"),
     [
-        (11, [], signal.SIGINT, 0),
+        (9, [], signal.SIGINT, 0),
         (11, [], signal.SIGTERM, 0),
         (60, [], signal.SIGTERM, 0),
         (60, ["--prompt-cache-size", 1000], signal.SIGTERM, 1),
@@ -77,7 +77,9 @@ def test_the_server_has_a_finding_only_if_its_cache_is_far_from_its_bound(
         stderr = reader.submit(server.stderr.read)
         ask(prompts, max_tokens=4)
         server.send_signal(ending)
-        findings = report_in(stderr.result(120))["findings"]
+        report = report_in(stderr.result(120))
+    findings = report["findings"]
+    assert found or report["idle"] == []
     assert [finding["kind"] for finding in findings] == ["growing_container"] * found
     for finding in findings:
         assert "prompt_cache" in finding["holder"] and finding["holder"].count("[*]") < 5

@@ -63,17 +63,14 @@ def test_a_graph_that_waits_with_its_batches_should_be_evaluated_more_often():
     assert not holder(peak, "-> batch").unused and peak.advice.startswith("evaluate more often")
 
 
-def test_what_only_other_pending_graphs_hold_is_explained_too():
+def test_what_only_another_pending_graph_holds_is_charged_to_its_holder():
     def program():
         never_evaluated = [plain_megabyte().sum() for _ in range(12)]
         mx.eval(mx.arange(MIB).max())
         return never_evaluated
 
     peak = peak_of(program)
-    assert (
-        holder(peak, "<other pending graphs>, inputs made at").bytes == 12 * MIB
-        and peak.explained > 0.95
-    )
+    assert holder(peak, "never_evaluated[*]").bytes == 12 * MIB and peak.explained > 0.95
 
 
 def test_activations_that_wait_for_the_backward_pass_should_be_fitted_or_fewer():
@@ -109,7 +106,7 @@ def test_it_is_in_the_recording_the_json_and_the_page(tmp_path):
     assert repr(peak) in command("show", path).stdout
     stored = json.loads(command("show", "--json", path).stdout)["peak"]
     assert stored["bytes"] == peak.bytes and stored["temporaries"][0]["shape"] == [1, 512, 8192]
-    assert set(stored["held"][0]) == {"holder", "arrays", "bytes", "unused"}
+    assert set(stored["held"][0]) == {"holder", "arrays", "bytes", "site", "unused"}
     assert "Matmul float32 1x512x8192" in peak._repr_html_()
 
 

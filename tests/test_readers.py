@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import pyarray as pa
 from pyarray._base.text import parse_bytes
 from pyarray._commands import inputs
+from pyarray._diagnosis.comparison import compare
 from pyarray._reporters import chrome, page
 
 SAMPLES = sorted((ROOT / "tests" / "samples").iterdir())
@@ -38,7 +39,7 @@ def read_in_every_way(path):
         json.dumps(list(chrome.events("run", 1, inputs.timeline_of(str(path)))), allow_nan=False)
     with suppress(pa.PyArrayError):
         content = inputs.read(str(path))
-        repr(content).encode(), repr(inputs.change(content, content))
+        repr(content).encode(), repr(compare(content, content))
         context = page._context(content)
         page._render(context["template"], context).encode()
 

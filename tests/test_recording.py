@@ -231,7 +231,7 @@ def test_an_error_from_the_programs_signal_handler_reaches_it(monkeypatch):
     earlier = signal.signal(signal.SIGUSR2, handler)
     try:
         with pa.record(), monkeypatch.context() as patch:
-            patch.setattr(Surveyor, "_group", lambda *_: signal.raise_signal(signal.SIGUSR2))
+            patch.setattr(Surveyor, "_read_graphs", lambda *_: signal.raise_signal(signal.SIGUSR2))
             with pytest.raises(RuntimeError, match="preempted"):
                 plain_megabyte()
             assert gc.isenabled()
@@ -267,14 +267,14 @@ def test_a_child_forked_during_a_look_has_its_collector_and_is_noted():
             os.waitpid(child, 0)
 
         def group_after_a_fork(*arguments):
-            Surveyor._group = group
+            Surveyor._read_graphs = group
             (thread := threading.Thread(target=fork)).start()
             thread.join()
             return group(*arguments)
 
         warnings.simplefilter("ignore", DeprecationWarning)
         with pa.record() as recording:
-            group, Surveyor._group = Surveyor._group, group_after_a_fork
+            group, Surveyor._read_graphs = Surveyor._read_graphs, group_after_a_fork
             mx.eval(mx.ones(1))
         print(recording.report.notes)
         """,
@@ -285,7 +285,7 @@ def test_a_child_forked_during_a_look_has_its_collector_and_is_noted():
 
 def test_a_recording_never_goes_into_a_file_that_took_its_descriptor(tmp_path):
     with pa.record(tmp_path / "r.jsonl") as recording:
-        number = recording._writer._descriptor
+        number = recording._driver._writer._descriptor
         with open(tmp_path / "mine", "w") as mine:
             os.dup2(mine.fileno(), number)
         plain_megabyte()
@@ -296,14 +296,14 @@ def test_a_recording_never_goes_into_a_file_that_took_its_descriptor(tmp_path):
 
 @pytest.mark.once
 def test_its_own_memory_stays_bounded(monkeypatch):
-    from pyarray._diagnosis import schedule
+    from pyarray._diagnosis.recording import schedule
 
     monkeypatch.setattr(schedule, "_EARLY_SHARE", 10**9)  # As many looks as a day would bring.
     x = mx.ones(1)
     with pa.record() as recording:
         for _ in range(500):
             mx.eval(x)
-    assert 200 < len(recording._samples) <= 400
+    assert 200 < len(recording._driver.recording.ledgers) <= 400
 
 
 def test_a_stored_recording_of_version_2_opens_whole():

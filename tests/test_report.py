@@ -171,10 +171,10 @@ def test_the_table_sorts_and_filters(recording, open_report):
     assert column(page, 1)[0] == "drift"
     for _ in range(2):
         page.get_by_role("button", name="Buffers").click()
-    assert column(page, 2)[-3:] == ["1.0 MiB", "11.7 MiB", "29.0 MiB"]
+    assert column(page, 2)[-3:] == ["10.6 MiB", "11.7 MiB", "29.0 MiB"]
     page.get_by_role("searchbox").fill("BIAS model")
-    assert column(page, 1) == ["model.layers[*].bias"]
-    assert page.locator("output").inner_text() == f"1 of {len(holders)} rows"
+    assert column(page, 1) == ["model.layers[*].bias"] * 2  # From two lines.
+    assert page.locator("output").inner_text() == f"2 of {len(holders)} rows"
 
 
 def test_a_diff_shows_what_grew(tmp_path, open_report):

@@ -1,11 +1,11 @@
-"""The verdicts, on made-up samples."""
+"""The verdicts, on made-up ledgers."""
 
 import pytest
 from conftest import MIB
 
-from pyarray._diagnosis.timeline import Timeline
-from pyarray._diagnosis.verdict import diagnose
-from pyarray._inspection.sample import Compiled, Group, Memory, Occasion, Request, Sample
+from pyarray._diagnosis.judge import judge
+from pyarray._diagnosis.recording.contents import Recording
+from pyarray._inspection.ledger import Compiled, Ledger, Memory, Occasion, Request, Row
 
 LOOKS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 18, 22, 27, 33, 41, 51, 63, 78, 97]
 TICKS = 10  # For each evaluation.
@@ -15,40 +15,38 @@ def entries(born, *, size=MIB, used=None, name="history", library=False, nodes=0
     """A list with an array from each of these evaluations."""
     born = list(born)
     chosen = sorted({born[i * (len(born) - 1) // 15] for i in range(16)})
-    group = Group((name, "[*]"), ("", ""), (1, len(born)), len(born), site="job.py:5")
-    group.buffer_bytes = 0 if nodes else size * len(born)
-    group.nbytes, group.elements = size * len(born), size * len(born) // 4
-    group.pending, group.pending_nodes = len(born) if nodes else 0, nodes * len(born)
-    group.lives = [(n * TICKS, n, (used or n) * TICKS) for n in chosen]
-    group.in_library = library
-    return group
+    row = Row((name, "[*]"), ("", ""), (1, len(born)), len(born), site="job.py:5")
+    row.buffer_bytes = 0 if nodes else size * len(born)
+    row.nbytes, row.elements = size * len(born), size * len(born) // 4
+    row.pending, row.pending_nodes = len(born) if nodes else 0, nodes * len(born)
+    row.lives = [(n * TICKS, n, (used or n) * TICKS) for n in chosen]
+    row.in_library = library
+    return row
 
 
 def pending(now, nodes, *path, via=None):
-    group = Group(path, via or ("",) * len(path), (1,) * len(path), 1, 0, 4, 1, 1, nodes)
-    group.site, group.lives = "job.py:9", [(now * TICKS, now, now * TICKS)]
-    return group
+    row = Row(path, via or ("",) * len(path), (1,) * len(path), 1, 0, 4, 1, 1, nodes)
+    row.site, row.lives = "job.py:9", [(now * TICKS, now, now * TICKS)]
+    return row
 
 
 def run(at, evaluations=100, ended=True):
-    """`at(n)` gives the groups after `n` evaluations, and may add a dict of other facts."""
+    """`at(n)` gives the rows after `n` evaluations, and may add a dict of other facts."""
 
-    def sample(now, occasion):
-        groups = at(now) if now else []
-        facts = groups.pop() if groups and isinstance(groups[-1], dict) else {}
-        held, unowned = sum(g.buffer_bytes for g in groups), facts.pop("unowned", 0)
+    def ledger(now, occasion):
+        rows = at(now) if now else []
+        facts = rows.pop() if rows and isinstance(rows[-1], dict) else {}
+        held, unowned = sum(g.buffer_bytes for g in rows), facts.pop("unowned", 0)
         active = held + unowned
         totals = Memory(0, held, 0, unowned, active, facts.pop("cache", 0), active, 0, 0)
         facts = {"lost_captures": 0} | facts
-        return Sample(
-            totals, groups, occasion=occasion, ticks=now * TICKS, evaluations=now, **facts
-        )
+        return Ledger(totals, rows, occasion=occasion, ticks=now * TICKS, evaluations=now, **facts)
 
-    samples = [sample(0, Occasion.START)]
-    samples += [sample(now, Occasion.EVALUATION) for now in LOOKS if now < evaluations]
+    ledgers = [ledger(0, Occasion.START)]
+    ledgers += [ledger(now, Occasion.EVALUATION) for now in LOOKS if now < evaluations]
     if ended:
-        samples += [sample(evaluations, Occasion.CLOSING), sample(evaluations, Occasion.END)]
-    return diagnose(samples, Timeline())
+        ledgers += [ledger(evaluations, Occasion.CLOSING), ledger(evaluations, Occasion.END)]
+    return judge(Recording(ledgers))
 
 
 def kinds(report):

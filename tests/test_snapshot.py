@@ -240,7 +240,7 @@ def test_a_graph_is_not_read_once_a_waiting_thread_has_begun_to_evaluate(monkeyp
 
     pending = -mx.array(1.0)
     with paused_thread(lambda pause: pause()), contextlib.ExitStack() as evaluating:
-        assert graph.sizes([[pending]]) == [{"operations": 1, "inputs": 1}]
+        assert graph.sizes([[pending]])[0]["operations"] == 1
         assert LEFT_OUT not in str(pa.snapshot())
         with monkeypatch.context() as patch:
             patch.setattr(threads, "any_busy", begin_after_the_guess)

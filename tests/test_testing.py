@@ -80,7 +80,7 @@ def test_the_markers(tmp_path):
         "held by  test_user.KEPT[*]",
         "This was call 2",
         "rose by 256.0 MiB, over the limit of 64.0 MiB",
-        "+128.0 MiB        +1 array",
+        "128.0 MiB  Arange int32 33554432",
         "'lots' is not a size",
     ):
         assert text in output

@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 import mlx.core as mx
 
+from pyarray._base.display import framed
 from pyarray._base.dtypes import dtype_name, stream_for
 from pyarray._base.errors import BadValueError, InUseError
 from pyarray._base.files import replacing
-from pyarray._base.text import Bytes
-from pyarray._base.views import as_html
+from pyarray._base.markup import Html, tag
+from pyarray._base.text import Bytes, counted, format_shape, size
 from pyarray._cpython.frames import package_of
 from pyarray._native import probe
 
 from . import freed, registry
+from .graph import buffer_size
 from .overwrite import TRANSFORM, overwrite
 from .placeholder import WHOLE, in_transform
 from .signatures import Signatures
@@ -126,8 +128,17 @@ class Array(Signatures):
             "valid": self.valid,
         }
 
-    def _repr_html_(self) -> str | None:
-        return as_html(self)
+    def _repr_html_(self) -> str:
+        """It shows no values that would have to be evaluated."""
+        if not self.valid:
+            return framed(tag("div.pa-finding", freed.fate(self)))
+        is_pending = buffer_size(self) is None
+        facts = [f"{dtype_name(self.dtype)} {format_shape(self.shape)}", size(self.nbytes)]
+        facts += [counted(self.pins, "pin")] * bool(self.pins) + ["pending"] * is_pending
+        name, note = tag("b.pa-name", self.name or "Array"), tag("span.pa-note", ", ".join(facts))
+        lines = [] if is_pending else _plain.__repr__(_plain.__copy__(self)).splitlines()
+        values = tag("pre", *(part for line in lines for part in (line, Html("\n"))))
+        return framed(tag("div", name, " ", note), values)
 
     def __format__(self, spec: str) -> str:
         return _text(self, spec, sys._getframe().f_back)

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from pyarray._native import probe
 
-from .array import Array
+from .wrappers import Array  # With its operators.
 
 _make = probe.Function(mx.array)
 

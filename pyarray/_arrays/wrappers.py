@@ -12,6 +12,8 @@ from pyarray._native import probe
 from . import dependents, freed
 from .array import Array, named
 
+__all__ = ["Array", "evaluate", "freed_class"]
+
 _plain = mx.array
 
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from collections.abc import Sequence
 
 _forks = 0
 
@@ -21,3 +22,12 @@ def _count_forks() -> None:
         _forks += 1
 
     os.register_at_fork(after_in_parent=count)
+
+
+def notes(before: object, others: Sequence[object] = ()) -> list[str]:
+    """For a report. `before` is from `started`, and `others` are children that began otherwise."""
+    note = (
+        "The program started child processes, which were not watched. `pyarray run --children` "
+        "watches them."
+    )
+    return [note] if others or started() != before else []

@@ -15,6 +15,15 @@ def format_bytes(size: float) -> str:
     return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
 
 
+def size(value: float, signed: bool = False) -> str:
+    return f"+{format_bytes(value)}" if signed and value > 0 else format_bytes(value)
+
+
+def counted(number: int, noun: str, signed: bool = False) -> str:
+    amount = f"{number:+,}" if signed else f"{number:,}"
+    return f"{amount} {noun}" if abs(number) == 1 else f"{amount} {noun}s"
+
+
 def rounded_up(size: int) -> int:
     """The next size that `format_bytes` shows exactly, so that it can be typed back in."""
     shown = parse_bytes(format_bytes(size))

@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection
 
 import mlx.core as mx
 
+from pyarray._base.display import as_text
+from pyarray._base.text import size
 from pyarray._holders import work
 from pyarray._inspection.sites import running_site
-from pyarray._inspection.wording import size
 from pyarray._native.model.interface import Graph, Model
 from pyarray._peaks import moment
 from pyarray._peaks.lowest import with_spare
@@ -92,6 +93,6 @@ class Admission:
             f"The evaluation at {running_site()} needs {size(rise)}, and {size(level)} of the "
             f"budget of {size(self._budget)} is in use. {outcome}. Its largest temporaries:"
         )
-        rows = temporary_lines(moment.temporaries(moment.highest(self._model, graph, 0).made))
-        problem = "\n".join([problem, *rows, "The largest holders:"])
+        made = moment.temporaries(moment.highest(self._model, graph, 0).made)
+        problem = "\n".join([problem, as_text(temporary_lines(made)), "The largest holders:"])
         return over_budget(problem, self._budget, advice, log=log)

@@ -17,9 +17,9 @@ from pyarray._arrays.wrappers import evaluate
 from pyarray._base import events
 from pyarray._base.dtypes import stream_for
 from pyarray._base.errors import BadTypeError, BadValueError, InUseError
+from pyarray._base.text import size
 from pyarray._config import device, limits, settings
 from pyarray._holders import work
-from pyarray._inspection.wording import size
 from pyarray._lifetime.pins import pinned
 from pyarray._lifetime.scope import scope
 from pyarray._native.probe import arrays_under, call_on

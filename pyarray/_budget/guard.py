@@ -10,11 +10,11 @@ import mlx.core as mx
 
 from pyarray._base.errors import BadTypeError, BadValueError
 from pyarray._base.logger import emit, get_logger
+from pyarray._base.text import size
 from pyarray._config import limits, settings
 from pyarray._config.config import parse_budget
 from pyarray._cpython.locking import lock
 from pyarray._inspection.sites import running_site, start_recording
-from pyarray._inspection.wording import size
 from pyarray._native import probe
 from pyarray._native.model import loader
 from pyarray._peaks.gauge import Gauge

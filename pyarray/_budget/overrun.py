@@ -5,13 +5,15 @@ from contextlib import suppress
 
 import mlx.core as mx
 
+from pyarray._base.display import as_text
 from pyarray._base.errors import PyArrayError
 from pyarray._base.logger import emit
 from pyarray._cpython import collector
 from pyarray._holders import work
-from pyarray._inspection import wording
-from pyarray._inspection.census import held_bytes
+from pyarray._inspection import census
+from pyarray._inspection.ledger import Figures
 from pyarray._inspection.snapshot import Snapshot, take
+from pyarray._inspection.sums import holder_lines
 from pyarray._native import probe
 
 _HOLDERS = 5
@@ -34,7 +36,7 @@ def over_budget(problem: str, budget: int, advice: str, *, log: bool = True) -> 
             for holder in holders:
                 emit("error", "pyarray.holder", **holder)
             emit("error", "pyarray.budget", budget_bytes=budget, **totals)
-    lines = [problem, *wording.holders(holders), wording.totals(totals), advice]
+    lines = [problem, as_text([*holder_lines(holders, None), Figures(totals)]), advice]
     error = MemoryBudgetError("\n".join(lines))
     error.snapshot, error.budget_bytes = snapshot, budget
     return error
@@ -58,4 +60,4 @@ def make_room(limit: int, evaluators: Collection[int] | None = None) -> int:
 
 
 def _level(evaluators: Collection[int] | None) -> int:
-    return mx.get_active_memory() if work.wait(evaluators) else held_bytes()
+    return mx.get_active_memory() if work.wait(evaluators) else census.totals().reachable_bytes

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from pyarray._base.errors import BadValueError, PyArrayError
 from pyarray._cpython import process
-from pyarray._diagnosis import writer
+from pyarray._diagnosis.judge import judge
+from pyarray._diagnosis.recording import writer
 
-from .inputs import expand, read_recording
+from .inputs import expand, unfinished
 from .output import render
 
 _PATIENCE_SECONDS = 10
@@ -67,11 +68,12 @@ def main(options: argparse.Namespace) -> int:
         with suppress(KeyboardInterrupt):
             visit.wait_until(bool, options.seconds)
         visit.end()
-        report = read_recording(visit.recording, options.ignore)
+        recording = unfinished(visit.recording)
     finally:
         visit.tidy()
-    report.at_exit, report.running = [], process.exists(options.pid)
-    print(render(report, options.json))
+    recording.running = process.exists(options.pid)
+    report = judge(recording, options.ignore)
+    print(render(report, options.json, options.verbose))
     return int(options.fail_on_leak and bool(report.findings))
 
 

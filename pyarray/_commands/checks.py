@@ -9,11 +9,11 @@ import mlx.core as mx
 import numpy as np
 
 from pyarray._base.errors import InUseError, PyArrayError
+from pyarray._base.text import size
 from pyarray._budget.guard import budget
 from pyarray._config import device
 from pyarray._holders import work
 from pyarray._inspection.snapshot import snapshot
-from pyarray._inspection.wording import size
 from pyarray._lifetime.pins import pinned
 from pyarray._lifetime.scope import scope
 from pyarray._lifetime.sweep import free, sweep

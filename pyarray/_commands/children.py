@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyarray._base.errors import BadFileError
 from pyarray._cpython import endings
-from pyarray._diagnosis.writer import Writer, for_this_rank
+from pyarray._diagnosis.recording.writer import Writer, for_this_rank
 
 from .watch import Budget, Watch
 
@@ -31,11 +31,12 @@ class Children:
     folder: str
     """It has an empty file for each child that has used MLX, named by its process id."""
     output: str
+    redact: bool
 
     @classmethod
-    def begin(cls, output: str | None, budget: Budget | None) -> "Children":
+    def begin(cls, output: str | None, budget: Budget | None, *, redact: bool) -> "Children":
         folder = tempfile.mkdtemp(prefix="pyarray-")
-        children = cls(folder, os.path.abspath(output or f"{folder}/run"))
+        children = cls(folder, os.path.abspath(output or f"{folder}/run"), redact)
         os.environ[_VARIABLE] = json.dumps([asdict(children), budget and asdict(budget)])
         folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
@@ -45,13 +46,15 @@ class Children:
         """Call this after `endings.arrange`, whose own hook must run first in a child."""
         os.register_at_fork(after_in_child=functools.partial(self._record_this_child, watch))
 
-    def reports(self, ignore: list[str]) -> Iterator["LeakReport"]:
-        from .inputs import read_recording  # It imports MLX.
+    def reports(self, ignore: list[str], *, running: bool) -> Iterator["LeakReport"]:
+        from pyarray._diagnosis.judge import judge  # These import MLX.
+
+        from .inputs import unfinished
 
         for pid in sorted(int(path.stem) for path in Path(self.folder).glob("*.pid")):
             with suppress(OSError, BadFileError):  # It was killed as it began.
-                report = read_recording(for_this_rank(self._recording(pid)), ignore)
-                yield replace(report, child=pid)
+                recording = unfinished(for_this_rank(self._recording(pid)))
+                yield replace(judge(replace(recording, running=running), ignore), child=pid)
 
     def end(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -74,7 +77,8 @@ def watch_spawned() -> None:
     if _VARIABLE not in os.environ:
         return
     fields, budget = json.loads(os.environ[_VARIABLE])
-    children, watch = Children(**fields), Watch(budget and Budget(**budget), [])
+    children = Children(**fields)
+    watch = Watch(budget and Budget(**budget), [], redact=children.redact)
     children._record_this_child(watch)
     children.watch_forks(watch)
     atexit.register(endings.speak)

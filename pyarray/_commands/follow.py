@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 
 from pyarray._base.errors import BadFileError
-from pyarray._diagnosis import writer
+from pyarray._diagnosis.judge import judge
+from pyarray._diagnosis.recording import writer
 from pyarray._diagnosis.report import LeakReport
-from pyarray._inspection.sample import Occasion
 
-from .inputs import read_recording
+from .inputs import unfinished
 
 _POLL_SECONDS = 0.25
 # A program that was started at the same moment needs this long for its first sample.
@@ -30,10 +30,10 @@ def reports(path: str, ignore: list[str]) -> Iterator[LeakReport]:
         if (now := os.path.getsize(path)) != size or is_gone or not size:
             size = now
             with suppress(BadFileError) if has_writer else nullcontext():  # It has no sample yet.
-                report = read_recording(path, ignore)
-                report.running = not is_gone and report._samples[-1].occasion != Occasion.END
-                yield report
-                if not report.running:
+                recording = unfinished(path)
+                recording.running = not is_gone and not recording.end
+                yield judge(recording, ignore)
+                if not recording.running:
                     return
         time.sleep(_POLL_SECONDS + _REST * (time.monotonic() - start))
 

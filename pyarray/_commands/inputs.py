@@ -6,27 +6,20 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from pyarray._base.errors import BadValueError
-from pyarray._diagnosis import journal, writer
 from pyarray._diagnosis.cluster import Cluster
+from pyarray._diagnosis.comparison import Comparison, compare
+from pyarray._diagnosis.judge import judge
+from pyarray._diagnosis.recording import reading, writer
+from pyarray._diagnosis.recording.contents import Recording
+from pyarray._diagnosis.recording.timeline import Entry
 from pyarray._diagnosis.report import LeakReport
-from pyarray._diagnosis.timeline import Entry
-from pyarray._diagnosis.verdict import diagnose
 from pyarray._inspection import storage
-from pyarray._inspection.sample import Sample
-from pyarray._inspection.snapshot import Diff, Snapshot, difference
+from pyarray._inspection.snapshot import Snapshot
 
 _NO_TIMELINE = "a snapshot has no timeline. Record one with `pyarray run -o FILE`"
-
-
-@dataclass
-class _Header:
-    version: int
-    rank: int | None
 
 
 @contextmanager
@@ -41,10 +34,10 @@ def read(path: str, ignore: Iterable[str] = ()) -> Snapshot | LeakReport:
     with _warning_briefly(), storage.reading(path) as (kind, data, lines):
         if kind == "snapshot":
             return storage.build(Snapshot, data)
-        return _judge(data, lines, ignore)
+        return judge(reading.read(data, lines), ignore)
 
 
-def read_recording(path: storage.FilePath, ignore: Iterable[str]) -> LeakReport:
+def unfinished(path: storage.FilePath) -> Recording:
     """Of a program that may be in the middle of writing a line."""
     with (
         warnings.catch_warnings(action="ignore"),
@@ -52,16 +45,7 @@ def read_recording(path: storage.FilePath, ignore: Iterable[str]) -> LeakReport:
     ):
         if kind != "recording":
             raise ValueError(_NO_TIMELINE)
-        return _judge(header, lines, ignore)
-
-
-def _judge(
-    first: dict[str, Any], lines: Iterable[dict[str, Any]], ignore: Iterable[str]
-) -> LeakReport:
-    header = storage.build(_Header, first)
-    samples, timeline, calls, peak, shares = journal.read(lines, header.version)
-    report = diagnose(samples, timeline, ignore)
-    return replace(report, rank=header.rank, peak=peak, _peak_shares=shares, _calls=calls)
+        return reading.read(header, lines)
 
 
 def expand(paths: list[str]) -> list[str]:
@@ -74,7 +58,7 @@ def expand(paths: list[str]) -> list[str]:
     return found
 
 
-def read_all(paths: list[str], ignore: list[str]) -> Snapshot | LeakReport | Cluster | Diff:
+def read_all(paths: list[str], ignore: list[str]) -> Snapshot | LeakReport | Cluster | Comparison:
     """One file, the files of all ranks, or an earlier and a later one."""
     contents = [read(path, ignore) for path in paths]
     ranks = {c.rank: c for c in contents if isinstance(c, LeakReport) and c.rank is not None}
@@ -83,7 +67,7 @@ def read_all(paths: list[str], ignore: list[str]) -> Snapshot | LeakReport | Clu
     if len(ranks) == len(contents):
         return Cluster.of(list(ranks.values()))
     if len(contents) == 2:
-        return change(*contents)
+        return compare(*contents)
     raise BadValueError(
         "Name one file, one recording for each rank, or an earlier and a later file."
     )
@@ -95,13 +79,4 @@ def timeline_of(path: str) -> Iterator[Entry]:
         if kind != "recording":
             raise ValueError(_NO_TIMELINE)
         for line in lines:
-            yield from journal.entries(line)
-
-
-def change(earlier: Snapshot | LeakReport, later: Snapshot | LeakReport) -> Diff:
-    """A recording stands for its last use of MLX."""
-    before, after = (
-        content if isinstance(content, Snapshot) else Sample(content.totals, content._groups)
-        for content in (earlier, later)
-    )
-    return difference(after, before)
+            yield from reading.entries(line)

@@ -1,20 +1,17 @@
 """What the pytest markers do. Each wraps a test."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import mlx.core as mx
 import pytest
 
 from pyarray._base.text import format_bytes, parse_bytes
-from pyarray._cpython.locking import lock
-from pyarray._diagnosis.leaks import UNREAD_GRAPHS, find_leaks
+from pyarray._diagnosis.recording.recorder import record
+from pyarray._diagnosis.recording.steps import UNREAD_GRAPHS, find_leaks
 from pyarray._diagnosis.report import names_any
-from pyarray._inspection.snapshot import snapshot, take
-from pyarray._native import probe
+from pyarray._holders import work
+from pyarray._inspection.ledger import Ledger
 from pyarray._native.model import loader
-from pyarray._peaks.gauge import Gauge
 
 
 def no_array_leaks(test: Callable[[], None], *args: Any, **options: Any) -> Callable[[], None]:
@@ -42,53 +39,31 @@ def no_array_leaks(test: Callable[[], None], *args: Any, **options: Any) -> Call
     return run
 
 
-class _HighWater:
-    """Gauges each evaluation, since MLX's peak counter is the user's and is not ours to reset."""
-
-    def __init__(self, limit: int) -> None:
-        self.before = self.over = snapshot()
-        self.highest = self.before.totals.active_bytes
-        self._model, self._look_at = loader.load_if_possible(), self.highest + limit
-
-    def gauge(self, arrays: list[mx.array], may_be_ignored: bool) -> Callable[[bool], None]:
-        return partial(self._after, Gauge(self._model, arrays))
-
-    def _after(self, gauge: Gauge, succeeded: bool) -> None:
-        active, peak = mx.get_active_memory(), gauge.peak_above(self.highest) if succeeded else None
-        self.highest = max(self.highest, active, peak or 0)
-        # Under the lock, pyarray is halfway through something.
-        if active > self._look_at and not lock._is_owned():  # type: ignore[attr-defined]
-            self._look_at = active + (active - self.before.totals.active_bytes) // 2
-            self.over = take(in_flight=probe.in_flight())
-
-
 def limit_array_memory(
     test: Callable[[], None], size: object, ignore: Any = ()
 ) -> Callable[[], None]:
     limit, patterns = parse_bytes(size), [ignore] if isinstance(ignore, str) else list(ignore)
 
+    def ignored(ledger: Ledger) -> int:
+        return sum(
+            row.buffer_bytes for row in ledger.rows if names_any(patterns, "".join(row.path))
+        )
+
     def run() -> None:
         loader.warn_if_missing("temporaries that stay below an earlier peak are left out")
-        water = _HighWater(limit)
-        probe.make_ready()
-        try:
-            probe.watch(water, before=water.gauge)
+        work.wait()
+        with record(ignore=patterns) as recorder:
             test()
-        finally:
-            probe.unwatch(water)
-        changes = [snapshot() - water.before, water.over - water.before]
-        start, end = water.before.totals, changes[0].totals
-        new_peak = start.peak_bytes + end.peak_bytes if end.peak_bytes > 0 else 0
-        used = max(end.active_bytes, max(water.highest, new_peak) - start.active_bytes)
-        used -= max(
-            sum(max(0, row.bytes) for row in change.holders if names_any(patterns, row.holder))
-            for change in changes
-        )
+        report = recorder.report
+        start, *_, end = ledgers = report._recording.ledgers
+        # MLX's peak counter is the user's, and is not ours to reset.
+        counted = end.totals.peak_bytes if end.totals.peak_bytes > start.totals.peak_bytes else 0
+        highest = max(counted, end.totals.active_bytes, report.peak.bytes if report.peak else 0)
+        used = highest - start.totals.active_bytes - (max(map(ignored, ledgers)) - ignored(start))
         if used > limit:
-            largest = max(changes, key=lambda change: change.totals.active_bytes)
             pytest.fail(
                 f"MLX's active memory rose by {format_bytes(used)}, over the limit of "
-                f"{format_bytes(limit)}. At the highest point that was looked at:\n\n{largest}",
+                f"{format_bytes(limit)}.\n\n{report}",
                 pytrace=False,
             )
 

@@ -21,7 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="run a program as python does, then report its growth",
-        usage="pyarray run [options] (script | -m module) [args ...]",
+        usage="pyarray run [options] (script | command | -m module) [args ...]",
         epilog="Send the process SIGUSR1 for its live arrays and the report so far.",
         allow_abbrev=False,
     )
@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     show = commands.add_parser(
         "show", help="explain a snapshot, a recording or all ranks' recordings"
     )
-    diff = commands.add_parser("diff", help="show what changed between two files, by holder")
+    diff = commands.add_parser("diff", help="show how the peak and the holders changed")
     report = commands.add_parser("report", help="draw a file, or the change between two, as a page")
     export = commands.add_parser("export", help="write a recording as a Chrome trace, for Perfetto")
     for command, name in ((report, "report.html"), (export, "trace.json")):
@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (run, attach, show, diff):
         command.add_argument("--json", action="store_true", help="report as one line of JSON")
     for command in (run, attach, show):
+        command.add_argument("-v", "--verbose", action="store_true", help="show every row")
         command.add_argument(
             "--fail-on-leak", action="store_true", help="exit with 1 if there is a finding"
         )
@@ -73,11 +74,17 @@ def _parser() -> argparse.ArgumentParser:
         "--fit", action="store_true", help="keep each evaluation within the budget: same results"
     )
     run.add_argument("--children", action="store_true", help="also watch the Pythons it starts")
+    run.add_argument("--redact", action="store_true", help="leave out dict keys and source lines")
     show.add_argument("--follow", action="store_true", help="keep showing it as it is recorded")
     show.add_argument("files", nargs="+", metavar="FILE")
     settings = commands.add_parser("config", help="print each setting, its source and the device")
     settings.add_argument("file", nargs="?", metavar="FILE", help="instead of the nearest one")
     commands.add_parser("doctor", help="check on this machine what pyarray assumes of MLX")
+    diff.add_argument(
+        "--fail-on-rise",
+        metavar="LIMIT",
+        help="exit with 1 if the peak rose by more than a share such as 10%%, or a size",
+    )
     diff.add_argument("earlier")
     diff.add_argument("later")
     return parser

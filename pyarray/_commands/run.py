@@ -10,16 +10,17 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from pyarray._base import imports
+from pyarray._base import forks, imports
 from pyarray._base.errors import BadValueError
 from pyarray._base.text import printable
 from pyarray._config.config import Config, parse_budget
 from pyarray._cpython import collector, endings, observers
-from pyarray._diagnosis.writer import Writer
+from pyarray._diagnosis.recording.writer import Writer
 from pyarray._native.extension import compiled
 
 from .children import Children, note_pythons
 from .launch import launch
+from .locate import script_for
 from .output import refuse_to_overwrite, write_aside
 from .watch import Budget, Watch
 
@@ -33,7 +34,7 @@ def main(options: argparse.Namespace) -> int:
         raise BadValueError("Name a program: pyarray run script.py, or pyarray run -m module.")
     target, *arguments = program
     if not options.is_module and target != "-":
-        os.stat(target)
+        target = script_for(target)
         refuse_to_overwrite([target], options.output, "recording", "script")
     budget = _budget(options)
     with imports.apart():
@@ -70,13 +71,17 @@ class _Run:
         writer = Writer(options.output) if options.output is not None else None
         if writer:
             os.register_at_fork(after_in_child=writer.close)
-        self.watch = Watch(budget, options.ignore)
-        self.watch.record(lambda: writer)
+        self.watch = Watch(budget, options.ignore, redact=options.redact)
+        notes = list if options.children else partial(forks.notes, forks.started(), note_pythons())
+        self.watch.record(lambda: writer, notes)
         endings.arrange(partial(_never_failing, self._finish), self.watch.is_free)
-        self._children = Children.begin(options.output, budget) if options.children else None
+        self._children = (
+            Children.begin(options.output, budget, redact=options.redact)
+            if options.children
+            else None
+        )
         if self._children:
             self._children.watch_forks(self.watch)
-        self._pythons = [] if options.children else note_pythons()
         # Not in the handler, which may have interrupted the program's own logging.
         so_far = partial(_never_failing, self._so_far)
         signal.signal(signal.SIGUSR1, lambda *_: observers.start(so_far))
@@ -87,7 +92,13 @@ class _Run:
             with imports.apart():
                 from pyarray._reporters.log import log_now
 
-                log_now(limit=20, min_bytes=0, holders=True, in_flight=compiled.in_flight())
+                log_now(
+                    limit=20,
+                    min_bytes=0,
+                    holders=True,
+                    in_flight=compiled.in_flight(),
+                    redact=self._options.redact,
+                )
                 if os.getpid() == self._pid:
                     self._print(running=True)
 
@@ -109,15 +120,15 @@ class _Run:
 
         if not (recorder := self.watch.recorder):
             return
-        reports = summary.of_run(
-            recorder._report_so_far() if running else recorder.report,
-            children=list(self._children.reports(self._options.ignore)) if self._children else None,
-            started_pythons=bool(self._pythons),
-            budget=self._budget,
-        )
+        own = recorder._report_so_far() if running else recorder.report
+        ignore = self._options.ignore
+        children = list(self._children.reports(ignore, running=running)) if self._children else []
+        if growing := [str(report.child) for report in children if report.findings]:
+            own.notes.append(f"Memory grew in child {', '.join(growing)}: see above.")
         if not running:
-            self.has_findings = any(report.findings for report in reports)
-        write_aside("".join(f"{summary.text(r, self._options.json)}\n" for r in reports))
+            self.has_findings = bool(own.findings or growing)
+        texts = (summary.text(report, self._options, self._budget) for report in (*children, own))
+        write_aside("".join(f"{text}\n" for text in texts))
 
 
 def _never_failing(report: Callable[[], None]) -> None:

@@ -20,7 +20,7 @@ def main(options: argparse.Namespace) -> int:
     else:
         content = read_all(expand(options.files), options.ignore)
     if content:
-        print(render(content, options.json))
+        print(render(content, options.json, options.verbose))
     reports = content.ranks if isinstance(content, Cluster) else [content]
     return int(
         options.fail_on_leak and any(isinstance(r, LeakReport) and r.findings for r in reports)

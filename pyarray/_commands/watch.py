@@ -14,13 +14,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from pyarray._base import forks, imports
+from pyarray._base import imports
 from pyarray._config.config import Config
-from pyarray._diagnosis.writer import Writer
+from pyarray._diagnosis.recording.writer import Writer
 from pyarray._native.extension import compiled
 
 if TYPE_CHECKING:
-    from pyarray._diagnosis.recorder import Recorder
+    from pyarray._diagnosis.recording.recorder import Recorder
 
 _PROBE = "pyarray._native.probe"
 _new_lock = _thread.allocate_lock  # Before gevent can replace it.
@@ -39,9 +39,9 @@ class Budget:
 
 
 class Watch:
-    def __init__(self, budget: Budget | None, ignore: list[str]) -> None:
+    def __init__(self, budget: Budget | None, ignore: list[str], *, redact: bool) -> None:
         self.recorder: Recorder | None = None
-        self._budget, self._ignore = budget, ignore
+        self._budget, self._ignore, self._redact = budget, ignore, redact
         self._open_writer: Callable[[], Writer | None] | None = None
         self._beginning, self._is_armed, self._guarding = _new_lock(), False, ExitStack()
         os.register_at_fork(after_in_child=self._forget_recording)
@@ -49,9 +49,11 @@ class Watch:
         imports.after_import(_PROBE, self._arm)
         imports.after_import("mlx.core", _import_probe)
 
-    def record(self, open_writer: Callable[[], Writer | None]) -> None:
+    def record(
+        self, open_writer: Callable[[], Writer | None], notes: Callable[[], list[str]] = list
+    ) -> None:
         """Record this process. If opening the file fails, it goes unrecorded."""
-        self._open_writer, self._children = open_writer, forks.started()
+        self._open_writer, self._notes = open_writer, notes
         if self._is_armed:
             self._arm()
 
@@ -79,11 +81,11 @@ class Watch:
             compiled.unwatch(self)
 
     def _begin_recording(self, open_writer: Callable[[], Writer | None]) -> None:
-        from pyarray._diagnosis.recorder import Recorder
-        from pyarray._inspection.search import Hurry
+        from pyarray._diagnosis.recording.recorder import Recorder
 
+        recorder = Recorder(open_writer, self._ignore, redact=self._redact, notes=self._notes)
         try:
-            self.recorder = Recorder(open_writer, self._ignore)._begin(self._children, Hurry(set()))
+            self.recorder = recorder._begin(knows_every_array=True)
         except OSError:
             self._open_writer = None
 

@@ -1,5 +1,6 @@
 """Reporting named scopes, sweeps and batches to the configured sink."""
 
+import functools
 import threading
 import time
 from contextlib import suppress
@@ -17,7 +18,12 @@ _sending = threading.local()
 _warned_of: list[object] = []
 
 
-def observe(kind: str, name: str | None) -> events.Ending | None:
+@functools.cache
+def listen() -> None:
+    events.observers.append(_observe)
+
+
+def _observe(kind: str, name: str | None) -> events.Ending | None:
     config = current()
     if (kind == "scope" and not name) or not config.enable_telemetry:
         return None
@@ -54,6 +60,3 @@ def _send(sink: Any, event: str, figures: dict[str, Any]) -> None:
                 emit("warning", "pyarray.telemetry", dropped=event, error=repr(error))
     finally:
         del _sending.now
-
-
-events.observers.append(observe)

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from pyarray._base.text import printable
-from pyarray._base.wrapping import fitted
-from pyarray._inspection.wording import counted, size
+from pyarray._base.display import Amount, Block, Line, Shown, Title, as_text
+from pyarray._base.text import counted, size
 
 from .report import LeakReport
 
@@ -14,7 +13,7 @@ def growth(report: LeakReport) -> int:
 
 
 @dataclass(repr=False)
-class Cluster:
+class Cluster(Shown):
     ranks: list[LeakReport]
     growing: list[int | None]
     """The ranks that have a finding, most growth first."""
@@ -38,9 +37,17 @@ class Cluster:
             f" most, then {others}." if others else "."
         )
 
-    def __repr__(self) -> str:
+    def _lines(self) -> list[Line]:
+        sizes = [report.totals.active_bytes for report in self.ranks]
         rows = [
-            printable(f"  rank {r.rank:<3} {size(r.totals.active_bytes):>11}  {r._summary}")
-            for r in self.ranks
+            Amount(
+                size(active), active / (max(sizes) or 1), f"rank {report.rank}:", report._summary
+            )
+            for report, active in zip(self.ranks, sizes, strict=True)
         ]
-        return fitted(self.headline, *rows, "", f"Rank {self.worst.rank}:", repr(self.worst))
+        style = "div.pa-finding" if self.growing else "div.pa-finding.pa-clean"
+        return [Block([Title(self.headline), *rows], style)]
+
+    def _text(self, *, in_full: bool = False) -> str:
+        worst = self.worst._text(in_full=in_full)
+        return f"{as_text(self._lines())}\n\nRank {self.worst.rank}:\n{worst}"

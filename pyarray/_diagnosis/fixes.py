@@ -2,46 +2,46 @@
 
 from collections.abc import Iterable
 
-from pyarray._inspection.sample import Group
+from pyarray._inspection.ledger import Row
+from pyarray._inspection.sums import tree
+
+from .suspects import Suspect
 
 _MOST_ARGUMENTS = 4
 _ITEMS = ("x", "y", "z")
+_VARIABLE = " -> "
 
 
-def evaluation(groups: Iterable[Group]) -> str:
-    """Such as `mx.eval(model, [x.keys for x in caches])`."""
-    paths = [_from_variable(group) for group in groups if group.pending]
-    arguments = list(dict.fromkeys(map(_tree, paths)))
+def evaluate(suspects: Iterable[Suspect]) -> str:
+    """With a call such as `mx.eval(model, [x.keys for x in caches])`."""
+    paths: list[list[tuple[str, str]]] = []
+    for suspect in suspects:
+        pending = ([row for row in now if row.pending] for now in reversed(suspect.rows))
+        paths += map(_from_variable, next(filter(None, pending), []))
+    arguments = list(dict.fromkeys(map(_expression, paths)))
+    call = f"mx.eval({', '.join(map(str, arguments))})"
     if None in arguments or not 0 < len(arguments) <= _MOST_ARGUMENTS:
-        return f"pa.compact({', '.join(dict.fromkeys(path[0][0] for path in paths))})"
-    return f"mx.eval({', '.join(map(str, arguments))})"
+        call = f"pa.compact({', '.join(dict.fromkeys(path[0][0] for path in paths))})"
+    return f"evaluate it each step: {call}"
 
 
-def _from_variable(group: Group) -> list[tuple[str, str]]:
-    """Each step's text and kind, from the last variable on the way: one that some code can name."""
-    steps = list(zip(group.path, group.via, strict=True))
-    start = max((i for i, (text, _) in enumerate(steps) if " -> " in text), default=0)
-    return [(steps[start][0].rpartition(" -> ")[2], ""), *steps[start + 1 :]]
+def _from_variable(row: Row) -> list[tuple[str, str]]:
+    """Each step's text and kind, from the last variable on the way to the outermost tree."""
+    steps = list(zip(tree(row), row.via, strict=False))
+    start = max((i for i, (text, _) in enumerate(steps) if f"(){_VARIABLE}" in text), default=0)
+    return [(steps[start][0].rpartition(_VARIABLE)[2], ""), *steps[start + 1 :]]
 
 
-def _tree(steps: list[tuple[str, str]]) -> str | None:
-    """An expression that `mx.eval` sees through, or None if there is no simple one."""
-    end = len(steps)
-    while end > 1 and _is_branch(*steps[end - 1]):
-        end -= 1
+def _expression(steps: list[tuple[str, str]]) -> str | None:
+    """One that `mx.eval` sees through, or None if there is no simple one."""
     expression, loops = "", list[str]()
-    for text, via in steps[:end]:
+    for text, via in steps:
         if text == "[*]" and len(loops) < len(_ITEMS):
             source = f"{expression}.values()" if via == "dict" else expression
             expression = _ITEMS[len(loops)]
             loops.append(f"for {expression} in {source}")
-        elif "*" in text or "..." in text or "<" in text:
+        elif any(sign in text for sign in ("*", "...", "<", _VARIABLE)):
             return None
         else:
             expression += text
     return f"[{expression} {' '.join(loops)}]" if loops else expression
-
-
-def _is_branch(text: str, via: str) -> bool:
-    """Whether the step leaves a list, a tuple or a dict. An `nn.Module` is a dict."""
-    return via in ("dict", "module") or (not via and text.startswith("["))

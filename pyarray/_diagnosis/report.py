@@ -5,16 +5,24 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pyarray._base.text import printable
-from pyarray._base.views import Plotted, Shown
-from pyarray._base.wrapping import fitted
-from pyarray._inspection import wording
-from pyarray._inspection.census import Record
-from pyarray._inspection.sample import Group, Held, Holder, Memory, Sample
-from pyarray._inspection.stacks import Call
-from pyarray._peaks.records import Peak, PeakShares
+from pyarray._base.display import Block, Fact, Folded, Line, Note, Plotted, Shown, Title, as_text
+from pyarray._base.records import Record
+from pyarray._base.text import counted, size
+from pyarray._inspection.ledger import Figures, Memory
+from pyarray._inspection.stacks import Call, chain
+from pyarray._inspection.sums import Held, Holder, are_related, by_part, holder_lines
+from pyarray._peaks.records import NEGLIGIBLE, ROWS, Peak
 
-from .timeline import Timeline
+from .evidence import Evidence
+from .recording.contents import Recording
+from .suspects import Suspect
+
+# A terminal has 24 lines, and `pyarray run` prints an empty one first. Each further finding may add
+# its own.
+_SCREEN = 23
+_FEW_ROWS, _ROWS_IN_HTML = 3, 40
+# Less is the random state, and scalars.
+LEAST_HELD = 1 << 10
 
 
 class LeakKind(enum.StrEnum):
@@ -49,24 +57,19 @@ class Finding(Record, Shown):
     _stack: int | None = field(default=None, compare=False, kw_only=True)
     """The number of the call that `site` stands for."""
 
-    @property
-    def _growth(self) -> str:
-        amount = wording.size(self.bytes_per_step or self.bytes, signed=True)
-        return amount if self.bytes_per_step is None else f"{amount} a step"
-
-    @property
-    def _facts(self) -> list[tuple[str, str]]:
+    def _lines(self, stack: Sequence[Call] = ()) -> list[Line]:
+        growth = size(self.bytes_per_step or self.bytes, signed=True)
+        growth += "" if self.bytes_per_step is None else " a step"
+        lines: list[Line] = [Title(f"{growth}, {self.period}", self.kind)]
         if self.holder:
-            facts = [("held by", f"{self.holder} ({self.detail})")]
+            lines.append(Fact("held by", f"{self.holder} ({self.detail})"))
         else:
-            facts = [("seen as", self.detail)]
-        if self.site:
-            facts.append(("made at", self.site))
-        return [*facts, ("fix", self.fix)]
-
-    def __repr__(self) -> str:
-        lines = [f"  {label:<7}  {printable(text)}" for label, text in self._facts]
-        return fitted(f"{self.kind}  {self._growth}, {self.period}", *lines)
+            lines.append(Fact("seen as", self.detail))
+        lines += [Fact("made at", self.site)] if self.site else []
+        lines.append(Fact("fix", self.fix))
+        if stack:
+            lines.append(Folded(f"The whole stack, {counted(len(stack), 'call')}", stack))
+        return [Block(lines, "div.pa-finding")]
 
     def matches(self, patterns: Sequence[str]) -> bool:
         return self.kind in (p.strip().lower() for p in patterns) or names_any(
@@ -100,32 +103,75 @@ class LeakReport(Plotted):
     """Whether this is the report so far, of a program that goes on."""
     child: int | None = None
     """The process id, in the report of a child under `pyarray run --children`."""
-    _groups: list[Group] = field(default_factory=list, compare=False)
-    _samples: list[Sample] = field(default_factory=list, compare=False)
-    _timeline: Timeline = field(default_factory=Timeline, compare=False)
-    _calls: dict[int, Call] = field(default_factory=dict, compare=False)
-    _peak_shares: PeakShares | None = field(default=None, compare=False)
+    idle: list[Held] = field(default_factory=list)
+    """What was never used again, after an unload or while the program went on."""
+    _recording: Recording = field(compare=False, kw_only=True)
+    _evidence: Evidence = field(compare=False, kw_only=True)
+    _blamed: list[Suspect] = field(compare=False, kw_only=True)
+    _shown_period: str = field(compare=False, kw_only=True)
+    """How far the program had come when `holders` and `totals` were taken."""
 
     @property
     def _summary(self) -> str:
-        found = (f"{f.kind} {wording.size(f.bytes, True)} {f.holder or ''}" for f in self.findings)
+        found = (f"{f.kind} {size(f.bytes, True)} {f.holder or ''}" for f in self.findings)
         return "; ".join(map(str.strip, found)) or "no lasting growth"
 
-    def __repr__(self) -> str:
-        blocks = list(map(repr, self.findings)) or [f"No lasting growth in {self.period}."]
-        if self.transient:
-            blocks.append("\n".join(["Transient, given back:", *wording.holders(self.transient)]))
-        if self.peak:
-            blocks.append(repr(self.peak))
-        rows = wording.holders(self.holders)
-        at_exit = wording.holders(self.at_exit)
-        largest = [(held.holder, held.bytes) for held in self.holders[: len(self.at_exit)]]
-        if at_exit and largest == [(held.holder, held.bytes) for held in self.at_exit]:
-            lines = ["Largest holders, still held at exit:", *at_exit]
-        else:
-            if at_exit:
-                blocks.append("\n".join(["Still held at exit:", *at_exit]))
-            lines = ["Largest holders:", *rows] if rows else []
-        notes = map(printable, self.notes)
-        blocks.append("\n".join([*lines, wording.totals(self.totals), *notes]))
-        return fitted("\n\n".join(blocks))
+    def _answer(self, most: int | None) -> list[Line]:
+        """Its findings, and the idle holders that those do not name."""
+        calls = self._recording.calls
+        lines = [line for f in self.findings for line in f._lines(chain(calls, f._stack))]
+        clean = Block([Note(f"No lasting growth in {self.period}.")], "div.pa-finding.pa-clean")
+        named = [f.holder for f in self.findings if f.holder and most is not None]
+        idle = [held for held in self.idle if not _is_among(held, named)]
+        rows = holder_lines(idle, most and max(1, min(most, _FEW_ROWS)), counts=False)
+        title = Title("Idle: still held, and never used again")
+        return (lines or [clean]) + ([Block([title, *rows], "div.pa-finding")] if idle else [])
+
+    def _details(self, most: int | None, *, in_full: bool) -> list[Line]:
+        """Unless it is `in_full`, each holder comes once."""
+        holders = [f.holder for f in self.findings] + [held.holder for held in self.idle]
+        named = [] if in_full else list(filter(None, holders))
+        lines: list[Line] = [Block(self.peak._lines(most, named, in_full))] if self.peak else []
+        if in_full and self.transient:
+            lines.append(
+                Block([Title("Transient, given back"), *holder_lines(self.transient, most)])
+            )
+        if in_full:
+            title = Title(f"Largest holders, after {self._shown_period}")
+            lines.append(Block([title, *holder_lines(self.holders, most), Figures(self.totals)]))
+        elif self.peak:
+            named += [row.holder for row in self.peak.held]
+        return [*lines, *self._ending(most, named, in_full), *map(Note, self.notes)]
+
+    def _ending(self, most: int | None, named: list[str], in_full: bool) -> list[Line]:
+        last = self._recording.ledgers[-1]
+        totals, label = last.totals, "Still held at exit" if self.at_exit else "At the end"
+        if self.running or not self._recording.end:
+            label = "Now" if self.running else f"After {self.period}"
+        least = max(LEAST_HELD, NEGLIGIBLE * max(self.totals.active_bytes, totals.active_bytes))
+        # What `main()` held can be garbage by now, under another name.
+        sites = {each.site for each in self.findings if each.site and not in_full}
+        left = [row for row in last.rows if not (row.is_garbage and row.site in sites)]
+        parts = [part.held() for part in by_part(left) if in_full or part.bytes >= least]
+        figures = f"Cache {size(totals.cache_bytes)}. Process {size(totals.process_bytes)}."
+        rows = [held for held in parts if held.bytes and not _is_among(held, named)]
+        return [
+            Title(f"{label}: {size(totals.active_bytes)} active. {figures}"),
+            *holder_lines(rows, most if in_full else min(most or 1, _FEW_ROWS), counts=in_full),
+        ]
+
+    def _lines(self) -> list[Line]:
+        return [*self._answer(_ROWS_IN_HTML), *self._details(_ROWS_IN_HTML, in_full=True)]
+
+    def _text(self, *, in_full: bool = False, heading: str = "") -> str:
+        """With as many rows as fit on a screen."""
+        room = _SCREEN + sum(repr(finding).count("\n") + 2 for finding in self.findings[1:])
+        for most in [None] if in_full else range(ROWS, -1, -1):
+            text = as_text([*self._answer(most), *self._details(most, in_full=in_full)], heading)
+            if text.count("\n") < room:
+                break
+        return text
+
+
+def _is_among(held: Holder, names: list[str]) -> bool:
+    return any(are_related(held.holder, name) for name in names)

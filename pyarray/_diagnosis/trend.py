@@ -4,6 +4,16 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+# A rise this many times smaller than the average is jitter.
+_JITTER = 8
+# Growth must be this many times the largest fall, or the figure only goes up and down.
+_OVER_FALLS = 1.5
+# Under noise, the lowest value must rise from each of this many stretches to the next.
+_STRETCHES = 5
+# Steady growth has half of itself in the second half of its time. A cache that fills with a few
+# sizes in random order has less than this.
+_LEAST_LATE_SHARE = 1 / 4
+
 
 def floor(values: Sequence[int]) -> list[int]:
     """At each moment, how much was never given back afterwards."""
@@ -15,18 +25,15 @@ def rise(values: Sequence[int]) -> int:
 
 
 def largest_fall(values: Sequence[int]) -> int:
-    return max(
-        (peak - value for peak, value in zip(accumulate(values, max), values, strict=True)),
-        default=0,
-    )
+    highest = accumulate(values, max)
+    return max((peak - value for peak, value in zip(highest, values, strict=True)), default=0)
 
 
 def rises(values: Sequence[int]) -> dict[int, int]:
-    """By index, each rise that lasted, unless it is under an eighth of the average."""
+    """By index, each rise that lasted."""
     kept, total = floor(values), rise(values)
-    return {
-        i: b - a for i, (a, b) in enumerate(pairwise(kept), 1) if (b - a) * 8 * len(kept) > total
-    }
+    steps = enumerate((b - a for a, b in pairwise(kept)), 1)
+    return {i: step for i, step in steps if step * _JITTER * len(kept) > total}
 
 
 def repeated(values: Sequence[int], least: int, repeats: int) -> int:
@@ -35,26 +42,23 @@ def repeated(values: Sequence[int], least: int, repeats: int) -> int:
     if len(amounts) < repeats:
         return 0
     beyond = total - max(amounts)
-    return total if beyond >= least and beyond > 1.5 * largest_fall(values) else 0
+    return total if beyond >= least and beyond > _OVER_FALLS * largest_fall(values) else 0
 
 
 def keeps_pace(values: Sequence[int], times: Sequence[float]) -> bool:
-    """Whether a quarter of the growth came in the second half of its time.
-
-    Steady growth has half there. A cache that fills with a few sizes in random order has little.
-    """
     kept, when = floor(values), list(rises(values))
     if not when:
         return False
     middle = bisect_right(times, (times[when[0] - 1] + times[len(values) - 1]) / 2) - 1
-    return 4 * (kept[-1] - kept[min(middle, len(kept) - 1)]) >= rise(values)
+    return kept[-1] - kept[min(middle, len(kept) - 1)] >= _LEAST_LATE_SHARE * rise(values)
 
 
 def under_noise(values: Sequence[int], least: int) -> int:
     """The growth of the lowest values, for a figure that each step's work also pushes up."""
     values = values[next((i for i, value in enumerate(values) if value), 0) :]
-    if len(values) < 10:
+    if len(values) < 2 * _STRETCHES:
         return 0
-    lows = [min(values[len(values) * i // 5 : len(values) * (i + 1) // 5]) for i in range(5)]
+    edges = [len(values) * i // _STRETCHES for i in range(_STRETCHES + 1)]
+    lows = [min(values[start:end]) for start, end in pairwise(edges)]
     steps = [b - a for a, b in pairwise(lows)]
     return lows[-1] - lows[0] if min(steps) > 0 and sum(steps) - max(steps) >= least else 0

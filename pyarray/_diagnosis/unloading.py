@@ -10,16 +10,14 @@ import mlx.core as mx
 
 from pyarray._arrays.graph import buffer_size
 from pyarray._base.errors import BadValueError
-from pyarray._base.text import printable
+from pyarray._base.text import printable, size
 from pyarray._holders import work
 from pyarray._holders.arguments import holders_only
 from pyarray._holders.paths import folded, pattern
 from pyarray._inspection import sites
-from pyarray._inspection.buffers import buffers_of
-from pyarray._inspection.census import add_up, everything, is_live
+from pyarray._inspection.census import is_live, totals
 from pyarray._inspection.survey import Survey, Surveyor
 from pyarray._inspection.why import COMPILED, PENDING, keepers, why
-from pyarray._inspection.wording import size
 from pyarray._native import probe
 
 # A few scalars come and go in any block.
@@ -58,7 +56,7 @@ class Release:
                 self._compiled += why(keeper)[:1]
             else:
                 (self._graphs if how == PENDING else self._arrays).append(weakref.ref(keeper))
-        self._before = add_up(buffers_of(everything()))
+        self._before = totals()
         sites.start_recording(self, None)
         self._began = probe.counters().ticks
         places = [_Place(probe.address(a), a.nbytes, probe.life(a)) for a in arrays]
@@ -79,16 +77,16 @@ class Release:
     def _stayed(self) -> list[tuple[int, str]]:
         """The bytes that did not come back, each with where they are."""
         is_settled = work.wait()
-        survey = Surveyor().survey(grouped=False)
-        stayed, totals = self._with_arrays(survey), survey.sample.totals
+        survey = Surveyor().survey(with_rows=False)
+        stayed, now = self._with_arrays(survey), survey.ledger.totals
         left = self._bytes - sum(amount for amount, _ in stayed)
-        if (hidden := min(left, totals.unowned_bytes - self._before.unowned_bytes)) > _SLACK:
+        if (hidden := min(left, now.unowned_bytes - self._before.unowned_bytes)) > _SLACK:
             doubt = "" if is_settled else ", or by work in flight on another thread"
             stayed.append(
                 (hidden, f"held with no array, by {self._suspects(survey.arrays)}{doubt}")
             )
             left -= hidden
-        if (cached := min(left, totals.cache_bytes - self._before.cache_bytes)) > _SLACK:
+        if (cached := min(left, now.cache_bytes - self._before.cache_bytes)) > _SLACK:
             stayed.append((cached, "only went to MLX's buffer cache: call mx.clear_cache()"))
         return stayed
 

@@ -77,7 +77,7 @@ def _held_unless_large(put_off: list[object], barren: Container[int], obj: objec
 def _usual_roots(first: Roots) -> Iterator[Roots]:
     yield first
     for group in roots.near([]):
-        yield [(path, obj) for path, obj in group if path[0].via != "history"]
+        yield [(path, obj) for path, obj in group if path[0].via not in ("history", "exception")]
     yield roots.mlx_frames()
 
 

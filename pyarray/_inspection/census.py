@@ -1,10 +1,10 @@
-"""Every live MLX array in the process, with totals that add up to MLX's counters."""
+"""Every live MLX array in the process, with no search for who holds it."""
 
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 
@@ -13,6 +13,7 @@ from pyarray._arrays.array import Array
 from pyarray._arrays.graph import buffer_size
 from pyarray._arrays.placeholder import Placeholder
 from pyarray._base.errors import BadValueError
+from pyarray._base.records import Record
 from pyarray._cpython import collector
 from pyarray._cpython.locking import lock
 from pyarray._lifetime import pins
@@ -21,21 +22,7 @@ from pyarray._native import probe
 from pyarray._native.probe import is_array
 
 from .buffers import Buffers, buffers_of
-
-
-class Record:
-    """Lets a dataclass be read by key too, as in `dict(record)` and `**record`."""
-
-    __slots__ = ()
-    __match_args__: ClassVar[tuple[str, ...]]
-
-    def keys(self) -> Iterable[str]:
-        return self.__match_args__
-
-    def __getitem__(self, key: str) -> Any:
-        if key not in self.__match_args__:
-            raise KeyError(key)
-        return getattr(self, key)
+from .ledger import Memory
 
 
 @dataclass(slots=True)
@@ -53,17 +40,6 @@ class ArrayRecord(Record):
 
 
 R = TypeVar("R", bound=ArrayRecord)
-
-
-@dataclass(slots=True)
-class Totals(Record):
-    arrays: int
-    held_bytes: int
-    unowned_bytes: int
-    active_bytes: int
-    cache_bytes: int
-    peak_bytes: int
-    in_flight_bytes: int
 
 
 def is_live(obj: object) -> bool:
@@ -98,36 +74,36 @@ def _by_id(facts: dict[int, Any], arrays: list[mx.array], default: object) -> li
     return [facts.get(id(array), default) for array in arrays] if facts else [default] * len(arrays)
 
 
-def add_up(buffers: Buffers) -> Totals:
-    held = sum(buffers.owned)
-    active = mx.get_active_memory()
-    cache, peak = mx.get_cache_memory(), mx.get_peak_memory()
-    return Totals(len(buffers.sizes), held, max(0, active - held), active, cache, peak, 0)
+def totals_of(arrays: int, held: int, *, garbage_bytes: int = 0, host_bytes: int = 0) -> Memory:
+    active, cache, peak = mx.get_active_memory(), mx.get_cache_memory(), mx.get_peak_memory()
+    parts = held - garbage_bytes, garbage_bytes, max(0, active - held)
+    return Memory(arrays, *parts, active, cache, peak, probe.process_bytes(), host_bytes)
 
 
-def held_bytes() -> int:
+def totals() -> Memory:
+    """With no search for holders, so garbage counts as reachable."""
     with lock, collector.paused():
-        return mx.get_array_buffer_size([a for a in everything() if buffer_size(a) is not None])
+        arrays = everything()
+        evaluated = [array for array in arrays if buffer_size(array) is not None]
+        return totals_of(len(arrays), mx.get_array_buffer_size(evaluated))
 
 
 class Census(NamedTuple):
     records: list[ArrayRecord]
-    totals: Totals
+    totals: Memory
     arrays: list[weakref.ref[mx.array]]
     """One for each record."""
 
 
-def census(*, in_flight: bool = False) -> Census:
+def census() -> Census:
     """It waits for nothing."""
     with lock, collector.paused():
         arrays = everything()
         buffers = buffers_of(arrays)
-        totals = add_up(buffers)
+        memory = totals_of(len(arrays), sum(buffers.owned))
         found = list(map(ArrayRecord, *columns(arrays, buffers)))
         references = list(map(weakref.ref, arrays))
-    if in_flight:
-        totals.unowned_bytes, totals.in_flight_bytes = 0, totals.unowned_bytes
-    return Census(found, totals, references)
+    return Census(found, memory, references)
 
 
 def largest(found: list[R], limit: int | None, min_bytes: int) -> list[R]:

@@ -10,7 +10,7 @@ from pyarray._base.sources import cite, is_plumbing, is_users
 from pyarray._cpython import frames
 from pyarray._native import probe
 
-from .sample import Request
+from .ledger import CALLED_FROM, Request
 from .stacks import Calls, Stacks
 
 Before = Callable[[list[mx.array], bool], Callable[[bool], None] | None]
@@ -30,13 +30,14 @@ def start_recording(
     callback: Callable[[bool], int | None] | None,
     before: Before | None = None,
     last: Callable[[list[mx.array], bool], None] | None = None,
+    cleared: Callable[[bool], None] | None = None,
 ) -> None:
     """Have the probe note stacks and uses, until `probe.unwatch(token)`."""
     probe.make_ready()
     probe.watch(token, recording=True)
     for array in probe.instances(mx.array):
         probe.remember(array)
-    probe.watch(token, recording=True, callback=callback, before=before, last=last)
+    probe.watch(token, recording=True, callback=callback, before=before, last=last, cleared=cleared)
 
 
 def site_of_calls(calls: Calls) -> Site:
@@ -46,7 +47,7 @@ def site_of_calls(calls: Calls) -> Site:
     users = next((line for line in lines if is_users(line[0])), None)
     if users is None or users == lines[0]:
         return Site(cite(*lines[0]), users is None)
-    return Site(f"{cite(*lines[0])}, called from {cite(*users)}")
+    return Site(f"{cite(*lines[0])}{CALLED_FROM}{cite(*users)}")
 
 
 def running_site() -> str | None:

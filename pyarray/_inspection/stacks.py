@@ -3,12 +3,13 @@
 import linecache
 import tokenize
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from types import CodeType
 
+from pyarray._base.markup import Html, tag
 from pyarray._base.sources import cite, is_command, is_ours, is_users
 from pyarray._cpython.locking import lock
 from pyarray._native import probe
@@ -31,6 +32,14 @@ class Call:
     site: str
     source: str
     in_library: bool
+
+    def text(self) -> Iterator[str]:
+        yield f"{self.site} in {self.function}"
+
+    def html(self) -> Html:
+        where = tag("div.pa-name.pa-note", *self.text())
+        source = tag("code.pa-name", self.source) if self.source else None
+        return tag("div.pa-call" if self.in_library else "div.pa-call.pa-users", where, source)
 
 
 def chain(calls: dict[int, Call], number: int | None) -> list[Call]:

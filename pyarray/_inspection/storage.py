@@ -29,9 +29,14 @@ def header(kind: str) -> dict[str, Any]:
 
 def dumps(data: object) -> str:
     def members(obj: Any) -> dict[str, Any]:
-        return {name: getattr(obj, name) for name in obj.__match_args__ if name[0] != "_"}
+        return {key: getattr(obj, field.name) for key, field in _public(obj.__class__).items()}
 
     return json.dumps(data, default=members, separators=(",", ":"))
+
+
+def _public(cls: Any) -> dict[str, dataclasses.Field[Any]]:
+    """The fields that are stored, by their key in the file."""
+    return {f.metadata.get("key", f.name): f for f in dataclasses.fields(cls) if f.name[0] != "_"}
 
 
 @contextmanager
@@ -123,8 +128,8 @@ def _reader(hint: Any, name: str) -> Callable[[Any], Any]:
     if dataclasses.is_dataclass(hint):
         hints = typing.get_type_hints(hint)
         fields = [
-            (_reader(hints[f.name], f.name), f.name, f.metadata.get("if_missing"))
-            for f in dataclasses.fields(hint)
+            (_reader(hints[f.name], key), key, f.metadata.get("if_missing"))
+            for key, f in _public(hint).items()
         ]
         return lambda data: hint(
             *[read(expect(data, dict).get(key, missing)) for read, key, missing in fields]

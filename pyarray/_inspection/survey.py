@@ -1,102 +1,118 @@
-"""Taking a sample: every array, its holder and its buffer."""
+"""Making a ledger: every array, its holder, its line and its buffer."""
 
-import copy
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from types import CodeType
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from pyarray._arrays import graph
-from pyarray._base.sources import cite
+from pyarray._base.dtypes import dtype_name
 from pyarray._cpython import collector, garbage, process
 from pyarray._cpython.locking import lock
-from pyarray._holders.code import compiled_body, compiles
-from pyarray._holders.paths import Path, folded, pattern
+from pyarray._holders.paths import Path, folded
 from pyarray._holders.roots import Roots
 from pyarray._native import probe
 from pyarray._native.model import loader
 
+from . import traces
 from .buffers import Buffers, buffers_of
-from .census import add_up, is_live
-from .sample import MAX_GROUPS, Compiled, Group, Key, Memory, Sample
-from .search import Hurry, Search
-from .sites import site_of_calls, site_of_stack
-from .stacks import Calls, Stacks
+from .census import is_live, totals_of
+from .ledger import Key, Ledger, Row
+from .lives import Crowd, LiveRow, witnesses
+from .search import RANDOM_STATE, Hurry, Search
+from .sites import Site, site_of_stack
+from .stacks import Stacks
 
+Roles = Callable[[list[mx.array]], Sequence[str]]
+"""Says of each array whether an evaluation made it (`result`), read it (`input`) or neither."""
+
+# These bound a ledger's size. Past them paths are cut shorter, and the rarer lines are joined.
+_MOST_HOLDERS, _MOST_LINES, _SHORT_PATH = 1000, 16, 8
 # Reading copies each node, so a graph larger than this is read only once.
-_MAX_NODES = 100_000
-# How many of a group's arrays stand for it in its `lives`.
-_WITNESSES = 16
-# A function or two is traced for most programs' first shapes, and is not worth a search.
-_FEW_TRACES = 2
-
-_LEAST_UNOWNED = 64 << 10
-
-Traced = list[tuple[Any, int, int, Calls]]
+_MOST_NODES = 100_000
+# Less can be scalars in compiled functions. More is worth a search for what has no array.
+_LEAST_UNEXPLAINED = 64 << 10
 
 
 class Survey(NamedTuple):
-    """This does hold the arrays: keep only `sample`."""
+    """The last three hold the arrays: keep only the first two."""
 
-    sample: Sample
+    ledger: Ledger
+    live_rows: list[LiveRow]
     arrays: list[mx.array]
     paths: list[Path]
     buffers: Buffers
 
 
 class Surveyor:
-    """Takes samples of one program. While the probe records, they have sites, dates and traces."""
+    """Makes the ledgers of one program. Given `stacks`, they have lines, dates and traces."""
 
-    def __init__(self, hurry: Hurry | None = None, stacks: Stacks | None = None) -> None:
-        self._stacks = stacks
-        self.hurry = hurry
-        """With one, only the arrays that the probe knows of are listed, and found where usual."""
-        self.witnesses: dict[Key, list[probe.Life]] = {}
-        """Those of the latest sample, which go on changing."""
-        self.unwanted: set[int] = set()
+    def __init__(self, stacks: Stacks | None = None) -> None:
+        self._stacks, self._crowd = stacks, Crowd()
+        self.barren: set[int] = set()
+        """For each `Hurry` that is used with it."""
         self._too_deep: Key | None = None
-        self._unowned, self._may_miss_arrays = 0, False
+        self._unexplained, self._may_miss_arrays = 0, False
 
-    def thorough(self) -> "Surveyor":
-        """One with no hurry, whose samples leave this one as it is."""
-        other = copy.copy(self)
-        other.hurry = None
-        return other
+    def survey(
+        self,
+        first: Roots | None = None,
+        hurry: Hurry | None = None,
+        *,
+        roles: Roles | None = None,
+        with_rows: bool = True,
+    ) -> Survey:
+        """With a `hurry`, it lists only the arrays that the probe knows, and looks where usual.
 
-    def survey(self, first: Roots | None = None, *, grouped: bool = True) -> Survey:
-        """Unless `grouped`, the sample has only its totals."""
+        With `roles`, it is about the evaluation that has just ended.
+        """
         # Our references would make another thread's scope skip these arrays, so it waits.
         with lock, collector.paused():
             young = garbage.young_objects()
-            return probe.quietly(partial(self._survey, young, first or [], grouped))
+            return probe.quietly(partial(self._survey, young, first or [], hurry, roles, with_rows))
 
-    def _survey(self, young: list[Any], first: Roots, grouped: bool) -> Survey:
+    def _survey(
+        self, young: list[Any], first: Roots, hurry: Hurry | None, roles: Roles | None, rows: bool
+    ) -> Survey:
         host = process.host_bytes()
-        arrays = self._arrays()
+        arrays = self._crowd.others(self._recorded()) if hurry else probe.instances(mx.array)
         arrays[:] = sorted(filter(is_live, arrays), key=probe.order)
-        retraced = _retraced() if grouped else {}
-        functions = [entry for entries in retraced.values() for entry in entries]
-        finder = Search(young, arrays, functions, self.hurry)
-        finder.run(first, self.unwanted)
-        paths = list(map(finder.paths.to, finder.found))
-        buffers = buffers_of(finder.found)
-        totals = _totals(paths, buffers, host)
-        if totals.unowned_bytes > self._unowned * 5 // 4 + _LEAST_UNOWNED:
-            self._unowned, self._may_miss_arrays = totals.unowned_bytes, True
-        if totals.unowned_bytes > _LEAST_UNOWNED:
-            finder.find_opaque()
-        finder.learn()
-        compiled = [_compiled(*each, finder, self._stacks) for each in retraced.items()]
-        sample = Sample(totals, self._group(finder, paths, buffers) if grouped else [], compiled)
-        sample.lost_captures = probe.lost_captures()
-        return Survey(sample, finder.found, paths, buffers)
+        role = dict(zip(map(id, arrays), roles(arrays), strict=True)) if roles else {}
+        results = {key for key, each in role.items() if each == "result"}
+        compiled = traces.worth_naming() if rows and not roles else {}
+        search = Search(young, arrays, [f for same in compiled.values() for f in same], hurry)
+        search.run(first, results)
+        # A buffer that was held before is charged to what held it.
+        found = sorted(search.found, key=lambda array: id(array) in results)
+        paths, buffers = list(map(search.paths.to, found)), buffers_of(found)
+        crowd = self._crowd.rows.copy() if hurry else []
+        in_cycles = (n for n, at in zip(buffers.owned, paths, strict=True) if at[0].via == "cycle")
+        totals = totals_of(
+            len(found) + sum(each.row.arrays for each in crowd),
+            sum(buffers.owned) + sum(each.row.buffer_bytes for each in crowd),
+            garbage_bytes=sum(in_cycles),
+            host_bytes=host,
+        )
+        survey = Survey(Ledger(totals, []), [], found, paths, buffers)
+        if rows:
+            made = _Rows(survey, self._stacks, [role.get(id(array)) for array in found]).all()
+            self._read_graphs(made)
+            if hurry:
+                self._crowd.consider(made)
+            survey.live_rows.extend([*crowd, *(each for each, _ in made)])
+            survey.ledger.rows = [each.dated() for each in survey.live_rows]
+            if not roles:
+                self._explain_the_rest(survey.ledger, search)
+            survey.ledger.compiled = traces.described(compiled, search, self._stacks)
+            survey.ledger.lost_captures = probe.lost_captures()
+        search.learn()
+        return survey
 
-    def _arrays(self) -> list[mx.array]:
+    def _recorded(self) -> list[mx.array]:
         """A scan of the heap takes longer than all the rest, so a hurried survey avoids it."""
-        if not self.hurry:
-            return probe.instances(mx.array)
         # Such as the one that a DLPack capsule makes for itself, but not a transform's stand-ins.
         if self._may_miss_arrays and not probe.is_tracing():
             known = len(probe.recorded())
@@ -105,121 +121,132 @@ class Surveyor:
             self._may_miss_arrays = len(probe.recorded()) > known
         return probe.recorded()
 
-    def _group(self, finder: Search, paths: list[Path], buffers: Buffers) -> list[Group]:
-        paths = list(map(folded, paths + list(map(finder.paths.to, finder.opaque))))
-        groups, pending, self.witnesses = [], {}, {}
-        for key, indices in by_pattern(paths).items():
-            steps = zip(*(paths[i] for i in indices), strict=False)
-            fanout = tuple(len(set(map(id, same))) for same in steps)[: len(key[0])]
-            group = Group(*key, fanout)
-            arrays = {i: finder.found[i] for i in indices if i < len(buffers.sizes)}
-            lazy = [array for i, array in arrays.items() if buffers.sizes[i] is None]
-            group.arrays, group.opaque = len(arrays), len(indices) - len(arrays)
-            group.buffer_bytes = sum(map(buffers.owned.__getitem__, arrays))
-            group.nbytes = sum(array.nbytes for array in arrays.values())
-            group.elements = sum(array.size for array in arrays.values())
-            group.pending = len(lazy)
-            newest = max(lazy or arrays.values(), key=probe.order, default=None)
-            stack = None if newest is None else probe.birth_stack(newest)
-            group.site, group.in_library = site_of_stack(stack)
-            if self._stacks:
-                made = ((probe.birth_stack(a), buffers.owned[i]) for i, a in arrays.items())
-                group.stack, group.shares = self._stacks.number_of(stack), self._stacks.shares(made)
-            self.witnesses[key] = _witnesses(list(arrays.values()))
-            if len(self.witnesses[key]) >= min(2, len(arrays)):
-                group.lives = dates(self.witnesses[key])
-            groups.append(group)
-            if lazy:
-                pending[key] = group, lazy
-        self._count_nodes(pending)
-        return groups
+    def _explain_the_rest(self, ledger: Ledger, search: Search) -> None:
+        if (left := ledger.unexplained_bytes) > self._unexplained * 5 // 4 + _LEAST_UNEXPLAINED:
+            self._unexplained, self._may_miss_arrays = left, True
+        if left > _LEAST_UNEXPLAINED:
+            search.find_opaque()
+        for (path, via), (fanout, members) in _holders(map(search.paths.to, search.opaque)).items():
+            ledger.rows.append(Row(path, via, fanout, opaque=len(members)))
 
-    def _count_nodes(self, pending: dict[Key, tuple[Group, list[mx.array]]]) -> None:
-        """A node that several groups need counts for the first."""
-        if self._too_deep not in pending:
+    def _read_graphs(self, made: list[tuple[LiveRow, list[mx.array]]]) -> None:
+        """A node or an input that several rows need counts for the first."""
+        pending = [(each, arrays) for each, arrays in made if each.row.pending]
+        if all(each.row.key != self._too_deep for each, _ in pending):
             self._too_deep = None
         if not pending:
             return
-        lazy = [arrays for _, arrays in pending.values()]
-        sizes = [None] * len(lazy) if self._too_deep else graph.sizes(lazy)
-        for (key, (group, _)), size in zip(pending.items(), sizes, strict=True):
-            group.pending_nodes = size["operations"] if size else None
-            group.unread = None if size else loader.problem()
-            if size and size["operations"] > _MAX_NODES:
-                self._too_deep = key
+        groups = [arrays for _, arrays in pending]
+        sizes = [None] * len(groups) if self._too_deep else graph.sizes(groups)
+        for (each, _), size in zip(pending, sizes, strict=True):
+            row = each.row
+            if not size:
+                row.pending_nodes, row.graph_bytes, row.unread = None, None, loader.problem()
+                continue
+            row.pending_nodes, row.slices = size["operations"], size["slices"]
+            row.graph_bytes = size["bytes"]
+            empty = [i for i, amount in enumerate(each.sizes) if not amount]
+            for n, i in enumerate(empty):
+                each.sizes[i] = (size["bytes"] + n) // len(empty)
+            if size["operations"] > _MOST_NODES:
+                self._too_deep = row.key
 
 
-def _witnesses(arrays: list[mx.array]) -> list[probe.Life]:
-    """The lives of the oldest and the newest that were seen to be made, and of some in between."""
-    seen = sorted(filter(probe.order, arrays), key=probe.order)
-    if len(seen) > _WITNESSES:
-        seen = [seen[i * (len(seen) - 1) // (_WITNESSES - 1)] for i in range(_WITNESSES)]
-    return list(filter(None, map(probe.life, seen)))
+class _Rows:
+    """Sorts a survey's arrays by holder, and then by line and dtype."""
+
+    def __init__(self, survey: Survey, stacks: Stacks | None, roles: list[str | None]) -> None:
+        self._survey, self._stacks, self._roles = survey, stacks, roles
+        arrays = survey.arrays
+        self._nbytes = list(map(attrgetter("nbytes"), arrays))
+        self._dtypes = list(map(attrgetter("dtype"), arrays))
+        self._births = list(map(probe.birth_stack, arrays))
+        self._lives = list(map(probe.life, arrays)) if stacks else [None] * len(arrays)
+        self._unless_read = [
+            None if role in ("input", "result") else life
+            for role, life in zip(roles, self._lives, strict=True)
+        ]
+        self._sharers: dict[int, list[int]] = defaultdict(list)
+        for i, owner in enumerate(survey.buffers.owners):
+            if owner != i:
+                self._sharers[owner].append(i)
+        self._sites: dict[int, Site] = {0: Site()}
+
+    def all(self) -> list[tuple[LiveRow, list[mx.array]]]:
+        rows = []
+        for key, (fanout, members) in _holders(self._survey.paths).items():
+            if key[0] == (RANDOM_STATE[0].text,):
+                members = [i for i in members if not _builds_a_model(self._births[i])]
+                for i in members:  # Each draw reads it unseen.
+                    self._unless_read[i] = None
+            for (site, dtype, _), indices in self._by_line(members).items():
+                row = Row(*key, fanout, len(indices), site=site.text, in_library=site.in_library)
+                row.dtype = dtype_name(dtype)
+                row.elements = sum(map(self._nbytes.__getitem__, indices)) // dtype.size
+                rows.append((self._filled(row, indices), [self._survey.arrays[i] for i in indices]))
+        return rows
+
+    def _by_line(self, members: list[int]) -> dict[tuple[Site, mx.Dtype, bool], list[int]]:
+        lines = defaultdict(list)
+        for i in members:
+            stack = self._births[i]
+            if (place := stack.key if stack else 0) not in self._sites:
+                self._sites[place] = site_of_stack(stack)
+            lines[self._sites[place], self._dtypes[i], self._roles[i] == "result"].append(i)
+        for key in sorted(lines, key=lambda line: len(lines[line]))[:-_MOST_LINES]:
+            rare = lines.pop(key)
+            lines[Site(), *key[1:]] += rare
+        return lines
+
+    def _filled(self, row: Row, indices: list[int]) -> LiveRow:
+        buffers, nbytes = self._survey.buffers, self._nbytes
+        sizes = [buffers.owned[i] for i in indices]
+        sharers = {n: self._sharers[i] for n, i in enumerate(indices) if i in self._sharers}
+        shown = [nbytes[i] for i in indices]
+        row.buffer_bytes, row.nbytes, row.graph_bytes = sum(sizes), sum(shown), 0
+        for n, others in sharers.items():
+            shown[n] += sum(nbytes[i] for i in others)
+        row.spare_bytes = sum(a - b for a, b in zip(sizes, shown, strict=True) if a > b)
+        row.pending = [buffers.sizes[i] for i in indices].count(None)
+        if self._stacks:
+            made = Counter[probe.Stack | None]()
+            for i, amount in zip(indices, sizes, strict=True):
+                made[self._births[i]] += amount
+            newest = max(indices, key=lambda i: probe.order(self._survey.arrays[i]))
+            row.stack = self._stacks.number_of(self._births[newest])
+            row.shares = self._stacks.shares(made.items())
+        lives = self._unless_read
+        return LiveRow(
+            row,
+            [lives[i] for i in indices],
+            sizes,
+            {n: [lives[i] for i in others] for n, others in sharers.items()},
+            witnesses((self._lives[i] for i in indices), len(indices)),
+            self._roles[indices[0]] == "result",
+        )
 
 
-def dates(lives: list[probe.Life]) -> list[tuple[int, ...]]:
-    return [(life.born, life.evaluation, life.used) for life in lives]
+def _builds_a_model(stack: probe.Stack | None) -> bool:
+    """A model's first weights are drawn and seldom evaluated. That is no fault of the program's."""
+    return stack is not None and any(code.co_name == "__init__" for code, _ in stack.calls)
 
 
-def _retraced() -> dict[CodeType, Traced]:
-    """The live compiled functions that were traced more than a few times, by their body."""
-    by_body = defaultdict(list)
-    for entry in probe.traced():
-        if body := compiled_body(entry[0]):
-            by_body[body].append(entry)
-    often = [body for body in by_body if sum(entry[1] for entry in by_body[body]) > _FEW_TRACES]
-    if not often or not compiles():
-        return {}
-    return {body: by_body[body] for body in sorted(often, key=_definition)}
-
-
-def _definition(body: CodeType) -> str:
-    return cite(body.co_filename, body.co_firstlineno)
-
-
-def _compiled(body: CodeType, entries: Traced, finder: Search, stacks: Stacks | None) -> Compiled:
-    functions, traces, operations, calls = zip(*entries, strict=True)
-    holders = Counter({f"{body.co_name}()": 0})
-    for function in functions:
-        if id(function) in finder.walk.parents:
-            holders[pattern(folded(finder.paths.to(function)))] += 1
-    holder = max(sorted(holders), key=holders.__getitem__)
-    call = calls[traces.index(max(traces))]
-    stack = stacks.number(call) if stacks else None
-    return Compiled(
-        holder, _definition(body), sum(traces), sum(operations), *site_of_calls(call), stack
-    )
-
-
-def _key(steps: Path) -> Key:
-    return tuple([step.general for step in steps]), tuple([step.via for step in steps])
-
-
-def by_pattern(paths: list[Path]) -> dict[Key, list[int]]:
-    """Too many patterns are cut shorter, until few enough are left."""
+def _holders(unfolded: Iterable[Path]) -> dict[Key, tuple[tuple[int, ...], list[int]]]:
+    """For each pattern of paths: its fanout, and the indices of those that have it."""
+    paths: list[Path] = list(map(folded, unfolded))
     depth = max(map(len, paths), default=0)
     while True:
         members = defaultdict(list)
         for i, path in enumerate(paths):
-            members[_key(path[:depth])].append(i)
-        if len(members) <= MAX_GROUPS or depth <= 1:
-            return members
-        depth = min(depth - 1, 8)
-
-
-def _totals(paths: list[Path], buffers: Buffers, host: int) -> Memory:
-    totals = add_up(buffers)
-    in_cycles = sum(
-        n for n, path in zip(buffers.owned, paths, strict=True) if path[0].via == "cycle"
-    )
-    return Memory(
-        totals.arrays,
-        totals.held_bytes - in_cycles,
-        in_cycles,
-        totals.unowned_bytes,
-        totals.active_bytes,
-        totals.cache_bytes,
-        totals.peak_bytes,
-        probe.process_bytes(),
-        host,
-    )
+            members[tuple([(step.pattern or step.text, step.via) for step in path[:depth]])].append(
+                i
+            )
+        if len(members) <= _MOST_HOLDERS or depth <= 1:
+            break
+        depth = min(depth - 1, _SHORT_PATH)
+    found = {}
+    for steps, indices in members.items():
+        same = zip(*(paths[i][:depth] for i in indices), strict=False)
+        texts, kinds = zip(*steps, strict=True)
+        found[texts, kinds] = tuple(len(set(map(id, each))) for each in same), indices
+    return found

@@ -11,10 +11,10 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 from IPython.display import display
 
-from pyarray._base.text import printable
+from pyarray._base.text import printable, size
 from pyarray._base.wrapping import fitted
-from pyarray._diagnosis.leaks import find_leaks
-from pyarray._diagnosis.recorder import record
+from pyarray._diagnosis.recording.recorder import record
+from pyarray._diagnosis.recording.steps import find_leaks
 from pyarray._diagnosis.report import LeakReport
 from pyarray._holders.paths import type_name
 from pyarray._holders.roots import root
@@ -22,7 +22,6 @@ from pyarray._inspection import sites
 from pyarray._inspection.search import UNKNOWN
 from pyarray._inspection.snapshot import snapshot, take
 from pyarray._inspection.why import why
-from pyarray._inspection.wording import size
 from pyarray._lifetime.sweep import SweepResult, sweep
 from pyarray._native import probe
 from pyarray._native.model import loader

@@ -46,7 +46,7 @@ def release(shell: Any) -> SweepResult:
 
 def _strays() -> dict[int, tuple[weakref.ref[mx.array], Swept]]:
     """The arrays that no variable reaches."""
-    _, arrays, paths, _ = Surveyor().survey(grouped=False)
+    _, _, arrays, paths, _ = Surveyor().survey(with_rows=False)
     return {
         id(array): (weakref.ref(array), record._replace(name=spelled(path)))
         for array, record, path in zip(arrays, records(arrays), paths, strict=True)

@@ -1,7 +1,8 @@
 """Freeing arrays: `free`, `sweep`, and the release that scopes share with them."""
 
+import heapq
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
@@ -16,10 +17,10 @@ from pyarray._arrays.overwrite import overwrite
 from pyarray._arrays.placeholder import Placeholder, nothings
 from pyarray._arrays.wrappers import freed_class
 from pyarray._base import events
+from pyarray._base.display import Amount, Folded, Line, Note, Shown, Title
 from pyarray._base.dtypes import DTYPES, dtype_name
 from pyarray._base.errors import InUseError
-from pyarray._base.text import Bytes
-from pyarray._base.views import Shown
+from pyarray._base.text import Bytes, counted, format_shape, size
 from pyarray._base.wrapping import fitted
 from pyarray._cpython import collector
 from pyarray._cpython.frames import call_site
@@ -32,6 +33,7 @@ from . import pins
 
 # Less than this may be only MLX's random state and the scalars in compiled functions.
 _LEAST_LEFT = 1024
+_ROWS = 40
 
 
 class Swept(NamedTuple):
@@ -77,10 +79,31 @@ class SweepResult(Shown):
         caveat = ", with work perhaps in flight" if self.in_flight else ""
         return f"{counts}, {Bytes(self.released_bytes)!r} released{caveat}"
 
+    def _lines(self) -> list[Line]:
+        lines: list[Line] = [Title(self._headline), *_listed(self.freed)]
+        for reason in dict.fromkeys(array.reason for array in self.skipped):
+            same = [array for array in self.skipped if array.reason == reason]
+            lines += [Note(f"skipped: {reason}"), *_listed(same)]
+        return [*lines, *map(Note, self._left)]
+
     def __repr__(self) -> str:
-        reasons = dict.fromkeys(f"skipped: {array.reason}" for array in self.skipped)
-        lines = "".join(f"\n  {line}" for line in [*reasons, *self._left])
-        return fitted(f"<SweepResult: {self._headline}{lines}>")
+        lines = "\n  ".join(text for line in self._lines() for text in line.text())
+        return fitted(f"<SweepResult: {lines}>")
+
+
+def _listed(arrays: Sequence[Swept]) -> list[Line]:
+    largest = heapq.nlargest(_ROWS, arrays, key=lambda array: array.nbytes)
+    lines = [
+        Amount(
+            size(array.nbytes),
+            array.nbytes / (largest[0].nbytes or 1),
+            array.name or "unnamed",
+            f"{array.dtype} {format_shape(array.shape)}",
+        )
+        for array in largest
+    ]
+    which = f", the largest {_ROWS}" if len(arrays) > _ROWS else ""
+    return [Folded(counted(len(arrays), "array") + which, lines)] if arrays else []
 
 
 class Level(NamedTuple):

@@ -15,10 +15,11 @@ def set_up(
     transform: type,
     default_device: object,
     set_default_device: object,
+    random: object,
     built: object,
     unbuilt: object,
 ) -> None:
-    """Name MLX's classes and two of its functions. Changes none.
+    """Name MLX's classes, two of its functions and `mx.random`. Changes none.
 
     The last two are instances of nanobind's, by which it checks that it can tell them apart.
     """
@@ -115,6 +116,7 @@ def watch(
     callback: Callable[[bool], int | None] | None = None,
     before: Callable[[list[mx.array], bool], Callable[[bool], None] | None] | None = None,
     last: Callable[[list[mx.array], bool], None] | None = None,
+    cleared: Callable[[bool], None] | None = None,
 ) -> None:
     """Arm the probe. For a recording it also notes stacks, uses and traces.
 
@@ -126,10 +128,15 @@ def watch(
     into MLX, and whether the caller may ignore an error and try another way. What it returns is
     called afterwards, with whether the call succeeded. `last` gets the same after every watcher's
     `before`, so it alone may evaluate them.
+
+    `cleared` gets True after `gc.collect()`, and False after `mx.clear_cache()`.
     """
 
 def unwatch(token: Hashable, /) -> None:
     """May be called again."""
+
+def note_moment() -> int:
+    """Advance the clock, so that each earlier use is before the tick returned, and no later one."""
 
 def quietly(function: Callable[[], _T], /) -> _T:
     """Call it as callbacks are called: what it does with MLX is no part of a recording."""
@@ -141,6 +148,8 @@ class _Counters(NamedTuple):
     """How often `grad` and its like have run while the probe was armed."""
     own_steps: int
     """The births and evaluations that this thread was seen to make `quietly`."""
+    captures_used: int
+    """The tick of the last call of a compiled function that may have arrays as constants."""
 
 def counters() -> _Counters: ...
 def in_flight() -> bool:
@@ -192,10 +201,11 @@ def is_tracing() -> bool:
     """Whether this thread is in a transform that began while the probe was armed."""
 
 def life(array: mx.array, /) -> Life | None: ...
-def traced() -> list[tuple[Any, int, int, _Calls]]:
+def traced() -> list[tuple[Any, int, int, _Calls, bool]]:
     """Each live function from `compile` or `vmap` whose body ran outside other transforms.
 
-    With it come how often it did, the operations in all, and the calls that led to the last time.
+    With it come how often it did, the operations in all, the calls that led to the last time, and
+    whether it has read an array from outside its arguments.
     """
 
 def lost_captures() -> int:

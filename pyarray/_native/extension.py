@@ -19,7 +19,7 @@ except ImportError as error:
         )
     raise ImportError(problem) from error
 
-__all__ = ["compiled", "has_parents_streams"]
+__all__ = ["compiled", "has_parents_streams", "watch_for_forks"]
 
 has_parents_streams = False
 """A child that was forked after MLX was imported has its streams, but not their threads."""
@@ -30,4 +30,5 @@ def _note_fork() -> None:
     has_parents_streams = "mlx.core" in sys.modules
 
 
-os.register_at_fork(after_in_child=_note_fork)
+def watch_for_forks() -> None:
+    os.register_at_fork(after_in_child=_note_fork)

@@ -22,6 +22,11 @@ static Hook *hooks;
 static Py_ssize_t hook_count;
 static Map originals;  // By function.
 
+// A line that has run often calls a builtin's C code itself, if the builtin's flags are exactly the
+// usual ones. So while the probe is armed, `gc.collect` has one more, which means nothing here.
+static PyCFunctionObject *collect;
+static PyMethodDef *usual_collect, flagged_collect;
+
 int each_array(PyObject *tree, int (*action)(PyObject *), bool only_new, int depth) {
     // What MLX only passed on has a reference from somewhere else too.
     if (only_new && Py_REFCNT(tree) > 1) return 0;
@@ -187,6 +192,34 @@ static PyObject *on_update(PyObject *function, PyObject *const *args, size_t cou
     return result && recording && !tracing.quiet ? finish(result, note_update(args[0])) : result;
 }
 
+// A draw with no key replaces the thread's random state, with an array that no hook sees made.
+// Asking for the state would make one where there is none, so any array like a key rules it out.
+static PyObject *on_draw(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
+    PyObject *result = on_call(function, args, count, names);
+    if (!result || !recording || tracing.quiet) return result;
+    for (Py_ssize_t i = 0; i < count_of(count, names); i++) {
+        if (!is_array(args[i])) continue;
+        PyObject *size = PyObject_GetAttrString(args[i], "nbytes");
+        if (!size) return finish(result, -1);
+        bool may_be_a_key = PyLong_AsDouble(size) == 2 * sizeof(uint32_t);
+        Py_DECREF(size);
+        if (may_be_a_key) return result;
+    }
+    PyObject *state = PyObject_GetAttrString(mlx_random, "state");
+    PyObject *key = state ? PySequence_GetItem(state, 0) : NULL;
+    Py_XDECREF(state);
+    int status = !key ? -1 : is_array(key) ? note_stray(key) : 0;
+    Py_XDECREF(key);
+    return finish(result, status);
+}
+
+static PyObject *on_clear(PyObject *function, PyObject *const *args, size_t count,
+                          PyObject *names) {
+    PyObject *result = call_unhooked(function, args, count, names);
+    if (result && note_clearing(function == (PyObject *)collect) < 0) Py_CLEAR(result);
+    return result;
+}
+
 // `vjp` and its like, under which a compiled function runs its body and keeps no trace.
 static PyObject *on_tracing(PyObject *function, PyObject *const *args, size_t count,
                             PyObject *names) {
@@ -335,7 +368,11 @@ static PyObject *on_transform(PyObject *transform, PyObject *args, PyObject *kwa
     if (!has_state) gradients++;
 
     uint64_t births = tracing.births;
-    if (counts) tracing.compiling_since = ticks + 1;
+    if (counts) {
+        tracing.compiling_since = ticks + 1;
+        tracing.compiled_from = frame_innermost(PyThreadState_Get());
+        tracing.has_captured = false;
+    }
     tracing.depth++;
     PyObject *result = call_transform(transform, args, kwargs);
     tracing.depth--;
@@ -345,12 +382,13 @@ static PyObject *on_transform(PyObject *transform, PyObject *args, PyObject *kwa
     // Only a body that ran has made arrays by now.
     uint64_t operations = counts ? tracing.births - births : 0;
     int status = operations ? note_trace(transform, operations) : 0;
-    tracing.returns_gradients = !has_state;
+    if (counts) note_replay(transform);
+    tracing.is_returning = true;
     if (!status) status = each_new_array(result, note_birth);
-    tracing.returns_gradients = false;
     if (!status && has_state && !is_array(found.parts[2])) {
         status = each_array(found.parts[2], note_birth, false, 0);
     }
+    tracing.is_returning = false;
     if (!status && operations) status = each_array(found.parts[1], note_stray, false, 0);
     return finish(result, status);
 }
@@ -369,6 +407,7 @@ void place_hooks(void) {
         vectorcallfunc disarmed = guards && hook->guarding ? hook->guarding : hook->original;
         *hook->pointer = needs ? hook->armed : disarmed;
     }
+    if (collect) collect->m_ml = needs ? &flagged_collect : usual_collect;
     PlainArray->tp_as_buffer->bf_getbuffer = guards ? on_getbuffer : mlx_getbuffer;
     MlxTransform->tp_call = guards ? on_transform : mlx_call_transform;
     PlainArray->tp_dealloc = needs ? on_dealloc : mlx_dealloc;
@@ -401,6 +440,8 @@ static const struct {
     {"construction", on_construction, NULL},
     {"update", on_update, NULL},
     {"copy", on_copy, NULL},
+    {"draw", on_draw, NULL},
+    {"clear", on_clear, NULL},
     {"tracing", on_tracing, NULL},
     {"synchronize", on_synchronize, NULL},
     {"eval", on_eval, evaluate_unwatched},
@@ -424,6 +465,11 @@ static int add_hook(PyObject *entry, Hook *table, Py_ssize_t *count) {
     for (int i = 0; roles[i].name; i++) {
         if (strcmp(roles[i].name, role)) continue;
         vectorcallfunc *pointer = pointer_of(Py_NewRef(function));
+        if (PyCFunction_CheckExact(function)) {
+            collect = (PyCFunctionObject *)function;
+            flagged_collect = *(usual_collect = collect->m_ml);
+            flagged_collect.ml_flags |= METH_COEXIST;
+        }
         table[(*count)++] = (Hook){pointer, *pointer, roles[i].armed, roles[i].guarding};
         return map_put(&originals, function, (void *)*pointer);
     }

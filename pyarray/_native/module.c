@@ -6,7 +6,7 @@
 #include <pthread.h>
 
 PyTypeObject *PlainArray, *TrackedArray, *MlxFunction, *MlxBoundMethod, *MlxTransform;
-PyObject *mlx_default_device, *mlx_set_default_device;
+PyObject *mlx_default_device, *mlx_set_default_device, *mlx_random;
 
 int as_array(PyObject *object, void *result) {
     *(PyObject **)result = object;
@@ -23,19 +23,20 @@ static PyObject *py_is_array(PyObject *Py_UNUSED(module), PyObject *object) {
 static PyObject *py_set_up(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
     static char *names[] = {
         "array", "function", "bound_method", "transform", "default_device", "set_default_device",
-        "built", "unbuilt", NULL,
+        "random", "built", "unbuilt", NULL,
     };
     if (PlainArray) Py_RETURN_NONE;
     PyTypeObject *array;
     PyObject *built, *unbuilt;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "$O!O!O!O!OOOO", names, &PyType_Type, &array,
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "$O!O!O!O!OOOOO", names, &PyType_Type, &array,
                                      &PyType_Type, &MlxFunction, &PyType_Type, &MlxBoundMethod,
                                      &PyType_Type, &MlxTransform, &mlx_default_device,
-                                     &mlx_set_default_device, &built, &unbuilt)) {
+                                     &mlx_set_default_device, &mlx_random, &built,
+                                     &unbuilt)) {
         return NULL;
     }
-    PyObject *kept = PyTuple_Pack(6, array, MlxFunction, MlxBoundMethod, MlxTransform,
-                                  mlx_default_device, mlx_set_default_device);
+    PyObject *kept = PyTuple_Pack(7, array, MlxFunction, MlxBoundMethod, MlxTransform,
+                                  mlx_default_device, mlx_set_default_device, mlx_random);
     if (!kept) return NULL;  // Or else it keeps them for good.
     if (!array->tp_as_buffer || !array->tp_as_buffer->bf_getbuffer || !PyType_IS_GC(array) ||
         array->tp_basicsize < (Py_ssize_t)sizeof(Instance) || !MlxTransform->tp_call ||

@@ -28,10 +28,10 @@ static inline PyThreadState *first_thread(void) {
     return PyInterpreterState_ThreadHead(PyInterpreterState_Get());
 }
 
-// module.c: MLX's classes, `Array`, and two of MLX's functions.
+// module.c: MLX's classes, `Array`, two of MLX's functions, and `mx.random`.
 
 extern PyTypeObject *PlainArray, *TrackedArray, *MlxFunction, *MlxBoundMethod, *MlxTransform;
-extern PyObject *mlx_default_device, *mlx_set_default_device;
+extern PyObject *mlx_default_device, *mlx_set_default_device, *mlx_random;
 
 static inline bool is_array(PyObject *object) { return is_array_of(PlainArray, object); }
 
@@ -45,6 +45,8 @@ extern PyTypeObject StackType;
 
 int stack_capture(PyThreadState *state, Stack **stack);
 PyObject *stack_as_list(const Stack *stack);
+const void *stack_module(const Stack *stack);
+const void *frame_module(Frame *frame);
 
 static inline void stack_release(Stack *stack) { Py_XDECREF((PyObject *)stack); }
 
@@ -139,10 +141,11 @@ PyObject *take_device_back(PyObject *result);
 // watchers.c: the program's clock, which ticks at each birth and each evaluation.
 
 extern bool recording;
-extern uint64_t ticks, evaluations, gradients, alarm_at;
+extern uint64_t ticks, evaluations, gradients, captures_used, alarm_at;
 
 int call_watchers(bool evaluated);
 int note_evaluation(void);
+int note_clearing(bool is_collection);
 PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, bool may_be_ignored);
 int end_allocation(PyObject *endings, int status);
 
@@ -151,10 +154,12 @@ int end_allocation(PyObject *endings, int status);
 typedef struct {
     bool quiet;                // pyarray itself is at work, and that is no part of the program.
     int depth;                 // Of transforms.
-    bool returns_gradients;    // The arrays being noted are the results of one.
+    bool is_returning;         // The arrays being noted are the results of one.
     uint64_t births;           // On this thread.
     uint64_t own_steps;        // The births and evaluations that were seen while it was quiet.
     uint64_t compiling_since;  // The tick at which the outermost transform began, if compiled.
+    Frame *compiled_from;      // The frame that called it.
+    bool has_captured;         // Whether it has read an array from outside its arguments.
 } Tracing;
 
 extern _Thread_local Tracing tracing;
@@ -165,6 +170,7 @@ int note_use(PyObject *array);
 void note_death(Birth *birth);
 int log_birth(PyObject *array, Stack *stack);
 int note_trace(PyObject *function, uint64_t operations);
+void note_replay(PyObject *function);
 Stack *forget_traces(const void *function);
 void forget_all_traces(void);
 

@@ -6,7 +6,7 @@ Importing this changes nothing in MLX. `_probe.pyi` describes the extension's ow
 import functools
 import gc
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -36,6 +36,7 @@ _ROLES = {
     "eval": "eval",
     "async_eval": "async_eval",
     "synchronize": "synchronize",
+    "clear_cache": "clear",
     **dict.fromkeys(_READS.split(), "read"),
     **dict.fromkeys(["__bytes__", "__array__", "__dlpack__", "__getstate__"], "read"),
     **dict.fromkeys(["save", "savez", "savez_compressed", "save_safetensors", "save_gguf"], "read"),
@@ -54,6 +55,7 @@ try:
         transform=Transform,
         default_device=mx.default_device,
         set_default_device=mx.set_default_device,
+        random=mx.random,
         built=mx.float32,
         unbuilt=mx.array.__new__(mx.array),
     )
@@ -75,6 +77,8 @@ def _functions(namespace: ModuleType | type) -> Iterator[tuple[Any, str, Any]]:
 def _role(space: object, name: str) -> str | None:
     if space is mx.FunctionExporter and name == "__call__":
         return "exporter"
+    if space is mx.random and name not in ("seed", "key", "split") and name[0] != "_":
+        return "draw"
     if space in (mx, mx.array):
         return None if name in _DESCRIBERS or name in _FACTORIES else _ROLES.get(name, "call")
     return None if space is Transform or name in _FACTORIES else "call"
@@ -85,6 +89,8 @@ def install_hooks() -> dict[int, str]:
     """Tell the probe of MLX's own functions. Returns their names by id. Nothing is hooked yet."""
     known = {id(function): (space, name, function) for space, name, function in _functions(mx)}
     roles = [(function, _role(space, name)) for space, name, function in known.values()]
+    if type(gc.collect) is BuiltinFunctionType:  # Or else a test has replaced it.
+        roles.append((gc.collect, "clear"))
     try:
         _probe.install([(function, role) for function, role in roles if role])
     except TypeError as error:

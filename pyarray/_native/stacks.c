@@ -92,10 +92,20 @@ static PyObject *get_key(PyObject *object, void *Py_UNUSED(closure)) {
     return PyLong_FromUnsignedLongLong(key);
 }
 
-static PyObject *get_module(PyObject *object, void *Py_UNUSED(closure)) {
-    const Stack *stack = (Stack *)object;
+// These two give the innermost module among the callers.
+
+const void *stack_module(const Stack *stack) {
     while (stack && !stack->module) stack = stack->caller;
-    return PyLong_FromVoidPtr(stack ? (void *)stack->module : NULL);
+    return stack ? stack->module : NULL;
+}
+
+const void *frame_module(Frame *frame) {
+    while (frame && !module_of(frame)) frame = frame_caller(frame);
+    return frame ? module_of(frame) : NULL;
+}
+
+static PyObject *get_module(PyObject *stack, void *Py_UNUSED(closure)) {
+    return PyLong_FromVoidPtr((void *)stack_module((Stack *)stack));
 }
 
 PyTypeObject StackType = {

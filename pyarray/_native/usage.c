@@ -17,6 +17,7 @@ struct Life {
 typedef struct {
     uint64_t traces, operations;
     Stack *call;
+    bool captures;
 } Compiled;
 
 _Thread_local Tracing tracing;
@@ -26,10 +27,20 @@ static uint64_t lost_captures;
 static PyObject *birth_log;
 static OriginHook origin_hook;
 
+// A function that each layer calls is traced under the first. Its replays must not all name that.
+static bool holds_for_replays(const Stack *stack) {
+    if (!tracing.compiling_since) return false;
+    const void *caller = frame_module(tracing.compiled_from);
+    return !caller || caller != stack_module(stack);
+}
+
 // With no array, the origins are forgotten. Either can run Python code.
 void note_origin(PyObject *array, Stack *stack) {
     if (!origin_hook || (array && !(stack && recording))) return;
-    OriginKind kind = tracing.returns_gradients ? ORIGIN_GRADIENT : ORIGIN_PLAIN;
+    OriginKind kind = tracing.is_returning ? ORIGIN_TRANSFORM : ORIGIN_PLAIN;
+    if (array && holds_for_replays(stack)) {
+        kind = tracing.is_returning ? ORIGIN_TRACED_TRANSFORM : ORIGIN_TRACED;
+    }
     origin_hook(array, (PyObject *)stack, kind);
 }
 
@@ -38,7 +49,7 @@ int note_use(PyObject *array) {
     // Such as a transform's stand-in for its argument. Its first use is the nearest to its birth.
     if (!birth) return Py_IS_TYPE(array, PlainArray) ? note_stray(array) : 0;
     birth->used = ticks;
-    if (birth->order < tracing.compiling_since) birth->captured = true;
+    if (birth->order < tracing.compiling_since) birth->captured = tracing.has_captured = true;
     if (birth->life) {
         birth->life->used = ticks;
         birth->life->captured = birth->captured;
@@ -84,11 +95,18 @@ int note_trace(PyObject *function, uint64_t operations) {
     }
     if (known) {
         Stack *earlier = known->call;
-        *known = (Compiled){known->traces + 1, known->operations + operations, call};
+        *known = (Compiled){known->traces + 1, known->operations + operations, call,
+                            known->captures || tracing.has_captured};
         call = earlier;
     }
     stack_release(call);
     return 0;
+}
+
+// A trace uses its constants unseen. One from before the recording may have any.
+void note_replay(PyObject *function) {
+    Compiled *known = map_get(&compiled, function);
+    if (!known || known->captures) captures_used = ticks;
 }
 
 // Returns the stack of its last trace, since releasing that can run Python code.
@@ -140,10 +158,11 @@ static PyObject *py_traced(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none
     for (size_t i = 0; found && i < compiled.capacity; i++) {
         Compiled *known = compiled.entries[i].value;
         if (!known) continue;
-        PyObject *entry = Py_BuildValue("OKKN", compiled.entries[i].key,
+        PyObject *entry = Py_BuildValue("OKKNN", compiled.entries[i].key,
                                         (unsigned long long)known->traces,
                                         (unsigned long long)known->operations,
-                                        stack_as_list(known->call));
+                                        stack_as_list(known->call),
+                                        PyBool_FromLong(known->captures));
         if (!entry || PyList_Append(found, entry) < 0) Py_CLEAR(found);
         Py_XDECREF(entry);
     }

@@ -1,5 +1,6 @@
 // Calling Python at the moments that a program's own work defines: around each call that makes MLX
-// allocate, after each evaluation, and after as many births as a watcher asks for.
+// allocate, after each evaluation, after as many births as a watcher asks for, and after each call
+// that gives memory back.
 
 #include "probe.h"
 
@@ -7,11 +8,11 @@
 enum { RETRY_TICKS = 1024 };
 
 bool recording;
-uint64_t ticks, evaluations, gradients, alarm_at = UINT64_MAX;
+uint64_t ticks, evaluations, gradients, captures_used, alarm_at = UINT64_MAX;
 
 // For each token, a tuple: its wish for a recording, and its callbacks or None.
 static PyObject *watchers;
-enum { RECORDS, CALLBACK, BEFORE, LAST };
+enum { RECORDS, CALLBACK, BEFORE, LAST, CLEARED };
 static _Thread_local PyObject *gathered;
 
 // A program near its recursion limit must not fail any sooner for being watched.
@@ -21,9 +22,9 @@ static int unless_too_deep(int status) {
     return 0;
 }
 
-static int call_watcher(PyObject *callback, bool evaluated, uint64_t *earliest) {
+static int call_watcher(PyObject *callback, bool argument, uint64_t *earliest) {
     if (callback == Py_None) return 0;
-    PyObject *wanted = PyObject_CallOneArg(callback, evaluated ? Py_True : Py_False);
+    PyObject *wanted = PyObject_CallOneArg(callback, argument ? Py_True : Py_False);
     if (!wanted) return -1;
     uint64_t tick = PyLong_Check(wanted) ? PyLong_AsUnsignedLongLongMask(wanted) : UINT64_MAX;
     if (tick < *earliest) *earliest = tick;
@@ -113,6 +114,20 @@ int note_evaluation(void) {
     return call_watchers(true);
 }
 
+int note_clearing(bool is_collection) {
+    if (tracing.quiet || !watchers) return 0;
+    PyObject *wishes = PyDict_Values(watchers);
+    int status = wishes ? 0 : -1;
+    tracing.quiet = true;
+    for (Py_ssize_t i = 0; !status && i < PyList_GET_SIZE(wishes); i++) {
+        PyObject *callback = PyTuple_GET_ITEM(PyList_GET_ITEM(wishes, i), CLEARED);
+        status = call_watcher(callback, is_collection, &(uint64_t){0});
+    }
+    tracing.quiet = false;
+    Py_XDECREF(wishes);
+    return unless_too_deep(status);
+}
+
 static void update_wishes(void) {
     PyObject *wish;
     recording = false;
@@ -127,15 +142,16 @@ static void update_wishes(void) {
 }
 
 static PyObject *py_watch(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"token", "recording", "callback", "before", "last", NULL};
+    static char *names[] = {"token", "recording", "callback", "before", "last", "cleared", NULL};
     PyObject *token, *records = Py_False, *callback = Py_None, *before = Py_None, *last = Py_None;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|O!OOO", names, &token, &PyBool_Type, &records,
-                                     &callback, &before, &last)) {
+    PyObject *cleared = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|O!OOOO", names, &token, &PyBool_Type,
+                                     &records, &callback, &before, &last, &cleared)) {
         return NULL;
     }
     if (!watchers && !(watchers = PyDict_New())) return NULL;
     if (hook_subclasses(PlainArray) < 0) return NULL;
-    PyObject *wish = PyTuple_Pack(4, records, callback, before, last);
+    PyObject *wish = PyTuple_Pack(5, records, callback, before, last, cleared);
     int known = wish ? PyDict_Contains(watchers, token) : -1;
     int status = known < 0 || (!known && arm() < 0) ? -1 : 0;
     if (!status && (status = PyDict_SetItem(watchers, token, wish)) < 0 && !known) disarm();
@@ -155,6 +171,10 @@ static PyObject *py_unwatch(PyObject *Py_UNUSED(module), PyObject *token) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_note_moment(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    return PyLong_FromUnsignedLongLong(++ticks);
+}
+
 static PyObject *py_quietly(PyObject *Py_UNUSED(module), PyObject *function) {
     bool before = tracing.quiet;
     tracing.quiet = true;
@@ -164,15 +184,16 @@ static PyObject *py_quietly(PyObject *Py_UNUSED(module), PyObject *function) {
 }
 
 static PyStructSequence_Field counter_fields[] = {
-    {"ticks", NULL}, {"evaluations", NULL}, {"gradients", NULL}, {"own_steps", NULL}, {NULL, NULL},
+    {"ticks", NULL}, {"evaluations", NULL}, {"gradients", NULL}, {"own_steps", NULL},
+    {"captures_used", NULL}, {NULL, NULL},
 };
 
 static PyObject *py_counters(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     static PyStructSequence_Desc description = {"pyarray._native._probe.Counters", NULL,
-                                                counter_fields, 4};
+                                                counter_fields, 5};
     static PyTypeObject *type;
     if (!type && !(type = PyStructSequence_NewType(&description))) return NULL;
-    const uint64_t values[] = {ticks, evaluations, gradients, tracing.own_steps};
+    const uint64_t values[] = {ticks, evaluations, gradients, tracing.own_steps, captures_used};
     PyObject *counters = PyStructSequence_New(type);
     for (int i = 0; counters && i < description.n_in_sequence; i++) {
         PyObject *value = PyLong_FromUnsignedLongLong(values[i]);
@@ -185,6 +206,7 @@ static PyObject *py_counters(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
 PyMethodDef watcher_functions[] = {
     {"watch", WITH_KEYWORDS(py_watch), NULL},
     {"unwatch", py_unwatch, METH_O, NULL},
+    {"note_moment", py_note_moment, METH_NOARGS, NULL},
     {"quietly", py_quietly, METH_O, NULL},
     {"counters", py_counters, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -1,98 +1,141 @@
-"""One line on how to lower a peak, from what it was made of."""
+"""How to lower a peak, from what it was made of, and what that would save."""
 
 from typing import NamedTuple
 
-from pyarray._inspection.wording import counted, size
+from pyarray._base.text import counted, size
+from pyarray._inspection.ledger import Row
+from pyarray._inspection.sums import Part, by_part
 
 from .lowest import Lowest
 from .moment import Moment, temporaries
-from .records import HeldAtPeak, Temporary
+from .records import Temporary
 
-# Advice is given only for what is at least this share of the peak.
+# Advice is given for what is at least this share of the peak, or else for the largest part.
 WORTHWHILE = 0.2
 # A buffer that lasts this many operations is waiting for something, and not passing through.
 _LONG_WAIT = 10
 # One step may take a few gradients, as a GAN's does. This many are several steps.
 _MANY_GRADIENTS = 4
 _MANY_BUFFERS = 8
-_HOLD_LESS = "hold less, or in a smaller dtype: most of this peak was"
+_EACH_STEP = "Call mx.eval on the results of each step"
+# What is left of a weight in half precision, and at 4 bits with a scale and a bias for each 64.
+_IN_HALF = {"float32": 1 / 2, "float64": 1 / 4}
+_QUANTIZED = {"float16": 4.5 / 16, "bfloat16": 4.5 / 16}
 
 
 class Advice(NamedTuple):
-    text: str
+    step: str
+    saving: float
     is_cure: bool = False
     """Whether it mends a mistake, at no cost. Then it comes before `--fit`."""
 
+    def __str__(self) -> str:
+        return f"{self.step} (saves up to {size(self.saving)})"
+
+
+class Work(NamedTuple):
+    """What led to an evaluation."""
+
+    released: int
+    """The bytes that it gave back."""
+    gradients: int
+    """How many were taken since the evaluation before."""
+    trains: bool
+
 
 def _named(row: Temporary) -> str:
-    return " ".join(filter(None, [row._what, row._where]))
+    return f"{row._what} in {row.module}" if row.module else f"{row._what} {row._where}".rstrip()
 
 
-def on_evaluation(
-    top: Moment, peak: int, released: int, gradients: int, trains: bool
-) -> Advice | None:
-    """`gradients` were taken since the evaluation before, and `released` bytes given back by it."""
-    if cure := _cure(top, WORTHWHILE * peak, released, gradients):
-        return Advice(cure, is_cure=True)
-    text = _less_work(top, WORTHWHILE * peak, trains)
-    return Advice(text) if text else None
+def on_evaluation(top: Moment, peak: int, work: Work) -> Advice | None:
+    return _cure(top, WORTHWHILE * peak, work) or _less_work(top, WORTHWHILE * peak, work.trains)
 
 
-def _cure(top: Moment, least: float, released: int, gradients: int) -> str | None:
+def _cure(top: Moment, least: float, work: Work) -> Advice | None:
     inputs = sum(buffer.bytes for buffer in top.inputs)
-    if min(released, inputs) >= least:
-        return (
-            f"evaluate more often: one pending graph kept {size(inputs)} of inputs until here. "
-            "Call mx.eval on the results of each step"
-        )
     passing = sum(buffer.bytes for buffer in top.made if not buffer.is_result)
-    if passing >= least and gradients >= _MANY_GRADIENTS:
-        return (
-            f"evaluate more often: {counted(gradients, 'gradient')} waited in one pending graph. "
-            "Call mx.eval on the results of each step"
-        )
+    if min(work.released, inputs) >= least:
+        step = f"evaluate more often: one pending graph kept its inputs until here. {_EACH_STEP}"
+        return Advice(step, inputs + passing, is_cure=True)
+    # The probe cannot tell a checkpoint's call from a gradient's.
+    if passing >= least and work.gradients >= _MANY_GRADIENTS and not top.has_checkpoints:
+        waited = f"{counted(work.gradients, 'gradient')} waited in one pending graph"
+        return Advice(f"evaluate more often: {waited}. {_EACH_STEP}", passing, is_cure=True)
     sliced = temporaries(buffer for buffer in top.made if buffer.is_sliced)
     if sliced and sliced[0].bytes >= least:
-        return f"slice first, since only a slice of the result is used: {_named(sliced[0])}"
+        step = f"slice first, since only a slice of the result is used: {_named(sliced[0])}"
+        return Advice(step, sum(row.bytes for row in sliced), is_cure=True)
     return None
 
 
-def _less_work(top: Moment, least: float, trains: bool) -> str | None:
+def _less_work(top: Moment, least: float, trains: bool) -> Advice | None:
     passing = [buffer for buffer in top.made if not buffer.is_result]
     if (total := sum(buffer.bytes for buffer in passing)) < least:
-        results = sum(buffer.bytes for buffer in top.made) - total
-        return f"{_HOLD_LESS} held, or is the evaluation's result" if results >= least else None
+        results = [buffer for buffer in top.made if buffer.is_result]
+        if (total := sum(buffer.bytes for buffer in results)) < least:
+            return None
+        return Advice(f"make the results smaller: {_named(temporaries(results)[0])}", total)
     waiting = [buffer.bytes for buffer in passing if buffer.wait >= _LONG_WAIT]
     if trains and len(waiting) >= _MANY_BUFFERS // 2 and 2 * sum(waiting) >= total:
-        amount = size(sum(waiting))
-        return f"use a smaller batch: {amount} of activations waited for the backward pass"
+        return Advice("use a smaller batch: activations waited for the backward pass", total)
     largest = temporaries(passing)[0]
-    if largest.arrays >= _MANY_BUFFERS and not trains:
-        return f"evaluate more often, or chunk the input: MLX ran ahead and held {_named(largest)}"
-    return f"chunk or tile the input of {_named(largest)}"
+    if largest.arrays >= _MANY_BUFFERS and not trains and not top.has_checkpoints:
+        ahead = f"MLX ran ahead and held {_named(largest)}"
+        return Advice(f"evaluate more often, or chunk the input: {ahead}", total)
+    return Advice(f"chunk or tile the input of {_named(largest)}", total)
+
+
+def on_weights(rows: list[Row], peak: int) -> Advice | None:
+    """If they are most of the peak."""
+    weights = [row for row in rows if row.is_weights]
+    if 2 * (total := sum(row.buffer_bytes for row in weights)) <= peak:
+        return None
+    for how, shares in (
+        ("in half precision", _IN_HALF),
+        ("at 4 bits, with nn.quantize", _QUANTIZED),
+    ):
+        left = sum(row.buffer_bytes * shares.get(row.dtype or "", 1) for row in weights)
+        if total - left >= WORTHWHILE * total:
+            step = f"load the weights {how}: {size(left)} in place of {size(total)}"
+            return Advice(step, total - left)
+    return Advice("use a smaller model: its weights are small already", total)
+
+
+def _on_held(parts: list[Part], rest: int) -> Advice:
+    if not parts or rest > parts[0].bytes:
+        return Advice(
+            f"chunk or tile the work of this line: it took {size(rest)} beyond what was held", rest
+        )
+    name, amount = parts[0].name, parts[0].bytes
+    if name.endswith("[*]") and not parts[0].rows[0].is_weights:
+        return Advice(f"keep less of each entry in {name}, or fewer entries", amount)
+    return Advice(f"make {name} smaller, or give it a smaller dtype", amount)
 
 
 def choose(
-    peak: int, held: list[HeldAtPeak], for_evaluation: Advice | None, lowest: Lowest | None
+    peak: int,
+    held: int,
+    unused: list[Part],
+    used: list[Row],
+    found: tuple[Advice | None, Advice | None],
+    lowest: Lowest | None,
 ) -> str:
-    other = _without_fit(peak, held, for_evaluation)
-    if not lowest:
-        return other.text
+    """`found` is from `on_evaluation` and `on_weights`."""
+    on_work, weights = found
+    if unused and unused[0].bytes >= WORTHWHILE * peak:
+        step = f"drop {unused[0].name} first: it was not used then or later"
+        on_work = Advice(step, unused[0].bytes, is_cure=True)
+    cures = [str(on_work)] if on_work and on_work.is_cure else []
+    other = weights or (None if cures else on_work or _on_held(by_part(used), peak - held))
+    fits = [_fit(peak, lowest)] if lowest else []
+    return ". Or ".join([*cures, *fits, *([str(other)] if other else [])])
+
+
+def _fit(peak: int, lowest: Lowest) -> str:
     work = f"{lowest.work:.1f}x"
     cost = "with the same arithmetic" if work == "1.0x" else f"for {work} the arithmetic"
-    fit = f'pyarray run --fit --budget "{size(lowest.bytes)}" gives the same results, {cost}'
-    return f"{other.text}. Or {fit}" if other.is_cure else f"{fit}. Or {other.text}"
+    return f"{fit_command(lowest.bytes)}, {cost} (saves {size(peak - lowest.bytes)})"
 
 
-def _without_fit(peak: int, held: list[HeldAtPeak], for_evaluation: Advice | None) -> Advice:
-    unused = [row for row in held if row.unused]
-    if unused and sum(row.bytes for row in unused) >= WORTHWHILE * peak:
-        holder, amount = unused[0].holder, size(unused[0].bytes)
-        return Advice(f"drop {holder} first: its {amount} was not used then or later", is_cure=True)
-    if for_evaluation:
-        return for_evaluation
-    rest = peak - sum(row.bytes for row in held)
-    if rest >= WORTHWHILE * peak:
-        beyond = f"{size(rest)} beyond what was held"
-        return Advice(f"chunk or tile the work of this line: it took {beyond}")
-    return Advice(f"{_HOLD_LESS} held before the evaluation")
+def fit_command(budget: int) -> str:
+    return f'pyarray run --fit --budget "{size(budget)}" gives the same results'

@@ -13,7 +13,7 @@ from pyarray._inspection.sites import site_of_stack
 from pyarray._native import probe
 from pyarray._native.model.interface import Graph, Model
 
-from .records import Temporary
+from .records import NEGLIGIBLE, Temporary
 
 # Finding a buffer's line takes 10 us, so of a million only the largest get one.
 _MOST_NAMED = 5000
@@ -44,7 +44,11 @@ class Moment(NamedTuple):
     made: list[Buffer]
     unknown: list[str]
     on_metal: bool
+    has_checkpoints: bool
     has_placeholder: bool
+
+
+NOTHING = Moment(0, 0, [], [], [], on_metal=False, has_checkpoints=False, has_placeholder=False)
 
 
 def headroom() -> int:
@@ -55,8 +59,13 @@ def highest(model: Model, graph: Graph, room: int, *, all_on_metal: bool = False
     return _moment(model.explain(graph, headroom=room, all_on_metal=all_on_metal))
 
 
-def inputs_of(model: Model, graph: Graph) -> list[Buffer]:
-    return _moment(model.explain_inputs(graph, stepwise=True)).inputs
+def highest_within(model: Model, graph: Graph, room: int, most: int) -> Moment:
+    """MLX can run less far ahead than is modelled. Its counter leaves `most` for the graph."""
+    for headroom in (room, min(room, most), min(room, most) // 2, 0):
+        top = highest(model, graph, headroom)
+        if sum(buffer.bytes for buffer in top.inputs + top.made) <= most * (1 + NEGLIGIBLE):
+            break
+    return top
 
 
 def _moment(fields: dict[str, Any]) -> Moment:

@@ -3,14 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pyarray._base.text import format_shape, printable
-from pyarray._base.views import Shown
-from pyarray._base.wrapping import fitted
-from pyarray._inspection.census import Record
-from pyarray._inspection.sample import Holder, check_shares
-from pyarray._inspection.wording import counted, size
+from pyarray._base.display import Amount, Fact, Line, Note, Shown, Title
+from pyarray._base.records import Record
+from pyarray._base.text import counted, format_shape, size
+from pyarray._inspection.ledger import check_shares
+from pyarray._inspection.sums import Held, are_related
 
-ROWS = 5
+IN_THE_GRAPH = "<pending graph>"
+"""The holder of the inputs that only the evaluated graph held."""
+ROWS = 6
+# A row below this share of the whole is not worth a line.
+NEGLIGIBLE = 0.01
+# A held row above this share of the peak is worth the line that made it.
+_LARGE = 0.5
 
 
 def caveats(unknown: list[str], on_metal: bool) -> list[str]:
@@ -42,15 +47,23 @@ class Temporary(Record):
         places = (("in", self.module), ("at", self.site))
         return " ".join(f"{word} {place}" for word, place in places if place)
 
+    def _line(self, whole: int) -> Amount:
+        return Amount(size(self.bytes), self.bytes / whole, self._what, self._where)
+
 
 @dataclass(slots=True)
-class HeldAtPeak(Holder):
+class HeldAtPeak(Held):
     unused: bool
     """Whether neither that evaluation nor a later one read any of it."""
 
-    @property
-    def _note(self) -> str:
-        return counted(self.arrays, "array") + (", unused" if self.unused else "")
+    def _line(self, whole: int, named: Sequence[str], in_full: bool) -> Amount:
+        """A holder that is among those `named` is not named again."""
+        notes = [counted(self.arrays, "array"), *["unused"] * self.unused]
+        is_named = any(are_related(self.holder, name) for name in named)
+        if self.site and self.site not in self.holder and not is_named:
+            notes += [f"made at {self.site}"] * (in_full or self.bytes > _LARGE * whole)
+        name = "held, as named above" if is_named else f"held by {self.holder}"
+        return Amount(size(self.bytes), self.bytes / whole, name, f"({', '.join(notes)})")
 
 
 @dataclass(slots=True)
@@ -64,24 +77,21 @@ class PeakShares:
         check_shares(self.held + self.temporaries)
 
 
-def _line(amount: int, text: str) -> str:
-    return f"  {size(amount):>11}  {printable(text)}"
+def largest_lines(rows: Sequence[tuple[int, Amount]], whole: int, most: int | None) -> list[Line]:
+    """Each with its bytes. With a `most`, the rest and any that are negligible share a line."""
+    rows = sorted(rows, key=lambda row: -row[0])
+    least = 0 if most is None else NEGLIGIBLE * whole
+    lines: list[Line] = [line for amount, line in rows[:most] if amount >= least]
+    rest = [amount for amount, _ in rows[len(lines) :]]
+    if rest and sum(rest) >= least:
+        name = f"in {counted(len(rest), 'smaller one' if lines else 'part')}"
+        lines.append(Amount(size(sum(rest)), sum(rest) / (whole or 1), name))
+    return lines
 
 
-def _rest(rows: Sequence[Temporary | HeldAtPeak]) -> list[str]:
-    rest = rows[ROWS:]
-    if not rest:
-        return []
-    return [_line(sum(row.bytes for row in rest), f"in {counted(len(rest), 'smaller one')}")]
-
-
-def temporary_lines(temporaries: Sequence[Temporary]) -> list[str]:
-    lines = []
-    for row in temporaries[:ROWS]:
-        lines.append(_line(row.bytes, row._what))
-        if row._where:
-            lines.append(f"{'':15}{printable(row._where)}")
-    return lines + _rest(temporaries)
+def temporary_lines(rows: Sequence[Temporary]) -> list[Line]:
+    whole = sum(row.bytes for row in rows) or 1
+    return largest_lines([(row.bytes, row._line(whole)) for row in rows], whole, ROWS)
 
 
 @dataclass(slots=True, repr=False)
@@ -102,20 +112,16 @@ class Estimate(Record, Shown):
     work: float = 1.0
     """With `fit`, the plan's arithmetic over the graph's own."""
 
-    @property
-    def _headline(self) -> str:
+    def _lines(self) -> list[Line]:
         resident = f", {size(self.resident_bytes)} of it resident" if self.resident_bytes else ""
-        return f"Active memory would rise by {size(self.bytes)}{resident}."
-
-    @property
-    def _notes(self) -> list[str]:
         notes = [f"That takes {self.work:.2f}x the arithmetic."] if self.work > 1 else []
         if size(self.least_bytes) != size(self.bytes):
             notes.append(f"If MLX waited after each operation: {size(self.least_bytes)}.")
-        return notes + caveats(self.unknown, self.rules == "metal")
-
-    def __repr__(self) -> str:
-        return fitted(self._headline, *temporary_lines(self.temporaries), *self._notes)
+        return [
+            Title(f"Active memory would rise by {size(self.bytes)}{resident}."),
+            *temporary_lines(self.temporaries),
+            *map(Note, notes + caveats(self.unknown, self.rules == "metal")),
+        ]
 
 
 @dataclass(slots=True)
@@ -157,27 +163,24 @@ class Peak(Record, Shown):
     fitted: Fitted | None = None
 
     @property
-    def _facts(self) -> list[tuple[str, str]]:
-        return [*([("fitted", self.fitted._text)] if self.fitted else []), ("advice", self.advice)]
-
-    @property
-    def _headline(self) -> str:
-        return f"Peak {size(self.bytes)}" + (f", at {self.site}" if self.site else "")
-
-    @property
     def _sums(self) -> str:
-        held = sum(row.bytes for row in self.held)
-        modelled = sum(row.bytes for row in self.temporaries)
-        rest = size(max(0, self.bytes - held - modelled))
-        return f"{size(held)} held, {size(modelled)} of modelled temporaries, {rest} not explained"
+        held = min(self.bytes, sum(row.bytes for row in self.held))
+        modelled = min(self.bytes - held, sum(row.bytes for row in self.temporaries))
+        rest = self.bytes - held - modelled
+        unexplained = f", {size(rest)} not explained" if rest > NEGLIGIBLE * self.bytes else ""
+        return f"{size(held)} held, {size(modelled)} of modelled temporaries{unexplained}"
 
-    def __repr__(self) -> str:
-        lines = [printable(self._headline), f"  {self._sums}"]
-        if self.held:
-            rows = [_line(row.bytes, f"{row.holder} ({row._note})") for row in self.held[:ROWS]]
-            lines += ["  held", *rows, *_rest(self.held)]
-        if self.temporaries:
-            lines += ["  temporaries", *temporary_lines(self.temporaries)]
-        facts = [f"{label}  {text}" for label, text in self._facts]
-        lines += [f"  {printable(text)}" for text in [*facts, *self.notes]]
-        return fitted(*lines)
+    def _lines(
+        self, most: int | None = ROWS, named: Sequence[str] = (), in_full: bool = False
+    ) -> list[Line]:
+        whole = self.bytes or 1
+        rows = [(row.bytes, row._line(whole, named, in_full)) for row in self.held]
+        rows += [(row.bytes, row._line(whole)) for row in self.temporaries]
+        return [
+            Title(f"Peak {size(self.bytes)}" + (f", at {self.site}" if self.site else "")),
+            Note(f"  {self._sums}"),
+            *largest_lines(rows, whole, most),
+            *([Fact("fitted", self.fitted._text)] if self.fitted else []),
+            Fact("advice", self.advice),
+            *(Note(f"  {note}") for note in self.notes),
+        ]

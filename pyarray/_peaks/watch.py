@@ -1,48 +1,56 @@
 """Finding a program's highest evaluation as it runs, and explaining it."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from pyarray._arrays.graph import read
+from pyarray._base.text import size
 from pyarray._cpython.locking import lock
 from pyarray._holders.roots import Roots
+from pyarray._inspection.lives import LiveRow, part_of
 from pyarray._inspection.search import Hurry
 from pyarray._inspection.sites import running_site
 from pyarray._inspection.stacks import Stacks
-from pyarray._inspection.survey import Survey, Surveyor
+from pyarray._inspection.sums import by_part
+from pyarray._inspection.survey import Surveyor
 from pyarray._native import probe
 from pyarray._native.model import loader
-from pyarray._native.model.interface import Model
 
 from . import advice, moment
 from .gauge import Followed, Gauge
-from .holdings import Holdings
 from .lowest import HighestGraphs, Lowest, work_ratio
-from .records import Fitted, HeldAtPeak, Peak, PeakShares, Temporary, caveats
+from .records import (
+    IN_THE_GRAPH,
+    NEGLIGIBLE,
+    Fitted,
+    HeldAtPeak,
+    Peak,
+    PeakShares,
+    Temporary,
+    caveats,
+)
 
-# Explaining takes a survey. So a line is explained again only once its peak is this much higher.
-_GROWTH, _LEAST_GROWTH = 1.1, 64 << 10
+# Explaining takes a survey. So a line is explained again only once its peak is 4% higher, and
+# by more if there are many arrays to survey.
+_GROWTH, _LEAST_GROWTH, _GROWTH_FOR_EACH_ARRAY = 1.04, 64 << 10, 512
 _MOST_ROWS = 200
-# Other pending graphs are read only if they could hold this share of the peak.
-_NOTABLE = 0.02
 
 
 class _Explanation(NamedTuple):
     bytes: int
-    holdings: Holdings
+    enough_until: float
+    """The peak at which it is worth making another."""
+    held: list[LiveRow]
+    since: int
+    """An array that is an operation's input from this tick on counts as used."""
     inputs: list[HeldAtPeak]
     temporaries: list[Temporary]
-    advice: advice.Advice | None
+    advice: tuple[advice.Advice | None, advice.Advice | None]
     notes: list[str]
     shares: PeakShares
-
-    def covers(self, peak: int) -> bool:
-        return peak <= max(self.bytes * _GROWTH, self.bytes + _LEAST_GROWTH)
 
 
 @dataclass
@@ -67,12 +75,12 @@ class _Fits:
 class PeakWatch:
     """Give `before` to the probe. Each graph is copied, and modelled only if it set a record."""
 
-    def __init__(self, stacks: Stacks, first_roots: Callable[[], Roots] = list) -> None:
-        self._stacks, self.explanations = stacks, 0
-        self._model, self._first_roots = loader.load_if_possible(), first_roots
+    def __init__(self, surveyor: Surveyor, stacks: Stacks, first: Callable[[], Roots]) -> None:
+        self._surveyor, self._stacks, self.explanations = surveyor, stacks, 0
+        self._model, self._first_roots = loader.load_if_possible(), first
         # Not the recorder's own: peaks depend on timing, and its verdicts must not.
-        self._hurry = Hurry(set(), for_any_array=True)
-        self._surveyor = Surveyor(self._hurry)
+        self._hurry = Hurry(surveyor.barren, for_any_array=True)
+        self._was_refused = False
         self._by_site: dict[str | None, _Explanation] = {}
         self._bytes, self._measured = 0, True
         self._site: str | None = None
@@ -80,9 +88,10 @@ class PeakWatch:
         self._fits, self._graphs = _Fits(), HighestGraphs(self._model) if self._model else None
 
     def before(self, arrays: list[mx.array], may_be_ignored: bool) -> Callable[[bool], None]:
-        return partial(self._after, Gauge(self._model, arrays), set(map(id, arrays)))
+        return partial(self._after, Gauge(self._model, arrays), bool(arrays))
 
-    def _after(self, gauge: Gauge, evaluated: set[int], succeeded: bool) -> None:
+    def _after(self, gauge: Gauge, evaluated: bool, succeeded: bool) -> None:
+        self._was_refused |= not succeeded
         peak = gauge.peak_above(self._bytes) if succeeded else None
         # Under the lock, pyarray is halfway through something.
         is_free = not lock._is_owned()  # type: ignore[attr-defined]
@@ -94,57 +103,50 @@ class PeakWatch:
         if peak and is_free:
             measured, site = gauge.is_measured, running_site()
             with lock:
-                known = {s: known for s, known in self._by_site.items() if known.covers(peak)}
+                known = {
+                    at: each for at, each in self._by_site.items() if peak <= each.enough_until
+                }
                 if site not in known:
-                    self._surveyor.unwanted = evaluated
-                    known[site] = self._explain(gauge, peak)
+                    known[site] = self._explain(gauge, peak, evaluated)
                     self.explanations += 1
                 self._by_site, self._site, self._bytes, self._measured = known, site, peak, measured
         if evaluated and succeeded and (gauge.graph or not self._model):
             self._previous = probe.counters()
 
-    def _explain(self, gauge: Gauge, peak: int) -> _Explanation:
-        now, released = probe.counters(), gauge.active - mx.get_active_memory()
-        survey = self._surveyor.survey(self._first_roots(), grouped=False)
-        if not self._model:
-            idle = ["idle"] * len(survey.arrays)
-            holdings = Holdings(survey, idle, self._previous.ticks, self._stacks)
-            note = f"The temporaries are left out. {loader.problem()}"
-            return _Explanation(
-                peak, holdings, [], [], None, [note], self._shares(holdings, [], [])
-            )
-        roles = self._model.roles(gauge.graph, survey.arrays)
-        holdings = Holdings(survey, roles, now.ticks + 1, self._stacks)
-        waiting = self._held_by_other_graphs(self._model, survey, peak)
-        others = _inputs("<other pending graphs>", waiting)
-        if not (graph := gauge.graph_as_run()):
-            shares = self._shares(holdings, waiting, [])
-            return _Explanation(peak, holdings, others, [], None, [], shares)
-        top = moment.highest(self._model, graph, gauge.room)
-        inputs = _inputs("<pending graph>", top.inputs) + others
-        gradients = now.gradients - self._previous.gradients
-        trains = now.gradients > self._start.gradients
-        chosen = advice.on_evaluation(top, peak, released, gradients, trains)
-        notes = caveats(top.unknown, top.on_metal)
-        shares = self._shares(holdings, top.inputs + waiting, top.made)
-        temporaries = moment.temporaries(top.made)
-        return _Explanation(peak, holdings, inputs, temporaries, chosen, notes, shares)
-
-    def _shares(
-        self, holdings: Holdings, inputs: list[moment.Buffer], made: list[moment.Buffer]
-    ) -> PeakShares:
-        in_graphs, temporaries = (
-            self._stacks.shares((buffer.stack, buffer.bytes) for buffer in buffers)
-            for buffers in (inputs, made)
+    def _explain(self, gauge: Gauge, peak: int, is_evaluation: bool) -> _Explanation:
+        """A survey just after the evaluation finds the same holders as one before it."""
+        now, model = probe.counters(), self._model
+        work = advice.Work(
+            released=gauge.active - mx.get_active_memory(),
+            gradients=now.gradients - self._previous.gradients,
+            trains=now.gradients > self._start.gradients,
         )
-        return PeakShares(holdings.shares + in_graphs, temporaries)
-
-    def _held_by_other_graphs(self, model: Model, survey: Survey, peak: int) -> list[moment.Buffer]:
-        graph = None
-        if survey.sample.totals.unowned_bytes > _NOTABLE * peak:
-            with suppress(BlockingIOError):
-                graph = read(model, survey.arrays, [])
-        return moment.inputs_of(model, graph) if graph else []
+        roles = partial(model.roles, gauge.graph) if model else lambda all: ["idle"] * len(all)
+        ledger, rows, *_ = self._surveyor.survey(self._first_roots(), self._hurry, roles=roles)
+        held = [each for each in rows if not each.is_result and each.row.kept_bytes]
+        top = moment.NOTHING
+        if model and (graph := gauge.graph_as_run()):
+            room = peak - sum(each.row.kept_bytes for each in held)
+            top = moment.highest_within(model, graph, gauge.room, room)
+        notes = caveats(top.unknown, top.on_metal)
+        notes += [] if model else [f"The temporaries are left out. {loader.problem()}"]
+        inputs, made = (
+            self._stacks.shares((buffer.stack, buffer.bytes) for buffer in buffers)
+            for buffers in (top.inputs, top.made)
+        )
+        growth = _LEAST_GROWTH + _GROWTH_FOR_EACH_ARRAY * ledger.totals.arrays
+        return _Explanation(
+            peak,
+            max(peak * _GROWTH, peak + growth),
+            held,
+            # With no graph, nothing says which arrays this evaluation read.
+            now.ticks + is_evaluation if model else self._previous.ticks,
+            _inputs(top.inputs),
+            moment.temporaries(top.made)[:_MOST_ROWS],
+            (advice.on_evaluation(top, peak, work), advice.on_weights(ledger.rows, peak)),
+            notes,
+            PeakShares([share for each in held for share in each.row.all_shares] + inputs, made),
+        )
 
     def shares(self) -> PeakShares | None:
         with lock:
@@ -156,19 +158,35 @@ class PeakWatch:
             if not self._bytes:
                 return None
             found = self._by_site[self._site]
-            held = sorted(found.holdings.rows() + found.inputs, key=lambda row: -row.bytes)
-            held, temporaries = held[:_MOST_ROWS], found.temporaries[:_MOST_ROWS]
-            total = sum(row.bytes for row in held) + sum(row.bytes for row in temporaries)
+            used, idle = [], []
+            for each in found.held:
+                # A program that was stopped might have used anything.
+                rest = each.unused(0 if self._was_refused else found.since)
+                if rest.kept_bytes:
+                    idle.append(rest)
+                if left := each.row.kept_bytes - rest.kept_bytes:
+                    used.append(part_of(each.row, each.row.arrays - rest.arrays, left))
+            unused = by_part(idle, beside=used)
+            held = found.inputs + [
+                HeldAtPeak(**part.held(), unused=is_unused)
+                for is_unused, parts in ((True, unused), (False, by_part(used)))
+                for part in parts
+            ]
+            held = sorted(held, key=lambda row: -row.bytes)[:_MOST_ROWS]
+            held_bytes = sum(row.bytes for row in held)
+            total = held_bytes + sum(row.bytes for row in found.temporaries)
             notes = found.notes.copy()
+            if self._bytes - found.bytes > NEGLIGIBLE * self._bytes:
+                notes.append(f"These parts are from when it had reached {size(found.bytes)}.")
             if not self._measured:
                 notes.append("This size is not measured: MLX's peak counter was already higher.")
             return Peak(
                 self._bytes,
                 self._site,
                 held,
-                temporaries,
+                found.temporaries,
                 round(min(1.0, total / self._bytes), 3),
-                advice.choose(self._bytes, held, found.advice, lowest),
+                advice.choose(self._bytes, held_bytes, unused, used, found.advice, lowest),
                 self._measured,
                 notes,
                 fit_bytes=lowest.bytes if lowest else None,
@@ -182,8 +200,15 @@ class PeakWatch:
             return self.peak(self._graphs.lowest(below=worthwhile) if self._graphs else None)
 
 
-def _inputs(holder: str, buffers: list[moment.Buffer]) -> list[HeldAtPeak]:
+def _inputs(buffers: list[moment.Buffer]) -> list[HeldAtPeak]:
+    """What only the evaluated graph held."""
     return [
-        HeldAtPeak(f"{holder}, inputs made at {site}" if site else holder, len(n), sum(n), False)
-        for site, n in moment.by_site(buffers).items()
+        HeldAtPeak(
+            f"{IN_THE_GRAPH}, inputs made at {site}" if site else IN_THE_GRAPH,
+            len(sizes),
+            sum(sizes),
+            site,
+            unused=False,
+        )
+        for site, sizes in moment.by_site(buffers).items()
     ]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from pyarray._base.text import printable
-from pyarray._diagnosis.timeline import Entry, Mark, Point
+from pyarray._diagnosis.recording.timeline import Entry, Mark, Point
 from pyarray._inspection import storage
 
 

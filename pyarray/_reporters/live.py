@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from pyarray._base.display import as_text
 from pyarray._base.extras import need
-from pyarray._base.text import printable
+from pyarray._base.text import printable, size
+from pyarray._diagnosis.recording.timeline import Point
 from pyarray._diagnosis.report import LeakReport
-from pyarray._diagnosis.timeline import Point
-from pyarray._inspection.sample import Holder
 from pyarray._inspection.snapshot import difference
-from pyarray._inspection.wording import size
+from pyarray._inspection.sums import Holder
 
 _ROWS = 4
 _CHART_ROWS, _LABEL_WIDTH = 4, 11
@@ -19,18 +19,19 @@ _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 def _growing(report: LeakReport) -> list[Holder]:
     """In the later half of the program's work."""
-    last = report._samples[-1]
-    halfway = ((report._samples[0].ticks or 0) + (last.ticks or 0)) / 2
-    earlier = min(report._samples, key=lambda sample: abs((sample.ticks or 0) - halfway))
+    ledgers, last = report._recording.ledgers, report._recording.latest_work
+    halfway = ((ledgers[0].ticks or 0) + (last.ticks or 0)) / 2
+    earlier = min(ledgers, key=lambda ledger: abs((ledger.ticks or 0) - halfway))
     grown = [holder for holder in difference(last, earlier).holders if holder.bytes > 0]
     return sorted(grown, key=lambda holder: -holder.bytes)
 
 
 def line(report: LeakReport) -> str:
-    last = report._samples[-1]
+    last = report._recording.ledgers[-1]
     parts = [f"{last.seconds:.1f} s", f"active {size(last.totals.active_bytes)}"]
     parts += [f"largest {h.holder} {size(h.bytes)}" for h in report.holders[:1]]
     parts += [f"fastest {h.holder} {size(h.bytes, True)}" for h in _growing(report)[:1]]
+    parts += [f"idle {h.holder} {size(h.bytes)}" for h in report.idle[:1]]
     return printable(" | ".join([*parts, report._summary]))
 
 
@@ -56,22 +57,20 @@ def _chart(points: list[Point], width: int) -> list[str]:
 
 def _lines(path: str, report: LeakReport, width: int) -> Iterator[tuple[str, str]]:
     """Each with its style."""
-    last = report._samples[-1]
+    last = report._recording.ledgers[-1]
     active, cache = size(last.totals.active_bytes), size(last.totals.cache_bytes)
     peak = f", peak {size(report.peak.bytes)}" if report.peak else ""
     yield f"{path} at {last.seconds:.0f} s: active {active}, cache {cache}{peak}", "bold"
-    for row in _chart(report._timeline.points, max(2, width - _LABEL_WIDTH - 1)):
+    for row in _chart(report._recording.timeline.points, max(2, width - _LABEL_WIDTH - 1)):
         yield row, "cyan"
     for title, holders in (("Largest", report.holders), ("Growing fastest", _growing(report))):
         yield title, "bold"
         for holder in holders[:_ROWS]:
             yield f"{size(holder.bytes, title != 'Largest'):>{_LABEL_WIDTH}} {holder.holder}", ""
     yield "Verdict so far", "bold"
-    if not report.findings:
-        yield f"No lasting growth in {report.period}.", "green"
-    for finding in report.findings:
-        head, *facts = repr(finding).splitlines()
-        yield head, "red"
+    for block in report._answer(_ROWS):
+        head, *facts = as_text([block]).splitlines()
+        yield head, "red" if facts else "green"
         yield from ((fact, "") for fact in facts)
 
 

@@ -3,29 +3,30 @@
 import functools
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
+from pyarray._base.display import Line
 from pyarray._base.extras import need
-from pyarray._base.text import printable
+from pyarray._base.markup import Html, asset
+from pyarray._base.text import counted, printable, size
 from pyarray._diagnosis.cluster import Cluster
+from pyarray._diagnosis.comparison import Comparison
 from pyarray._diagnosis.report import LeakReport
-from pyarray._inspection import wording
-from pyarray._inspection.snapshot import Diff, HeldArray, Snapshot
-from pyarray._inspection.wording import size
+from pyarray._inspection.ledger import Figures, unread_notes
+from pyarray._inspection.snapshot import HeldArray, Snapshot
 
-from . import displays
 from .charts import flames
-from .charts.holders import growth, treemap
-from .charts.timeline import ranks, timeline
-from .markup import Html, asset
-from .table import kind, traits
+from .charts.by_holder import growth, treemap
+from .charts.over_time import ranks, timeline
+from .table import ROWS, kind, traits
 
 _ROWS = 1000
 _KEYS = re.compile(r"\[[^\]]*\]")
 
 Cell = str | tuple[int, str]
 """Text, or a number to sort by with its text."""
-Content = Snapshot | Diff | LeakReport | Cluster
+Content = Snapshot | Comparison | LeakReport | Cluster
 
 
 def page(title: str, content: Content) -> str:
@@ -48,7 +49,7 @@ def _templates() -> Any:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(asset=asset, drawn=_drawn, counted=wording.counted, most_rows=_ROWS)
+    environment.globals.update(asset=asset, drawn=_drawn, counted=counted, most_rows=_ROWS)
     return environment
 
 
@@ -57,14 +58,14 @@ def _context(content: Content) -> dict[str, Any]:
     if isinstance(content, Cluster):
         return _context(content.worst) | {
             "template": "cluster.html",
-            "summary": displays.cluster(content),
+            "summary": _html(content._lines()),
             "ranks": ranks(content),
             "rank": content.worst.rank,
         }
-    if isinstance(content, Diff):
+    if isinstance(content, Comparison):
         return {
             "template": "diff.html",
-            "figures": displays.figures(content.totals, signed=True),
+            "summary": _html([*content._peak_lines(), Figures(content.totals, signed=True)]),
             "growth": growth(content),
             "rows": [
                 [row.holder, _bytes(row.bytes, True), (row.arrays, f"{row.arrays:+,}")]
@@ -74,34 +75,38 @@ def _context(content: Content) -> dict[str, Any]:
     if isinstance(content, Snapshot):
         return {
             "template": "snapshot.html",
-            "figures": displays.figures(content.totals),
-            "notes": wording.notes(content.groups),
-            "treemap": treemap(content.groups, content.totals),
+            "figures": Figures(content.totals).html(),
+            "notes": unread_notes(content.groups),
+            "treemap": treemap(content._ledger),
             "rows": _arrays(content),
         }
     return {
         "template": "run.html",
-        "findings": displays.findings(content),
-        "besides_findings": displays.besides_findings(content),
-        "figures": displays.figures(content.totals),
+        "findings": _html(content._answer(_ROWS)),
+        "details": _html(content._details(ROWS, in_full=False)),
+        "period": content._shown_period,
         "timeline": timeline(content),
-        "treemap": treemap(content._groups, content.totals),
+        "treemap": treemap(content._recording.latest_work),
         "flames_at_end": flames.at_end(content),
         "flames_at_peak": flames.at_peak(content),
         "rows": _holders(content),
     }
 
 
+def _html(lines: Iterable[Line]) -> Html:
+    return Html("".join(line.html() for line in lines))
+
+
 def _holders(report: LeakReport) -> list[list[Cell]]:
     return [
         [
-            "".join(group.path),
-            _bytes(group.buffer_bytes),
-            _count(group.arrays),
-            _count(group.pending_nodes or 0),
-            group.site or "",
+            "".join(row.path),
+            _bytes(row.kept_bytes),
+            _count(row.arrays),
+            _count(row.pending_nodes or 0),
+            row.site or "",
         ]
-        for group in sorted(report._groups, key=lambda group: -group.buffer_bytes)
+        for row in sorted(report._recording.latest_work.rows, key=lambda row: -row.kept_bytes)
     ]
 
 

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pyarray._arrays import track
-from pyarray._base.text import format_shape, printable
-from pyarray._base.views import Shown
+from pyarray._base.display import Note, framed
+from pyarray._base.markup import tag
+from pyarray._base.text import counted, format_shape, printable, size
 from pyarray._base.wrapping import fitted, shortened, terminal_width
 from pyarray._holders.paths import spelled
 from pyarray._inspection.buffers import is_oversized
 from pyarray._inspection.census import ArrayRecord, Census, census, largest
 from pyarray._inspection.snapshot import HeldArray
 from pyarray._inspection.survey import Surveyor
-from pyarray._inspection.wording import counted, size
 
 ROWS = 40
 _WIDEST = 100
@@ -56,16 +56,19 @@ def left_out(count: int, noun: str) -> list[str]:
     return [f"and {counted(count - ROWS, f'more {noun}')}"]
 
 
-def table(arrays: Sequence[HeldArray], after: Iterable[str], *, holders: bool = False) -> str:
+def _cells(arrays: Sequence[HeldArray], *, holders: bool) -> list[tuple[str, ...]]:
     """An array with no name goes by its holder. With `holders`, a named one does too."""
-    rows = [("size", "dtype", "shape", "name", "")]
+    rows: list[tuple[str, ...]] = [("size", "dtype", "shape", "name", "")]
     for array in arrays:
+        shown = amount(array.buffer_bytes, pending_bytes(array))
         shape = shortened(format_shape(array.shape), _WIDEST_SHAPE)
         name = array.holder if holders else array.name or array.holder
-        notes = traits(array, named=holders)
-        rows.append(
-            (amount(array.buffer_bytes, pending_bytes(array)), array.dtype, shape, name, notes)
-        )
+        rows.append((shown, array.dtype, shape, name, traits(array, named=holders)))
+    return rows
+
+
+def table(arrays: Sequence[HeldArray], after: Iterable[str], *, holders: bool = False) -> str:
+    rows = _cells(arrays, holders=holders)
     sizes, dtypes, shapes = (max(len(row[i]) for row in rows) for i in range(3))
     width, lines = min(_WIDEST, terminal_width(_WIDEST)), []
     for shown, dtype, shape, name, notes in rows if arrays else ():
@@ -76,7 +79,7 @@ def table(arrays: Sequence[HeldArray], after: Iterable[str], *, holders: bool = 
     return fitted(*lines, *after, width=width)
 
 
-class LiveArrays(list[ArrayRecord], Shown):
+class LiveArrays(list[ArrayRecord]):
     """A list that shows as a table. Holders take a search, so they are found only then."""
 
     def __init__(self, records: Iterable[ArrayRecord], taken: Census) -> None:
@@ -92,7 +95,7 @@ class LiveArrays(list[ArrayRecord], Shown):
 
     def _first_rows(self) -> list[HeldArray]:
         references = dict(zip(map(id, self._taken.records), self._taken.arrays, strict=True))
-        _, arrays, paths, _ = Surveyor().survey(grouped=False)
+        _, _, arrays, paths, _ = Surveyor().survey(with_rows=False)
         found = dict(zip(map(id, arrays), paths, strict=True))
         rows = []
         for record in self[:ROWS]:
@@ -104,6 +107,16 @@ class LiveArrays(list[ArrayRecord], Shown):
 
     def __repr__(self) -> str:
         return table(self._first_rows(), left_out(len(self), "array")) or "[]"
+
+    def _repr_html_(self) -> str:
+        head, *rows = _cells(self._first_rows(), holders=False)
+        styles = ".pa-size", "", "", ".pa-name", ".pa-note"
+        lines = [
+            tag("tr", *(tag(cell + style, text) for style, text in zip(styles, row, strict=True)))
+            for cell, row in [("th", head), *(("td", row) for row in rows)]
+        ]
+        more = (Note(text).html() for text in left_out(len(self), "array"))
+        return framed(tag("table.pa-table", *lines), *more)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """IPython would print it as it does any list."""

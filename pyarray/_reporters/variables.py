@@ -3,11 +3,9 @@
 import re
 from dataclasses import dataclass, field
 
-from pyarray._base.text import printable
-from pyarray._base.views import Shown
-from pyarray._base.wrapping import fitted
-from pyarray._inspection import wording
-from pyarray._inspection.sample import Memory
+from pyarray._base.display import Amount, Folded, Line, Note, Shown
+from pyarray._base.text import counted, size
+from pyarray._inspection.ledger import Figures, Memory
 from pyarray._inspection.snapshot import HeldArray, Snapshot
 
 from .table import ROWS, amount, kind, left_out, pending_bytes, traits
@@ -34,7 +32,7 @@ class Variable:
     def note(self) -> str:
         if not self.pending_bytes:
             return ""
-        return f"{wording.size(self.pending_bytes)} more is pending" if self.bytes else "pending"
+        return f"{size(self.pending_bytes)} more is pending" if self.bytes else "pending"
 
 
 def variables(snapshot: Snapshot) -> list[Variable]:
@@ -61,23 +59,23 @@ class Listing(Shown):
     variables: list[Variable]
     opened: bool = False
 
-    def __repr__(self) -> str:
-        lines = []
+    def _lines(self) -> list[Line]:
+        most = max((variable.bytes for variable in self.variables), default=0) or 1
+        lines: list[Line] = []
         for variable in self.variables[:ROWS]:
-            if len(variable.arrays) > 1:
-                count = wording.counted(len(variable.arrays), "array")
-                lines.append(_line(variable.amount, count, variable.name, variable.note))
-            if len(variable.arrays) == 1 or self.opened:
-                lines += map(_array_line, variable.arrays[:ROWS])
-                lines += [f"  {text}" for text in left_out(len(variable.arrays), "array")]
-        lines += [f"  {text}" for text in left_out(len(self.variables), "variable")]
-        return fitted(*lines, wording.totals(self.totals))
+            arrays: list[Line] = [_line(array, most) for array in variable.arrays[:ROWS]]
+            arrays += (Note(f"  {text}") for text in left_out(len(variable.arrays), "array"))
+            note, count = _bracketed(variable.note), counted(len(variable.arrays), "array")
+            whole = Amount(variable.amount, variable.bytes / most, variable.name, note, count)
+            lines += [Folded(whole, arrays, self.opened)] if len(arrays) > 1 else arrays
+        lines += (Note(f"  {text}") for text in left_out(len(self.variables), "variable"))
+        return [*lines, Figures(self.totals)]
 
 
-def _array_line(array: HeldArray) -> str:
-    shown = amount(array.buffer_bytes, pending_bytes(array))
-    return _line(shown, kind(array), array.holder, traits(array))
+def _line(array: HeldArray, most: int) -> Amount:
+    shown, share = amount(array.buffer_bytes, pending_bytes(array)), array.buffer_bytes / most
+    return Amount(shown, share, array.holder, _bracketed(traits(array)), kind(array))
 
 
-def _line(shown: str, what: str, name: str, notes: str) -> str:
-    return printable(f"{shown:>11}  {what:>18}  {name}" + (f" ({notes})" if notes else ""))
+def _bracketed(note: str) -> str:
+    return note and f"({note})"

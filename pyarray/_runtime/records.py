@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from pyarray._inspection.census import Record
+from pyarray._base.records import Record
 
 
 @dataclass(frozen=True, slots=True)

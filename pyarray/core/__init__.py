@@ -8,7 +8,6 @@ if _typing.TYPE_CHECKING:
 else:
     import mlx.core as _mx
 
-    from pyarray import _api  # noqa: F401  It completes `Array`.
     from pyarray._arrays.mirror import mirror as _mirror
 
     _mirror(_mx, _sys.modules[__name__])

@@ -1,1 +1,1 @@
-"""One small rule for each kind of growth."""
+"""One small rule for each kind of growth or waste. `judge.RULES` lists them."""

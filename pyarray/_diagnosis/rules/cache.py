@@ -1,63 +1,134 @@
-"""`buffer_cache`."""
+"""`buffer_cache`: freed buffers of sizes that are never asked for again."""
 
 from collections import Counter
+from collections.abc import Iterator
 from itertools import accumulate
 
+from pyarray._base.text import size
 from pyarray._diagnosis import trend
-from pyarray._diagnosis.history import History
+from pyarray._diagnosis.evidence import Evidence
 from pyarray._diagnosis.report import Finding, LeakKind
-from pyarray._diagnosis.series import Series
-from pyarray._inspection.sample import Request
+from pyarray._diagnosis.suspects import Suspect
+from pyarray._inspection.ledger import Ledger, Request, Row
+
+from .claims import Case, Claim
 
 _LEAST_CACHE = 4 << 20
-_LEAST_SIZES = 6  # A few requests of different sizes each leave buffers behind, once.
+# A cache is full once it has this share of its last size.
+_FULL = 0.95
+# One that filled in fewer rises than the first did so once. One that took the second is of more
+# than a few sizes, even if they come round again.
+_RISES_TO_FILL, _MANY_SIZES = 6, 12
+# Earlier models count from this share of the peak.
+_SHARE_OF_PEAK = 1 / 4
 
 
-def buffer_cache(history: History) -> Finding | None:
-    pool, active = history.total("pool_bytes"), history.total("active_bytes")
+def changing_sizes(case: Case) -> Iterator[Claim]:
+    evidence = case.evidence
+    pool, active = evidence.total("pool_bytes"), evidence.total("active_bytes")
     # A cache that filled once and then stood still only rides on what else grows.
     spare = [total - most for total, most in zip(pool, accumulate(active, max), strict=True)]
-    grown = history.growth(pool, _LEAST_CACHE) - (max(active) - active[0])
-    if grown < _LEAST_CACHE or not history.growth(spare, _LEAST_CACHE // 2):
-        return None
-    request = _most_varied(history)
-    if history.dated:
-        doubtful = not request or request.in_library
-        if len(trend.rises(pool)) < _LEAST_SIZES or not trend.keeps_pace(pool, history.times):
-            return None
-        # A library that keeps no more than it has needed at once is only reusing its buffers.
-        if doubtful and grown < 2 * history.final.totals.peak_bytes:
-            return None
-    site, stack = (request.site, request.stack) if request else (None, None)
+    grown = trend.rise(pool) - (max(active) - active[0])
+    if grown < _LEAST_CACHE:
+        return
+    request = _most_varied(evidence.ledgers)
+    if not (_is_filling(evidence, pool, spare) or _has_filled(evidence, spare, request)):
+        return
+    # A program that keeps no more than it has needed at once may only be reusing its buffers.
+    is_small = grown < 2 * evidence.final.totals.peak_bytes
+    if evidence.standard.allows_filling and is_small and (not request or request.in_library):
+        return
+    # An array that is replaced by ever larger ones fills the cache: one cause, the larger name.
+    resized = [s for s in case.leaking if s.fork is None and _is_from(s, request)]
+    if sum(trend.rise(suspect["buffer_bytes"]) for suspect in resized) >= grown:
+        return
+    detail = "MLX keeps freed buffers for reuse, and new sizes never match them"
+    detail += f"; {resized[0].holder} is replaced by ever larger arrays" if resized else ""
     fix = (
         "allocate once at the full size and write into it, or pad to a few sizes; or else call "
         "mx.clear_cache() after each request, or mx.set_cache_limit()"
     )
-    detail = "MLX keeps freed buffers for reuse, and new sizes never match them"
-    return Finding(LeakKind.BUFFER_CACHE, None, site, grown, detail, fix, _stack=stack)
+    yield Claim(_verdict(evidence, grown, request, detail, fix), resized)
 
 
-def _most_varied(history: History) -> Request | None:
+def _is_filling(evidence: Evidence, pool: list[int], spare: list[int]) -> bool:
+    times, sizes = evidence.times, evidence.standard.least_sizes
+    if not evidence.growth(pool, _LEAST_CACHE, times, sizes):
+        return False
+    is_steady = trend.keeps_pace(pool, times) or not evidence.standard.allows_filling
+    return is_steady and bool(evidence.growth(spare, _LEAST_CACHE // 2, times))
+
+
+def _has_filled(evidence: Evidence, spare: list[int], request: Request | None) -> bool:
+    """Whether it grew steadily until it met its limit, or until the program did something else."""
+    lasting = trend.floor(spare)
+    end = next((i for i, n in enumerate(lasting, 1) if n >= _FULL * lasting[-1]), len(spare))
+    filling = spare[:end]
+    if not request or not trend.repeated(filling, _LEAST_CACHE, _RISES_TO_FILL):
+        return False
+    if not trend.keeps_pace(filling, evidence.times):
+        return False
+    earlier, later = (
+        {r.bytes for ledger in ledgers for r in ledger.requests or () if r.site == request.site}
+        for ledgers in (evidence.ledgers[:end], evidence.ledgers[end:])
+    )
+    if len(later - earlier) > max(1, len(later) // 2):
+        return True
+    is_large = spare[-1] >= evidence.final.totals.peak_bytes
+    return is_large and (not later & earlier or len(trend.rises(filling)) >= _MANY_SIZES)
+
+
+def _is_from(suspect: Suspect, request: Request | None) -> bool:
+    is_same_line = not request or (suspect.made is not None and suspect.made.site == request.site)
+    return is_same_line and trend.rise(suspect["buffer_bytes"]) > 0
+
+
+def _most_varied(ledgers: list[Ledger]) -> Request | None:
     """The line that asked for the most bytes in sizes that it had not asked for before."""
     asked = Counter[str]()
     lines: dict[str, tuple[Request, set[int]]] = {}
-    for request in (r for sample in history.samples for r in sample.requests or ()):
+    for request in (r for ledger in ledgers for r in ledger.requests or ()):
         first, sizes = lines.setdefault(request.site, (request, set[int]()))
         if request.bytes not in sizes and request.bytes != first.bytes:
             asked[request.site] += request.bytes
         sizes.add(request.bytes)
-    if not asked:
-        return None
+    most = max(asked.values(), default=0)
     # Later lines work on what the first one made, and their results are as large.
-    return next(lines[site][0] for site in lines if 2 * asked[site] > max(asked.values()))
+    return next((lines[site][0] for site in lines if 2 * asked[site] > most > 0), None)
 
 
-def with_cache(findings: list[Finding], cache: Finding, resized: list[Series]) -> list[Finding]:
-    """An array that is replaced by ever larger ones fills the cache: one cause, the larger name."""
-    holders = [series.holder for series in resized if cache.site in (series.site, None)]
-    same = [finding for finding in findings if finding.holder in holders]
-    if sum(finding.bytes for finding in same) >= cache.bytes:
-        return findings
-    if same:
-        cache.detail += f"; {same[0].holder} is replaced by ever larger arrays"
-    return [*(finding for finding in findings if finding not in same), cache]
+def earlier_models(case: Case) -> Iterator[Claim]:
+    """Weights that were dropped and stayed in the cache, beside all that a peak needs."""
+    evidence, final = case.evidence, case.evidence.final.totals
+    lasting = trend.floor(evidence.total("cache_bytes"))
+    stayed, dropped = 0, list[Row]()
+    for i in range(1, len(lasting)):
+        rows = [row for suspect in case.holders for row in _dropped(suspect, i)]
+        stayed += min(sum(row.buffer_bytes for row in rows), lasting[-1])
+        dropped += rows
+    amount = min(stayed, lasting[-1], final.pool_bytes - final.peak_bytes)
+    if amount >= max(_LEAST_CACHE, _SHARE_OF_PEAK * final.peak_bytes):
+        row = max(dropped, key=lambda row: row.buffer_bytes)
+        request = Request(row.site, amount, bool(row.in_library), row.stack) if row.site else None
+        detail = "MLX keeps the buffers of earlier models, which nothing has asked for again"
+        fix = "call mx.clear_cache() after you drop a model"
+        yield Claim(_verdict(evidence, amount, request, detail, fix), [])
+
+
+def _dropped(suspect: Suspect, index: int) -> list[Row]:
+    """Its weights in the ledger before, if none is left. New ones of that size reuse them."""
+    before, now = suspect.rows[index - 1 : index + 1]
+    if not before or not all(row.is_weights and row.oldest for row in before):
+        return []
+    is_same = sum(row.nbytes for row in before) == sum(row.nbytes for row in now)
+    is_kept = not {row.oldest for row in before}.isdisjoint(row.oldest for row in now)
+    return [] if is_same or is_kept else before
+
+
+def _verdict(
+    evidence: Evidence, amount: int, request: Request | None, detail: str, fix: str
+) -> Finding | str:
+    site, stack = (request.site, request.stack) if request else (None, None)
+    if request and request.in_library and evidence.standard.allows_filling:
+        return f"{size(amount)} of MLX's buffer cache is of sizes that {site} no longer asks for."
+    return Finding(LeakKind.BUFFER_CACHE, None, site, amount, detail, fix, _stack=stack)

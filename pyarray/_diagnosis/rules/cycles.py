@@ -4,40 +4,33 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from pyarray._diagnosis.history import (
-    LEAST_BYTES,
-    History,
-)
-from pyarray._diagnosis.report import Finding, LeakKind
-from pyarray._diagnosis.series import join
-from pyarray._inspection.wording import size
+from pyarray._base.text import size
+from pyarray._diagnosis.report import LeakKind
+from pyarray._diagnosis.standards import LEAST_BYTES
+from pyarray._diagnosis.suspects import join
+
+from .claims import Case, Claim, blame
+
+# Garbage counts once it has piled up this many times as high as one step makes it.
+_PILE = 3
 
 
-def cycles(history: History) -> Iterator[Finding]:
+def cycles(case: Case) -> Iterator[Claim]:
     """Garbage rises and falls with the collector, so what counts is how often and how far."""
     by_cycle = defaultdict(list)
-    for leaf in history.leaves:
-        if leaf.last[0].via[0] == "cycle":
-            path = leaf.last[0].path
-            name = "".join(path).partition("()")[0] if path[0] == "<cycle>" else path[0]
-            by_cycle[name].append(leaf)
-    for series in map(join, by_cycle.values()):
-        values, arrays = series["buffer_bytes"], series["arrays"]
+    for each in case.holders:
+        if (row := each.last[0]).is_garbage:
+            # A cycle through a function or a frame has its name in the second step.
+            is_untitled = row.path[0] == "<cycle>"
+            by_cycle["".join(row.path).partition("()")[0] if is_untitled else row.path[0]].append(
+                each
+            )
+    fix = "break the cycle (a weakref, or a loop for a recursive closure), or gc.collect()"
+    for suspect in map(join, by_cycle.values()):
+        values, arrays = suspect["kept_bytes"], suspect["arrays"]
         rises = [b - a for a, b in pairwise(arrays) if b > a]
-        if (
-            len(rises) >= 2
-            and max(arrays) >= 3 * min(filter(None, arrays + rises))
-            and max(series["nbytes"] + values) >= LEAST_BYTES
-        ):
+        piles_up = len(rises) > 1 and max(arrays) >= _PILE * min(filter(None, arrays + rises))
+        if piles_up and max(suspect["nbytes"] + values) >= LEAST_BYTES:
             grown = sum(max(0, b - a) for a, b in pairwise(values))
             detail = f"up to {size(max(values))} waits for the garbage collector"
-            fix = "break the cycle (a weakref, or a loop for a recursive closure), or gc.collect()"
-            yield Finding(
-                LeakKind.REFERENCE_CYCLE,
-                series.holder,
-                series.site,
-                grown,
-                detail,
-                fix,
-                _stack=series.stack,
-            )
+            yield blame(LeakKind.REFERENCE_CYCLE, suspect, grown, detail, fix)

@@ -1,59 +1,64 @@
-"""`pending_graph`, beyond what one holder shows."""
+"""`pending_graph`. One missing `mx.eval` leaves many holders pending, and is one finding."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from pyarray._diagnosis import fixes, survivors
-from pyarray._diagnosis.history import (
-    History,
-)
-from pyarray._diagnosis.report import Finding, LeakKind
-from pyarray._diagnosis.series import Series
+from pyarray._base.text import counted
+from pyarray._diagnosis import fixes, trend
+from pyarray._diagnosis.report import LeakKind
+from pyarray._diagnosis.standards import LEAST_BYTES
+from pyarray._diagnosis.suspects import Suspect
 from pyarray._inspection.search import RANDOM_STATE
-from pyarray._inspection.wording import counted
 
-NODE_BYTES = 400  # About what one pending operation takes on the host.
-
-
-def advice(holders: Iterable[Series]) -> str:
-    """Each holder's groups are taken from the last sample in which it had something pending."""
-    groups = []
-    for series in holders:
-        groups += next((now for now in series.groups[::-1] if any(g.pending for g in now)), [])
-    return f"evaluate it each step: {fixes.evaluation(groups)}"
+from .claims import NODE_BYTES, Case, Claim, blame
 
 
-def as_one(found: list[tuple[Finding, Series]]) -> Finding:
-    """One missing `mx.eval` leaves many holders pending."""
-    found.sort(key=lambda pair: -pair[0].bytes)
-    (finding, _), *others = found
-    if others:
-        finding.bytes = sum(other.bytes for other, _ in found)
-        finding.detail += f", and {counted(len(others), 'other holder')}"
-        finding.fix = advice(series for _, series in found)
-    return finding
+def _as_one(found: list[tuple[int, Suspect, str]]) -> Claim:
+    """From the bytes, the suspect and the detail of each."""
+    found = sorted(found, key=lambda entry: -entry[0])
+    amounts, suspects, (detail, *others) = zip(*found, strict=True)
+    detail += f", and {counted(len(others), 'other holder')}" if others else ""
+    fix = fixes.evaluate(suspects)
+    claim = blame(LeakKind.PENDING_GRAPH, suspects[0], sum(amounts), detail, fix)
+    return claim._replace(suspects=list(suspects))
 
 
-def unread_graphs(history: History) -> Iterator[tuple[Finding, Series]]:
-    """Where graphs cannot be read: arrays that stay pending while memory with no owner grows."""
-    unowned = history.beyond_doubt("unowned_bytes")
-    grown = unowned or history.beyond_doubt("host_bytes")
-    suspects = []
-    for leaf in history.leaves if grown else ():
-        late = leaf.groups[len(history.times) // 2 :]
-        unread = sum(bool(now) and now[0].pending_nodes is None for now in late)
-        if unread >= max(2, len(late) - 1) and leaf.holder != RANDOM_STATE[0].text:
-            suspects.append(leaf)
-    for leaf in filter(_is_touched, suspects):
-        detail, amount = "always pending; its graph was not read", 0 if unowned else grown
-        fix = advice([leaf])
-        kind = LeakKind.PENDING_GRAPH
-        yield Finding(kind, leaf.holder, leaf.site, amount, detail, fix, _stack=leaf.stack), leaf
+def pending_graphs(case: Case) -> Iterator[Claim]:
+    found = []
+    for suspect in case.leaking:
+        nodes = case.evidence.more_nodes(suspect)
+        arrays, nbytes, buffers = (
+            trend.rise(suspect[n]) for n in ("arrays", "nbytes", "buffer_bytes")
+        )
+        inputs = max(suspect["graph_bytes"]) - suspect["graph_bytes"][0]
+        # Evaluating does not help a holder whose arrays would then be large, or be views.
+        would_shrink = nbytes < LEAST_BYTES and (not suspect["slices"][-1] or inputs < LEAST_BYTES)
+        helps = case.evidence.deepens(suspect) or not arrays or would_shrink
+        if nodes and helps and buffers <= max(LEAST_BYTES, inputs):
+            detail = counted(nodes, "pending operation", signed=True)
+            found.append((nodes * NODE_BYTES + inputs, suspect, detail))
+    if found:
+        yield _as_one(found)
 
 
-def _is_touched(leaf: Series) -> bool:
+def unread_graphs(case: Case) -> Iterator[Claim]:
+    """Where graphs cannot be read: arrays that stay pending while unexplained memory grows."""
+    evidence = case.evidence
+    suspects = [s for s in case.holders if case.is_rest_free and _is_unread(s) and _is_touched(s)]
+    grown = evidence.surely_unexplained or evidence.beyond_doubt(evidence.total("host_bytes"))
+    if suspects and grown:
+        detail = "always pending; its graph was not read"
+        claim = _as_one([(grown // len(suspects), suspect, detail) for suspect in suspects])
+        yield claim._replace(suspects=[*suspects, evidence.rest])
+
+
+def _is_unread(suspect: Suspect) -> bool:
+    late = suspect.rows[len(suspect.rows) // 2 :]
+    unread = sum(any(row.pending_nodes is None for row in now) for now in late)
+    return unread >= max(2, len(late) - 1) and suspect.holder != RANDOM_STATE[0].text
+
+
+def _is_touched(suspect: Suspect) -> bool:
     """An array that the program no longer works on is merely lazy."""
-    if all(group.lives is None for group in leaf.last):
-        return bool(leaf.site)
-    halfway = len(leaf.groups) // 2
-    earlier, last = (survivors.lives(leaf, index) for index in (halfway, -1))
-    return earlier != last
+    if all(row.lives is None for row in suspect.last):
+        return bool(suspect.made)
+    return suspect.lives(len(suspect.rows) // 2) != suspect.lives()

@@ -44,7 +44,8 @@ struct Operation {
 
 struct Node {
     const Operation *operation = nullptr;  // Null for a leaf: an array that has its data.
-    const void *address = nullptr;         // Only to compare.
+    const void *address = nullptr;         // These two are only to compare.
+    const void *primitive = nullptr;
     bool on_gpu = false;
     bool is_traced = false;  // Then it keeps its inputs, for the transformation.
     int stream = -1;

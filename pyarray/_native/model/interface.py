@@ -35,6 +35,10 @@ class Size(TypedDict):
     """Those that are pending."""
     inputs: int
     """The arrays that those need, and that need nothing."""
+    bytes: int
+    """The buffers of those that nothing but these graphs holds."""
+    slices: int
+    """How many of the results would be views of part of a buffer."""
 
 
 class Pace(TypedDict, total=False):
@@ -92,9 +96,6 @@ class Model(Protocol):
 
     def explain(self, graph: Graph, **pace: Unpack[Pace]) -> dict[str, Any]:
         """The fields of `Moment` and of its `Buffer`s, from `_peaks/moment.py`."""
-
-    def explain_inputs(self, graph: Graph, **pace: Unpack[Pace]) -> dict[str, Any]:
-        """The same, with every buffer that only the graph holds now, and none that it makes."""
 
     def roles(
         self, graph: Graph | None, arrays: list[mx.array]

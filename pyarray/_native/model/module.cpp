@@ -92,6 +92,31 @@ PyObject *read_graph(Arguments arguments) {
     return capsule_of(std::move(graph));
 }
 
+// Whether evaluating it would only make a view of part of a buffer.
+bool is_slice(const Graph &graph, int i) {
+    for (; graph.nodes[i].operation; i = graph.nodes[i].inputs[0]) {
+        Rule rule = graph.nodes[i].operation->on_cpu;
+        if (rule != rules::reshape && rule != rules::transpose) return rule == rules::slice;
+    }
+    return false;
+}
+
+// The buffers of leaves that nothing but this graph refers to.
+std::vector<bool> held_by_graph_alone(const Graph &graph) {
+    std::vector<long> readers(graph.nodes.size()), uses;
+    for (const Node &node : graph.nodes) {
+        for (int input : node.inputs) readers[input]++;
+    }
+    for (const LeafBuffer &buffer : graph.buffers) uses.push_back(buffer.uses);
+    for (size_t i = 0; i < readers.size(); i++) {
+        const Node &node = graph.nodes[i];
+        if (node.buffer >= 0 && node.uses <= readers[i]) uses[node.buffer]--;
+    }
+    std::vector<bool> alone;
+    for (long left : uses) alone.push_back(!left);
+    return alone;
+}
+
 PyObject *sizes(Arguments arguments) {
     PyObject *groups, *on_streams_of = nullptr;
     arguments.parse("O!|$O", {"groups", "on_streams_of", nullptr}, &PyList_Type, &groups,
@@ -99,14 +124,24 @@ PyObject *sizes(Arguments arguments) {
     Graph graph;
     Reader reader(graph, on_streams_of ? streams_of(arrays_in(on_streams_of)) : std::nullopt);
     std::vector<Size> found;
+    std::vector<Py_ssize_t> group_of_buffer;
     for (Py_ssize_t i = 0; i < PyList_Size(groups); i++) {
-        read_pending(reader, PyList_GetItem(groups, i));
+        for (int root : read_pending(reader, PyList_GetItem(groups, i))) {
+            reader.size.slices += is_slice(graph, root);
+        }
         found.push_back(std::exchange(reader.size, {}));
+        group_of_buffer.resize(graph.buffers.size(), i);
+    }
+    const std::vector<bool> alone = held_by_graph_alone(graph);
+    for (size_t i = 0; i < alone.size(); i++) {
+        if (alone[i]) found[group_of_buffer[i]].bytes += graph.buffers[i].bytes;
     }
     return list_of(found, [](const Size &size) {
         if (size.unsafe) return Py_NewRef(Py_None);
         return record({{"operations", PyLong_FromLongLong(size.operations)},
-                       {"inputs", PyLong_FromLongLong(size.inputs)}});
+                       {"inputs", PyLong_FromLongLong(size.inputs)},
+                       {"bytes", PyLong_FromLongLong(size.bytes)},
+                       {"slices", PyLong_FromLongLong(size.slices)}});
     });
 }
 
@@ -221,34 +256,22 @@ struct Consumption {
     }
 };
 
-// The buffers of leaves that nothing but this graph refers to.
-std::vector<bool> held_by_graph_alone(const Replay &replay) {
-    const Graph &graph = replay.graph;
-    std::vector<long> uses;
-    for (const LeafBuffer &buffer : graph.buffers) uses.push_back(buffer.uses);
-    for (const Value &value : replay.values) {
-        if (!value->operation && !value.uses) uses[value->buffer]--;
-    }
-    std::vector<bool> alone;
-    for (long left : uses) alone.push_back(!left);
-    return alone;
-}
-
-// With `all_inputs`, also those that it has let go of by its peak.
-template <bool all_inputs>
 PyObject *explain(Arguments arguments) {
     const Replay replay = replay_from(arguments);
     const Graph &graph = replay.graph;
     const Consumption consumption(replay);
-    const std::vector<bool> alone = held_by_graph_alone(replay);
+    const std::vector<bool> alone = held_by_graph_alone(graph);
     std::vector<Buffer> inputs, temporaries;
     for (int64_t i = 0; i < replay.buffers_at_peak; i++) {
-        if (!(all_inputs || replay.is_alive_at_peak(i)) || !replay.buffers[i].bytes) continue;
-        if (i >= replay.first_temporary && !all_inputs) temporaries.push_back(replay.buffers[i]);
+        if (!replay.is_alive_at_peak(i) || !replay.buffers[i].bytes) continue;
+        if (i >= replay.first_temporary) temporaries.push_back(replay.buffers[i]);
         if (i < int64_t(alone.size()) && alone[i]) inputs.push_back(replay.buffers[i]);
     }
     bool on_gpu = std::any_of(graph.nodes.begin(), graph.nodes.end(),
                               [](const Node &node) { return node.on_gpu; });
+    bool has_checkpoints = std::any_of(graph.nodes.begin(), graph.nodes.end(), [](const Node &n) {
+        return n.operation && n.operation->name == "CustomTransforms";
+    });
 
     const std::vector<PyObject *> stacks = origins.of(graph, replay.order);
     auto describe = [&](const Buffer &buffer) {
@@ -277,6 +300,7 @@ PyObject *explain(Arguments arguments) {
         {"made", list_of(temporaries, describe)},
         {"unknown", list_of(replay.unknown, name)},
         {"on_metal", PyBool_FromLong(on_gpu || replay.pace.all_on_metal)},
+        {"has_checkpoints", PyBool_FromLong(has_checkpoints)},
         {"has_placeholder", PyBool_FromLong(graph.has_placeholder)},
     });
     if (collecting) PyGC_Enable();
@@ -336,8 +360,7 @@ PyMethodDef functions[] = {
     method<plan>("plan"),
     method<planned>("planned"),
     method<follow>("follow"),
-    method<explain<false>>("explain"),
-    method<explain<true>>("explain_inputs"),
+    method<explain>("explain"),
     method<for_each_array<role>>("roles"),
     method<for_each_array<is_in>>("contains"),
     method<buffer_ids>("buffer_ids"),

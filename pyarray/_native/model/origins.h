@@ -9,7 +9,10 @@ class Origins {
 public:
     // Takes a reference to the stack.
     void note(PyObject *array, PyObject *stack, OriginKind kind) {
-        std::shared_ptr<void> made = identity_of(unwrap(array));
+        const mx::array &result = unwrap(array);
+        bool is_traced = kind == ORIGIN_TRACED || kind == ORIGIN_TRACED_TRANSFORM;
+        std::shared_ptr<void> made = identity_of(result);
+        if (is_traced && result.has_primitive()) made = result.primitive_ptr();
         entries.push_back({made, made.get(), stack, kind});
         Py_INCREF(stack);
         if (entries.size() >= tidy_at) return forget(false);
@@ -35,22 +38,38 @@ public:
 
     // A borrowed stack for each node, or null. A node that MLX made inside an operation has that
     // operation's. One of a backward pass has that of the forward operation that it came from.
+    // Under `compile`, a replayed node has that of the trace, and a fused one that of a neighbour.
     std::vector<PyObject *> of(const Graph &graph, const std::vector<int> &order) const {
+        std::unordered_map<const void *, const Entry *> first;
+        for (const Entry &entry : entries) first.try_emplace(entry.address, &entry);
+        std::vector<const Entry *> own(graph.nodes.size());
+        for (auto [address, i] : graph.index) {
+            auto found = first.find(address);
+            if (found != first.end() && (!own[i] || found->second < own[i])) own[i] = found->second;
+        }
         std::vector<PyObject *> stacks(graph.nodes.size());
-        std::vector<bool> is_gradient(graph.nodes.size());
-        for (const Entry &entry : entries) {
-            auto found = graph.index.find(entry.address);
-            if (found == graph.index.end() || stacks[found->second]) continue;
-            stacks[found->second] = entry.stack;
-            is_gradient[found->second] = entry.kind == ORIGIN_GRADIENT;
+        std::vector<bool> is_of_transform(stacks.size()), is_replayed(stacks.size());
+        for (size_t i = 0; i < stacks.size(); i++) {
+            auto traced = first.find(graph.nodes[i].primitive);
+            if ((is_replayed[i] = traced != first.end())) own[i] = traced->second;
         }
         for (size_t i = 0; i < stacks.size(); i++) {
-            if (int original = graph.nodes[i].original; original >= 0) stacks[i] = stacks[original];
+            int original = graph.nodes[i].original;
+            const Entry *entry = own[original >= 0 ? original : i];
+            if (!entry) continue;
+            stacks[i] = entry->stack;
+            is_of_transform[i] = entry->kind != ORIGIN_PLAIN && entry->kind != ORIGIN_TRACED;
         }
-        auto spread_to_inputs = [&](bool from_gradients) {
+        for (int i : order) {
+            if (!is_of_transform[i] || graph.nodes[i].operation->name != "Compiled") continue;
+            for (int input : graph.nodes[i].inputs) {
+                if (is_replayed[input]) stacks[i] = stacks[input];
+            }
+        }
+        auto spread_to_inputs = [&](bool from_transforms) {
             for (auto i = order.rbegin(); i != order.rend(); i++) {
                 const Node &node = graph.nodes[*i];
-                if (!stacks[*i] || (is_gradient[*i] && !from_gradients)) continue;
+                if (!stacks[*i] || (is_of_transform[*i] && !from_transforms)) continue;
                 for (const auto *group : {&node.inputs, &node.outputs}) {
                     for (int j : *group) {
                         if (!stacks[j] && graph.nodes[j].operation) stacks[j] = stacks[*i];

@@ -48,6 +48,7 @@ using SafeStreams = std::optional<std::set<int>>;
 
 struct Size {
     int64_t operations = 0, inputs = 0;
+    int64_t bytes = 0, slices = 0;
     int64_t unsafe = 0;  // The nodes that were left unread. With any, the graph is of no use.
 };
 
@@ -109,6 +110,7 @@ private:
         }
         const Class &known = class_of(typeid(primitive));
         node.operation = &known.operation;
+        node.primitive = &primitive;
         node.on_gpu = stream.device.type == mx::Device::gpu;
         node.is_traced = array.is_tracer();
         node.stream = stream.index;

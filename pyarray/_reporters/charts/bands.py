@@ -1,15 +1,13 @@
-"""A report's samples as one band for each of its main holders."""
+"""A report's ledgers as one band for each of its main holders."""
 
 from collections import defaultdict
 from typing import NamedTuple
 
 from pyarray._diagnosis.report import LeakReport
-from pyarray._diagnosis.series import join, leaves_of
-from pyarray._inspection.sample import Occasion, Sample, container
+from pyarray._diagnosis.suspects import join
+from pyarray._inspection.sums import container
 
 _MOST_NAMED = 4
-# A holder is steady if it spends half of the samples within this share of its largest size.
-_STEADY = 0.02
 # A holder below this share of the largest of its kind could not be seen, so it gets no name.
 _LEAST_SHARE = 0.01
 
@@ -19,36 +17,16 @@ class Band(NamedTuple):
     values: list[int]
 
 
-def moments(report: LeakReport) -> list[Sample]:
-    """Less the exit, which is a cliff, and those amid a graph, when a holder's arrays are lazy."""
-    left_out = {Occasion.END}
-    if any(sample.occasion == Occasion.EVALUATION for sample in report._samples):
-        left_out.add(Occasion.BIRTHS)
-    return [s for s in report._samples if s.occasion not in left_out] or report._samples
-
-
-def grows(values: list[int]) -> bool:
-    """Whether it has neither stood still for most of the time, nor been given back."""
-    most = max(values)
-    is_steady = 2 * sum(value >= most * (1 - _STEADY) for value in values) > len(values)
-    return not is_steady and 2 * values[-1] > most
-
-
 def growing_and_other(report: LeakReport) -> tuple[list[Band], list[Band]]:
-    """Each largest first. A holder with a finding counts as growing."""
+    """Each largest first. What grows is what a finding names."""
+    blamed = {id(row) for suspect in report._blamed for row in suspect.last}
     by_container = defaultdict(list)
-    for leaf in leaves_of(moments(report)):
-        by_container[container(leaf.last[0])].append(leaf)
-    found = [finding.holder for finding in report.findings if finding.holder]
-    growing, other = [], []
-    for series in map(join, by_container.values()):
-        band = Band(series.holder, series["buffer_bytes"])
-        is_found = any(name.startswith(band.name) or band.name.startswith(name) for name in found)
-        if is_found or grows(band.values):
-            growing.append(band)
-        else:
-            other.append(band)
-    return _few(growing, "others that grow"), _few(other, "other holders")
+    for each in report._evidence.holders:
+        by_container[id(each.last[0]) in blamed, container(each.last[0])].append(each)
+    bands: dict[bool, list[Band]] = {True: [], False: []}
+    for (grows, _), members in by_container.items():
+        bands[grows].append(Band((whole := join(members)).holder, whole["kept_bytes"]))
+    return _few(bands[True], "others that grow"), _few(bands[False], "other holders")
 
 
 def _few(bands: list[Band], others: str) -> list[Band]:

@@ -4,9 +4,9 @@ import os
 from collections import Counter
 from typing import Any, NamedTuple
 
+from pyarray._base.text import size
 from pyarray._diagnosis.report import LeakReport
 from pyarray._inspection.stacks import Call, Shares, chain
-from pyarray._inspection.wording import size
 
 from .style import GREY, PALETTE, UNOWNED, figure, label
 
@@ -30,19 +30,20 @@ Branch = tuple[_Tile, ...]
 
 def at_end(report: LeakReport) -> Any:
     """None for a recording with no stacks."""
-    if not report._calls:
+    calls, ledger = report._recording.calls, report._recording.latest_work
+    if not calls:
         return None
-    shares = [share for group in report._groups for share in group.shares or ()]
-    sizes = _branches(report._calls, shares, ())
-    sizes[_Tile(UNOWNED),] += report.totals.ownerless_bytes
+    sizes = _branches(calls, [share for row in ledger.rows for share in row.all_shares], ())
+    sizes[_Tile(UNOWNED),] += ledger.unexplained_bytes
     return _flames("active", sizes)
 
 
 def at_peak(report: LeakReport) -> Any:
-    if not (report._calls and report.peak and (shares := report._peak_shares)):
+    calls, shares = report._recording.calls, report._recording.peak_shares
+    if not (calls and report.peak and shares):
         return None
-    sizes = _branches(report._calls, shares.held, (_Tile("held"),))
-    sizes += _branches(report._calls, shares.temporaries, (_Tile("modelled temporaries"),))
+    sizes = _branches(calls, shares.held, (_Tile("held"),))
+    sizes += _branches(calls, shares.temporaries, (_Tile("modelled temporaries"),))
     sizes[_Tile("not explained"),] += report.peak.bytes - sizes.total()
     return _flames("peak", sizes)
 

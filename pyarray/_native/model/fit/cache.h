@@ -39,7 +39,7 @@ inline std::string structure_of(const Graph &graph) {
         put(buffer.uses);
     }
     for (const auto *list : {&graph.roots, &graph.resident, &graph.communications}) put_all(*list);
-    put(graph.spare_arithmetic.value_or(0));
+    put(graph.spare_arithmetic.value_or(-1));
     return text;
 }
 

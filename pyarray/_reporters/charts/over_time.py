@@ -3,17 +3,17 @@
 from itertools import cycle
 from typing import Any
 
+from pyarray._base.text import size
 from pyarray._diagnosis.cluster import Cluster
+from pyarray._diagnosis.recording.timeline import Mark, Span, Spans, Timeline, buckets, by_name
 from pyarray._diagnosis.report import LeakKind, LeakReport
-from pyarray._diagnosis.timeline import Span, Spans, Timeline, buckets, by_name
-from pyarray._inspection.wording import size
 
-from .bands import Band, growing_and_other, grows, moments, totals
+from .bands import Band, growing_and_other, totals
 from .style import BLUE, GREEN, GREY, ORANGE, PALETTE, UNOWNED, figure, label, rgba, unit_for
 
 Trace = dict[str, Any]
 
-_MARKS = 100
+_MARKS, _LABELS, _LABEL_LETTERS = 100, 8, 14
 _BRIGHT = PALETTE[1:]
 _MUTED = ["#6f97c9", "#a3bbd9", "#8f93b8", "#86a8b0", "#b5b2a8"]
 # Heights in pixels.
@@ -39,22 +39,24 @@ def _areas(bands: list[tuple[Band, str]], times: list[float], scale: int, axis: 
 
 def timeline(report: LeakReport) -> Any:
     """Where the rest would flatten what grows, that has a panel and a scale of its own."""
-    line, samples = report._timeline, moments(report)
-    times = [sample.step if line.unit == "steps" else sample.seconds for sample in samples]
+    line, ledgers = report._recording.timeline, report._evidence.ledgers
+    times = [each.step if line.unit == "steps" else each.seconds for each in ledgers]
     growing, other = growing_and_other(report)
-    unowned = Band(UNOWNED, [sample.totals.unowned_bytes for sample in samples])
-    cache = Band("cache", [sample.totals.cache_bytes for sample in samples])
+    unowned = Band(UNOWNED, report._evidence.unexplained)
+    cache = Band("cache", report._evidence.total("cache_bytes"))
     rising = list(zip(growing, cycle(_BRIGHT)))
-    top = max(point.totals.pool_bytes for point in line.points)
+    top = max(report.peak.bytes if report.peak else 0, *(p.totals.pool_bytes for p in line.points))
     scale, unit = unit_for(top)
     stacked = [*zip(other, cycle(_MUTED)), *rising, (unowned, ORANGE), (cache, GREY)]
-    traces = _areas(stacked, times, scale, "y") + _counters(line, top, scale)
+    traces = [*_areas(stacked, times, scale, "y"), _active(line, scale)]
+    peak = _peak(line, report.peak.bytes, scale) if report.peak else {}
     lanes = _lanes(line)
     # From the bottom up, each with its height.
     panels: list[tuple[str, int, Trace]] = [("yaxis", _WHOLE, {"ticksuffix": unit})]
-    if grows(unowned.values):
+    kinds = {finding.kind for finding in report.findings}
+    if kinds & {LeakKind.COMPILE_CAPTURE, LeakKind.UNEXPLAINED}:
         rising.append((unowned, ORANGE))
-    if any(finding.kind == LeakKind.BUFFER_CACHE for finding in report.findings):
+    if LeakKind.BUFFER_CACHE in kinds:
         rising.append((cache, GREY))
     growth = max(totals([band for band, _ in rising]), default=0)
     if _LEAST_GROWTH <= growth < top / 2:
@@ -80,6 +82,7 @@ def timeline(report: LeakReport) -> Any:
             "autorangeoptions": {"minallowed": 0},
         },
         **axes,
+        **peak,
     )
 
 
@@ -97,18 +100,24 @@ def _laid_out(panels: list[tuple[str, int, Trace]]) -> tuple[int, dict[str, Trac
     return whole, axes
 
 
-def _counters(line: Timeline, top: int, scale: int) -> list[Trace]:
-    """These keep every high and low of a long run, which the holders' fewer samples can miss."""
-    times = [point.seconds for point in line.points]
-    active = [point.totals.active_bytes for point in line.points]
-    peaks = [point.totals.peak_bytes for point in line.points]
-    return [
-        _line("active", times, active, scale) | {"line": {"color": GREY, "width": 1}},
-        _line("peak", times, peaks, scale)
-        | {"line": {"color": GREY, "width": 1, "dash": "dot"}}
-        # A peak from long before would flatten the rest.
-        | {"visible": max(peaks) <= 2 * top or "legendonly"},
-    ]
+def _active(line: Timeline, scale: int) -> Trace:
+    """This keeps every high and low of a long run, which the holders' fewer ledgers can miss."""
+    times, active = zip(*((p.seconds, p.totals.active_bytes) for p in line.points), strict=True)
+    return _line("active", [*times], [*active], scale) | {"line": {"color": GREY, "width": 1}}
+
+
+def _peak(line: Timeline, peak: int, scale: int) -> Trace:
+    """A line across the chart, with its label over the first look that came after it."""
+    when = next((p for p in line.points if p.totals.peak_bytes >= peak), line.points[-1]).seconds
+    is_late = 2 * when > line.points[-1].seconds
+    level = {"y0": peak / scale, "y1": peak / scale, "line": {"color": ORANGE, "dash": "dot"}}
+    text = {"text": f"peak {size(peak)}", "font": {"color": ORANGE}, "arrowcolor": ORANGE}
+    return {
+        "shapes": [{"type": "line", "xref": "paper", "x0": 0, "x1": 1} | level],
+        "annotations": [
+            {"x": when, "y": peak / scale, "ax": -60 if is_late else 60, "ay": -12} | text
+        ],
+    }
 
 
 def _lanes(line: Timeline) -> list[Trace]:
@@ -117,7 +126,11 @@ def _lanes(line: Timeline) -> list[Trace]:
         lanes.append(
             {
                 "type": "scatter",
-                "mode": "markers",
+                "mode": "markers+text",
+                "text": _some_labels(marks),
+                "textposition": "top center",
+                "textfont": {"size": 10},
+                "cliponaxis": False,
                 "x": [mark.seconds for mark in marks],
                 "y": ["marks "] * len(marks),
                 "hovertext": [label(mark.mark or "mark") for mark in marks],
@@ -125,6 +138,17 @@ def _lanes(line: Timeline) -> list[Trace]:
             }
         )
     return [lane | {"yaxis": "y2", "showlegend": False, "hoverinfo": "text"} for lane in lanes]
+
+
+def _some_labels(marks: list[Mark]) -> list[str]:
+    """As many as have room beside each other."""
+    room, texts = (marks[-1].seconds - marks[0].seconds) / _LABELS, []
+    free_from = marks[0].seconds
+    for mark in marks:
+        fits = bool(mark.mark) and mark.seconds >= free_from
+        texts.append(label(mark.mark, _LABEL_LETTERS) if fits else "")
+        free_from = mark.seconds + room if fits else free_from
+    return texts
 
 
 def _scopes(name: str, spans: list[Span]) -> dict[str, Any]:
@@ -146,7 +170,7 @@ def _scopes(name: str, spans: list[Span]) -> dict[str, Any]:
 
 
 def ranks(cluster: Cluster) -> Any:
-    lines = [report._timeline.points for report in cluster.ranks]
+    lines = [report._recording.timeline.points for report in cluster.ranks]
     scale, unit = unit_for(max(point.totals.active_bytes for line in lines for point in line))
     traces = []
     for report, points in zip(cluster.ranks, lines, strict=True):

@@ -2,13 +2,15 @@
 
 import mlx.core as mx
 
-from pyarray._inspection.sample import Occasion
+from pyarray._inspection.ledger import Occasion
 
 # Gaps grow by a quarter at first, so that looking costs ever less of a run. Then they stay at a
 # length that makes a look cheap beside them, and in a very long run grow again, slowly.
 _EARLY_SHARE, _LATE_SHARE = 4, 256
 _STEADY_GAP, _GAP_FOR_EACH_ARRAY = 2048, 16
-_FIRST_BIRTHS = 16
+# While nothing is evaluated, a look comes each time the births have grown by half. Among many
+# arrays, where it costs more than they did, it waits for four times as many.
+_FIRST_BIRTHS, _MANY_ARRAYS = 16, 2048
 _SUDDEN_BYTES = 64 << 20
 
 
@@ -19,18 +21,19 @@ class Schedule:
         self.alarm = _FIRST_BIRTHS
         """The tick at which to look if nothing is evaluated first."""
         self._next_evaluation = 1
-        self._sudden = 0
+        self._sudden = self._arrays = 0
 
     def occasion(self, ticks: int, evaluations: int, *, evaluated: bool) -> Occasion | None:
         if not evaluated:
             return Occasion.BIRTHS if ticks >= self.alarm else None
-        self.alarm = _alarm_after(ticks)
+        self.alarm = self._alarm_after(ticks)
         if evaluations >= self._next_evaluation:
             return Occasion.EVALUATION
         return Occasion.MEMORY if _pool() > self._sudden else None
 
     def looked(self, occasion: Occasion, ticks: int, evaluations: int, arrays: int) -> None:
-        self.alarm = _alarm_after(ticks)
+        self._arrays = arrays
+        self.alarm = self._alarm_after(ticks)
         self._sudden = max(self._sudden, _pool() * 5 // 4 + _SUDDEN_BYTES)
         if occasion is Occasion.EVALUATION:
             steady = max(_STEADY_GAP, _GAP_FOR_EACH_ARRAY * arrays, evaluations // _LATE_SHARE)
@@ -38,9 +41,9 @@ class Schedule:
         elif occasion is Occasion.BIRTHS:  # What was pending then may be about to be evaluated.
             self._next_evaluation = 0
 
-
-def _alarm_after(ticks: int) -> int:
-    return ticks + max(_FIRST_BIRTHS, ticks // 2)
+    def _alarm_after(self, ticks: int) -> int:
+        crowded = 3 * self._arrays if self._arrays > _MANY_ARRAYS else 0
+        return ticks + max(_FIRST_BIRTHS, ticks // 2, crowded)
 
 
 def _pool() -> int:

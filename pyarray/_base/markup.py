@@ -3,7 +3,7 @@
 import html
 from importlib import resources
 
-from pyarray._base.text import printable
+from .text import printable
 
 
 class Html(str):
@@ -27,5 +27,5 @@ def _escaped(value: object) -> str:
     return value if type(value) is Html else html.escape(printable(str(value)))
 
 
-def asset(name: str) -> Html:
-    return Html((resources.files(__package__) / "assets" / name).read_text("utf-8"))
+def asset(package: str | None, name: str) -> Html:
+    return Html((resources.files(str(package)) / name).read_text("utf-8"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TypeVar
 
-from pyarray._inspection.sample import Memory
+from pyarray._inspection.ledger import Memory
 
 _BUCKETS = 300
 _MOST = 8 * _BUCKETS
@@ -15,7 +15,7 @@ _SCOPE_NAMES = 6
 
 @dataclass(slots=True)
 class Point:
-    """The totals of a sample."""
+    """The totals of a ledger."""
 
     seconds: float
     totals: Memory

@@ -1,29 +1,28 @@
 """Memory by holder: a treemap of one moment, and bars of the change between two."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from typing import Any
 
-from pyarray._inspection.sample import Group, Memory
+from pyarray._base.text import counted, size
+from pyarray._inspection.ledger import Ledger, Row
 from pyarray._inspection.snapshot import Diff
-from pyarray._inspection.wording import counted, size
 
 from .style import GREEN, GREY, GRID, ORANGE, PALETTE, UNOWNED, figure, label, rgba, unit_for
 
 _BARS = 20
 
 
-def tiles(groups: Sequence[Group], memory: Memory) -> dict[str, Any]:
+def tiles(ledger: Ledger) -> dict[str, Any]:
     """A tile for each path at which holders branch."""
     sizes, arrays = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
     branches = defaultdict(set)
-    unowned = Group((UNOWNED,), ("",), (0,), buffer_bytes=memory.ownerless_bytes)
-    largest = sorted([*groups, unowned], key=lambda group: -group.buffer_bytes)
-    for group in (group for group in largest if group.buffer_bytes > 0):
-        for end in range(len(group.path) + 1):
-            sizes[group.path[:end]] += group.buffer_bytes
-            arrays[group.path[:end]] += group.arrays
-            branches[group.path[:end]].add(group.path[end : end + 1])
+    unowned = Row((UNOWNED,), ("",), (0,), buffer_bytes=ledger.unexplained_bytes)
+    largest = sorted([*ledger.rows, unowned], key=lambda row: -row.kept_bytes)
+    for row in (row for row in largest if row.kept_bytes > 0):
+        for end in range(len(row.path) + 1):
+            sizes[row.path[:end]] += row.kept_bytes
+            arrays[row.path[:end]] += row.arrays
+            branches[row.path[:end]].add(row.path[end : end + 1])
     kept = [(), *(p for p in sizes if p and (len(branches[p]) > 1 or () in branches[p]))]
     ids = {path: str(i) for i, path in enumerate(kept)}
     roots = dict.fromkeys(path[0] for path in kept[1:])
@@ -39,7 +38,7 @@ def tiles(groups: Sequence[Group], memory: Memory) -> dict[str, Any]:
         "type": "treemap",
         "ids": list(ids.values()),
         "parents": ["", *map(ids.__getitem__, above)],
-        "labels": [f"active: {size(memory.active_bytes)}", *labels],
+        "labels": [f"active: {size(ledger.totals.active_bytes)}", *labels],
         "values": [sizes[path] for path in kept],
         "text": [size(sizes[path]) for path in kept],
         "hovertext": [
@@ -58,8 +57,8 @@ def tiles(groups: Sequence[Group], memory: Memory) -> dict[str, Any]:
     }
 
 
-def treemap(groups: Sequence[Group], memory: Memory) -> Any:
-    return figure([tiles(groups, memory)], 340, margin={"l": 0, "r": 0, "t": 0, "b": 0})
+def treemap(ledger: Ledger) -> Any:
+    return figure([tiles(ledger)], 340, margin={"l": 0, "r": 0, "t": 0, "b": 0})
 
 
 def growth(diff: Diff) -> Any:

@@ -3,23 +3,20 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
 from pyarray._base.errors import BadTypeError, BadValueError
+from pyarray._diagnosis.judge import judge
+from pyarray._diagnosis.report import LeakReport
 from pyarray._holders import roots, work
-from pyarray._inspection import sites
+from pyarray._inspection.ledger import Occasion
 from pyarray._inspection.search import Hurry
-from pyarray._inspection.stacks import Calls, Stacks
-from pyarray._inspection.survey import Surveyor
 from pyarray._native import probe
-from pyarray._peaks.watch import PeakWatch
 
-from .report import LeakReport
-from .timeline import Point, Timeline
-from .verdict import diagnose
+from .driver import Driver
+from .timeline import Timeline
 
 Ignore = str | Iterable[object]
 
@@ -47,34 +44,25 @@ def find_leaks(
     probe.check()
     work.wait()
     mx.clear_cache()
-    stacks = Stacks()
-    surveyor, samples = Surveyor(Hurry(set(), for_any_array=True), stacks), []
-    peaks = PeakWatch(stacks, lambda: roots.of_callable(step))
+    driver = Driver(Timeline("steps"), first=lambda: exempt + roots.of_callable(step))
+    hurry = Hurry(driver.surveyor.barren, for_any_array=True)
     try:
-        sites.start_recording(surveyor, None, peaks.before)
+        driver.watch()
         for _ in range(warmup):
             _call(step)
         for done in range(steps + 1):
-            probe.log_births(births := list[tuple[int, Calls]]())
             if done:
                 _call(step)
             if _is_sampled(done, steps):
                 work.wait()
-                in_flight = probe.in_flight()
-                sample = surveyor.survey(exempt + roots.of_callable(step)).sample
-                sample.step, sample.requests = done, sites.requests(births, stacks)
-                sample.in_flight = in_flight
-                samples.append(sample)
+                driver.steps = done
+                driver.look(Occasion.STEP, hurry)
     finally:
-        probe.log_births(None)
-        probe.unwatch(surveyor)
+        driver.stop()
     probe.check()  # If it was too early for that at the start.
+    driver.conclude(driver.peaks.final_peak(), [])
     patterns = [pattern for pattern in ignored if isinstance(pattern, str)]
-    timeline = Timeline("steps", [Point(sample.step, sample.totals) for sample in samples])
-    report = diagnose(samples, timeline, [*patterns, _IGNORED])
-    return replace(
-        report, peak=peaks.final_peak(), _peak_shares=peaks.shares(), _calls=stacks.calls
-    )
+    return judge(driver.recording, [*patterns, _IGNORED])
 
 
 def _is_sampled(done: int, steps: int) -> bool:

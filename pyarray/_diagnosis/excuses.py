@@ -1,0 +1,70 @@
+"""Why a holder that grew is no leak. A leak's arrays are survivors: born until late, and unused."""
+
+from .evidence import Evidence
+from .standards import LEAST_IN_A_LIBRARY
+from .suspects import Suspect
+
+IN_USE, LEVELLED_OFF = "is in use", "levelled off"
+
+
+def excuse(evidence: Evidence, suspect: Suspect) -> str | None:
+    def goes_on(figure: str) -> bool:
+        return evidence.goes_on(suspect[figure], suspect.times)
+
+    standard, arrays = evidence.standard, suspect["arrays"]
+    if evidence.promoted(suspect) or evidence.deepens(suspect):
+        return None
+    if not evidence.can_date(suspect):
+        is_growing = goes_on("kept_bytes") or goes_on("arrays") or evidence.more_nodes(suspect)
+        return None if is_growing else LEVELLED_OFF
+    if not evidence.multiplies(arrays):
+        if evidence.more_nodes(suspect) or evidence.multiplies(suspect["opaque"]):
+            return None
+        return IN_USE if goes_on("kept_bytes") else LEVELLED_OFF
+    if _are_used(suspect):
+        return IN_USE
+    if not suspect.lives():
+        return "was given back"
+    if not goes_on("arrays") or not _are_recent(suspect):
+        return LEVELLED_OFF
+    if (evicting := _first_eviction(suspect)) is not None:
+        since = [arrays[evicting]] * evicting + arrays[evicting:]
+        if not evidence.growth(since, 2, suspect.times, rises=2):
+            return LEVELLED_OFF
+    is_doubtful = suspect.in_library and _entries(suspect) < LEAST_IN_A_LIBRARY
+    if is_doubtful or suspect.rounds < standard.least_rounds:
+        return "was filled too few times to judge. Run it for longer"
+    return None
+
+
+def _are_used(suspect: Suspect) -> bool:
+    """Whether most of the older half were used after the newest quarter began to arrive."""
+    lives = suspect.lives()
+    older = lives[: len(lives) // 2]
+    used = [life for life in older if life.used >= lives[len(lives) * 3 // 4].born]
+    return bool(older) and 2 * len(used) >= len(older)
+
+
+def _are_recent(suspect: Suspect) -> bool:
+    """Whether they were born until late: the wait since is at most half of the time they took."""
+    oldest, newest = suspect.lives()[0].born, suspect.lives()[-1].born
+    # A few entries at long intervals are not late for being one or two intervals ago.
+    pause = max(1 / 2, 2 / max(1, suspect.rounds - 1))
+    return suspect.times[-1] - newest <= (newest - oldest) * pause
+
+
+def _entries(suspect: Suspect) -> int:
+    """One entry can take many rounds to make, such as one for each layer."""
+    members = max(min(row.fanout[suspect.fork :], default=1) for row in suspect.last)
+    return min(members, suspect.rounds) if members > 1 else suspect.rounds
+
+
+def _first_eviction(suspect: Suspect) -> int | None:
+    """Where, at least half full, it first lost its oldest array, as a bounded cache does."""
+    oldest, arrays = None, suspect["arrays"]
+    for index, count in enumerate(arrays):
+        lives = suspect.lives(index)
+        if oldest is not None and (not lives or lives[0].born > oldest):
+            return index
+        oldest = lives[0].born if lives and 2 * count >= arrays[-1] else None
+    return None

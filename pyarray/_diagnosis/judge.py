@@ -1,0 +1,166 @@
+"""From a recording to its report. Each rule makes claims, and the first claim on a row holds."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from pyarray._base.text import counted
+from pyarray._inspection import sums
+from pyarray._inspection.ledger import Ledger, Memory, unread_notes
+from pyarray._inspection.sums import Holder, are_related
+from pyarray._peaks.advice import WORTHWHILE, Advice, fit_command
+from pyarray._peaks.records import IN_THE_GRAPH, HeldAtPeak, Peak
+
+from . import trend
+from .evidence import Evidence
+from .excuses import excuse
+from .recording.contents import Recording
+from .report import LEAST_HELD, Finding, LeakKind, LeakReport, names_any
+from .rules import cache, compiled, cycles, graphs, growth, waste
+from .rules.claims import Case, Claim, Rule
+from .standards import LEAST_BYTES
+from .suspects import Suspect, join
+
+RULES: list[Rule] = [
+    growth.overlooked_holders,
+    graphs.pending_graphs,
+    cache.changing_sizes,
+    cache.earlier_models,
+    growth.promotions,
+    growth.oversized_views,
+    growth.containers,
+    cycles.cycles,
+    compiled.retraces,
+    graphs.unread_graphs,
+    compiled.unexplained,
+    waste.kept_for_little,
+    waste.mixed_halves,
+    growth.excused,
+]
+
+
+def _claims(evidence: Evidence) -> Iterator[Claim]:
+    excuses = {suspect: excuse(evidence, suspect) for suspect in evidence.growing}
+    taken: set[int] = set()
+
+    def is_free(suspect: Suspect) -> bool:
+        return taken.isdisjoint(map(id, [suspect, *suspect.last]))
+
+    for rule in RULES:
+        free = list(filter(is_free, excuses))
+        case = Case(
+            evidence,
+            holders=list(filter(is_free, evidence.holders)),
+            leaking=[suspect for suspect in free if not excuses[suspect]],
+            excused={suspect: reason for suspect in free if (reason := excuses[suspect])},
+            is_rest_free=is_free(evidence.rest),
+        )
+        for claim in list(rule(case)):
+            taken.update(
+                id(each) for suspect in claim.suspects for each in [suspect, *suspect.last]
+            )
+            yield claim
+
+
+def judge(recording: Recording, ignore: Iterable[str] = ()) -> LeakReport:
+    evidence, ignored = Evidence(recording.ledgers), list(ignore)
+    claims = list(_claims(evidence))
+    found = [(_dated(c.verdict, c, recording), c) for c in claims if not isinstance(c.verdict, str)]
+    found = [(finding, claim) for finding, claim in found if not finding.matches(ignored)]
+    findings = sorted((finding for finding, _ in found), key=lambda finding: -finding.bytes)
+    shown, end = recording.latest_work, None if recording.running else recording.end
+    notes = [claim.verdict for claim in claims if isinstance(claim.verdict, str)]
+    return LeakReport(
+        findings=findings,
+        transient=[] if evidence.standard.step_is_named else _transient(evidence, findings),
+        holders=sums.holders(shown.rows),
+        totals=_totals(shown, recording),
+        period=_period(recording.ledgers[0], recording.ledgers[-1]),
+        notes=notes + unread_notes(evidence.final.rows) + recording.notes,
+        rank=recording.rank,
+        at_exit=[h for h in sums.by_container(end.rows if end else []) if h.bytes >= LEAST_HELD],
+        peak=recording.peak and _agreeing(recording.peak, findings),
+        running=recording.running,
+        idle=[held for held in recording.idle if not names_any(ignored, held.holder)],
+        _recording=recording,
+        _evidence=evidence,
+        _blamed=[suspect for _, claim in found for suspect in claim.suspects],
+        _shown_period=_period(recording.ledgers[0], shown),
+    )
+
+
+def _period(first: Ledger, last: Ledger) -> str:
+    if steps := last.step - first.step:
+        return counted(steps, "step")
+    if last.evaluations is None:
+        return f"{last.seconds:.2f} s"
+    return counted(last.evaluations, "evaluation")
+
+
+def _dated(finding: Finding, claim: Claim, recording: Recording) -> Finding:
+    """What `main()` let go of was measured at the last look, which came before the end."""
+    first, last = recording.ledgers[0], recording.ledgers[-1]
+    seen = {row.seen for suspect in claim.suspects for row in suspect.rows[-1]}
+    last = next((e for e in recording.ledgers if e.ticks and seen == {e.ticks}), last)
+    steps, state = (
+        last.step - first.step,
+        "growing" if recording.timeline.unit == "steps" else "held",
+    )
+    return replace(
+        finding,
+        bytes_per_step=finding.bytes / steps if steps else None,
+        period=f"still {state} after {_period(first, last)}",
+    )
+
+
+def _totals(shown: Ledger, recording: Recording) -> Memory:
+    """The peak and the cache are as they were at the last evaluation, however old the look."""
+    totals, last = shown.totals.with_work_in_flight(shown.in_flight), recording.ledgers[-1].totals
+    return replace(
+        totals,
+        cache_bytes=max(totals.pool_bytes, last.pool_bytes) - totals.active_bytes,
+        peak_bytes=max(last.peak_bytes, recording.peak.bytes if recording.peak else 0),
+    )
+
+
+def _agreeing(peak: Peak, findings: list[Finding]) -> Peak:
+    """Where a finding is much of the peak, its fix is the advice."""
+    for finding in findings:
+        rows = [row for row in peak.held if _is_part_of(finding, row)]
+        amount = sum(row.bytes for row in rows)
+        if finding.kind != LeakKind.BUFFER_CACHE:
+            amount += round((1 - peak.explained) * peak.bytes)
+        if (amount := min(amount, finding.bytes)) >= WORTHWHILE * peak.bytes:
+            step = f"fix the {finding.kind} above"
+            if rows and rows[0].unused:
+                step = f"drop {rows[0].holder}, which was not used then or later: {step}"
+            fit = f". Or {fit_command(peak.fit_bytes)}" if peak.fit_bytes else ""
+            return replace(peak, advice=f"{Advice(step, amount)}{fit}")
+    return peak
+
+
+def _is_part_of(finding: Finding, row: HeldAtPeak) -> bool:
+    is_input, is_same_line = IN_THE_GRAPH in row.holder, bool(row.site) and row.site == finding.site
+    if finding.kind == LeakKind.BUFFER_CACHE:
+        # The cache is no part of a peak, but an array that its larger copy replaces is.
+        return is_input and is_same_line
+    if is_same_line or (is_input and finding.kind == LeakKind.PENDING_GRAPH):
+        return True
+    return bool(finding.holder) and are_related(row.holder, finding.holder or "")
+
+
+def _transient(evidence: Evidence, findings: list[Finding]) -> list[Holder]:
+    """What grew and was given back."""
+    by_container = defaultdict(list)
+    for each in evidence.holders:
+        if each.last[0].via[0] != "unknown":
+            by_container[sums.container(each.last[0])].append(each)
+    # A holder also shrinks when its arrays pass to another, but then no memory comes back.
+    most = 2 * trend.largest_fall(evidence.total("active_bytes"))
+    found = [
+        Holder(suspect.holder, max(suspect["arrays"]), fall)
+        for suspect in map(join, by_container.values())
+        if 2 * LEAST_BYTES <= (fall := trend.largest_fall(suspect["buffer_bytes"])) <= most
+        and all(finding.holder != suspect.holder for finding in findings)
+    ]
+    return sorted(found, key=lambda holder: -holder.bytes)

@@ -1,0 +1,1 @@
+"""Making a recording of a program, and reading one."""

@@ -1,0 +1,116 @@
+"""A ledger's rows with the lives of their arrays, which go on changing after the ledger is made."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+import mlx.core as mx
+
+from pyarray._native import probe
+
+from .ledger import Key, Row
+
+# How many of a row's arrays stand for it in its `lives`.
+_WITNESSES = 16
+# A holder with this many arrays, each this small, is a data set, and slow to look at.
+_CROWD, _SMALL_BYTES = 256, 16 << 10
+
+
+@dataclass(slots=True)
+class LiveRow:
+    row: Row
+    lives: list[probe.Life | None]
+    """One for each array, or None for one that counts as used."""
+    sizes: list[int]
+    """What is charged to each."""
+    sharers: dict[int, list[probe.Life | None]]
+    """By index, the other arrays on the same buffer."""
+    witnesses: list[probe.Life]
+    is_result: bool
+    """Whether the evaluation that the survey is about made it."""
+
+    def dated(self, *, alive_after: int = 0) -> Row:
+        """The row with the latest dates of those that were alive after that many evaluations."""
+        lasted = [life for life in self.witnesses if not 0 < life.died <= alive_after]
+        dates: list[tuple[int, ...]] = [(life.born, life.evaluation, life.used) for life in lasted]
+        return replace(self.row, lives=dates if self.witnesses else None)
+
+    def unused(self, since: int, *, alive_after: int = 0) -> Row:
+        """The part of the row that nothing has read from that tick on."""
+        if not since:
+            return part_of(self.row, 0, 0)
+        # A compiled function reads its constants unseen. Any array from before may be one.
+        are_constants_used = probe.counters().captures_used >= since
+
+        def is_unused(life: probe.Life | None) -> bool:
+            if not life or life.used >= since or 0 < life.died <= alive_after:
+                return False
+            return not (are_constants_used and (life.captured or not life.born))
+
+        sizes = [
+            amount
+            for i, (life, amount) in enumerate(zip(self.lives, self.sizes, strict=True))
+            if is_unused(life) and all(map(is_unused, self.sharers.get(i, ())))
+        ]
+        return part_of(self.row, len(sizes), sum(sizes))
+
+
+def part_of(row: Row, arrays: int, kept_bytes: int) -> Row:
+    return replace(row, arrays=arrays, buffer_bytes=kept_bytes, graph_bytes=0)
+
+
+def witnesses(lives: Iterable[probe.Life | None], arrays: int) -> list[probe.Life]:
+    """The oldest and the newest that were seen to be made, and some in between."""
+    seen = sorted((life for life in lives if life and life.born), key=attrgetter("born"))
+    if len(seen) > _WITNESSES:
+        return [seen[i * (len(seen) - 1) // (_WITNESSES - 1)] for i in range(_WITNESSES)]
+    return seen if len(seen) >= min(2, arrays) else []
+
+
+class Crowd:
+    """Rows of many small arrays that do not change. A hurried survey carries them over."""
+
+    def __init__(self) -> None:
+        self.rows: list[LiveRow] = []
+        self._ids: set[int] = set()
+        self._counts: dict[Key, int] = {}
+        self._bytes = 0
+
+    def others(self, arrays: list[mx.array]) -> list[mx.array]:
+        """The arrays that are not in it. If any of its own has changed, that is all of them."""
+        if self._ids and not self._is_as_it_was([a for a in arrays if id(a) in self._ids]):
+            self._disperse()
+        return [array for array in arrays if id(array) not in self._ids] if self._ids else arrays
+
+    def _is_as_it_was(self, members: list[mx.array]) -> bool:
+        if any(any(map(attrgetter("died"), each.lives)) for each in self.rows):
+            return False
+        try:
+            return mx.get_array_buffer_size(members) == self._bytes
+        except ValueError:  # One was updated in place.
+            return False
+
+    def _disperse(self) -> None:
+        self.rows, self._ids, self._bytes = [], set(), 0
+
+    def consider(self, found: list[tuple[LiveRow, list[mx.array]]]) -> None:
+        """Take in each crowded row, unless it has changed since the survey before."""
+        members = {each.row.key for each in self.rows}
+        if any(each.row.key in members for each, _ in found):
+            self._disperse()
+            return
+        counts = {each.row.key: each.row.fanout[-1] for each, _ in found}
+        for each, arrays in found:
+            row, count = each.row, counts[each.row.key]
+            is_crowded = row.arrays >= _CROWD and row.buffer_bytes <= _SMALL_BYTES * row.arrays
+            is_plain = not (row.pending or row.is_nameless or row.is_garbage) and all(each.lives)
+            if (
+                is_crowded
+                and is_plain
+                and not each.is_result
+                and self._counts.get(row.key, count) == count
+            ):
+                self.rows.append(each)
+                self._ids.update(map(id, arrays))
+                self._bytes += row.buffer_bytes
+        self._counts |= {key: count for key, count in counts.items() if count >= _CROWD}
