@@ -67,8 +67,10 @@ class Namer:
         return {key for key, weight in weights.items() if weight > _LARGE} - fruitful, fruitful
 
 
-def _held_unless_large(put_off: list[object], barren: Container[int], obj: object) -> list[Any]:
-    if id(obj) not in barren and len(held := held_by(obj)) <= _LARGE:
+def _held_unless_large(put_off: list[object], barren: Container[int], obj: Any) -> list[Any]:
+    cls = type(obj)
+    is_long = (cls is list or cls is dict or cls is tuple) and len(obj) > _LARGE
+    if not is_long and id(obj) not in barren and len(held := held_by(obj)) <= _LARGE:
         return held
     put_off.append(obj)
     return []

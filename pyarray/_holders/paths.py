@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from string import digits
 from types import (
+    AsyncGeneratorType,
     CodeType,
+    CoroutineType,
     FrameType,
     FunctionType,
+    GeneratorType,
     GetSetDescriptorType,
     MemberDescriptorType,
     TracebackType,
@@ -25,6 +28,9 @@ _MAX_STEPS = 40
 _MAX_KEY = 60
 # Lists of lists of lists are common. What repeats more often than that is a recursive structure.
 _LEAST_REPEATS, _LONGEST_UNIT = 4, 3
+_WITH_CONTENTS: tuple[type, ...] = list, tuple, deque, dict, set, frozenset, memoryview
+_WITH_CONTENTS += FunctionType, FrameType, GeneratorType, CoroutineType, AsyncGeneratorType
+_ERRORS = BaseException, TracebackType
 
 
 class Step(NamedTuple):
@@ -55,9 +61,9 @@ def type_name(obj: object) -> str:
     return class_name(type(obj))
 
 
-def _is_a(obj: object, module: str, name: str) -> bool:
-    """pyarray imports nothing to ask."""
-    return issubclass(type(obj), getattr(sys.modules.get(module), name, ()))
+def _known(module: str, name: str) -> Any:
+    """A class for `issubclass`, if the program has imported it."""
+    return getattr(sys.modules.get(module), name, ())
 
 
 def _attribute(name: str, via: str = "") -> Step:
@@ -96,6 +102,8 @@ class _Layout(NamedTuple):
 
     fields: tuple[str, ...]
     slots: list[tuple[str, Any]]
+    has_contents: bool
+    """Whether it can hold anything but its attributes."""
 
 
 def _layout(cls: type) -> _Layout:
@@ -108,12 +116,26 @@ def _layout(cls: type) -> _Layout:
         or (type(slot) is GetSetDescriptorType and name == "__dict__")
     ]
     fields = next((n["_fields"] for n in namespaces if type(n.get("_fields")) is tuple), ())
-    return _Layout(fields, slots)
+    return _Layout(fields, slots, issubclass(cls, (*_WITH_CONTENTS, _known("numpy", "ndarray"))))
 
 
-def _steps(obj: Any, layout: _Layout) -> Iterator[tuple[Step, object]]:
-    """The named ways out of `obj`, best first."""
-    cls, (fields, slots) = type(obj), layout
+def _exits(obj: Any, layout: _Layout) -> dict[int, Step]:
+    """The best step to each thing that it holds, by id."""
+    steps = list(_contents(obj, layout.fields)) if layout.has_contents else []
+    for name, slot in layout.slots:
+        try:
+            if name == "__dict__":
+                for key, value in list(slot.__get__(obj).items()):
+                    steps.append((_attribute(key) if type(key) is str else _item(key), value))
+            elif name != "tb_frame":
+                steps.append((_attribute(name), slot.__get__(obj)))
+        except AttributeError:  # An empty slot.
+            pass
+    return {id(value): step for step, value in reversed(steps)}
+
+
+def _contents(obj: Any, fields: tuple[str, ...]) -> Iterator[tuple[Step, object]]:
+    cls = type(obj)
     if frame := (obj if cls is FrameType else frame_of(obj)):
         for name, value in variables(frame).items():
             yield variable(frame.f_code, name, value, is_first=False, via="frame"), value
@@ -129,7 +151,7 @@ def _steps(obj: Any, layout: _Layout) -> Iterator[tuple[Step, object]]:
     elif issubclass(cls, set | frozenset):
         yield from ((Step("member", "{...}", "{*}"), value) for value in referents(obj))
     elif issubclass(cls, dict):
-        is_module = _is_a(obj, "mlx.nn.layers.base", "Module")
+        is_module = issubclass(cls, _known("mlx.nn.layers.base", "Module"))
         for key, value in list(dict.items(obj)):
             is_field = is_module and type(key) is str
             yield _attribute(key, "module") if is_field else _item(key), value
@@ -144,13 +166,6 @@ def _steps(obj: Any, layout: _Layout) -> Iterator[tuple[Step, object]]:
                     else Step(str(i), f"[{i}]", "[*]", via),
                     value,
                 )
-    for name, slot in slots:
-        with suppress(AttributeError):  # An empty slot.
-            if name == "__dict__":
-                for key, value in list(slot.__get__(obj).items()):
-                    yield _attribute(key) if type(key) is str else _item(key), value
-            elif name != "tb_frame":
-                yield _attribute(name), slot.__get__(obj)
 
 
 class Paths:
@@ -177,7 +192,9 @@ class Paths:
             unnamed.append(obj)
             obj = self._parents[id(obj)]
         for obj in reversed(unnamed):
-            path = self.through(self._parents[id(obj)], obj)
+            path = self.through(parent := self._parents[id(obj)], obj)
+            if path is self._paths[id(parent)]:
+                self._nameless.add(id(obj))
             if len(path) > _MAX_STEPS:
                 path = (*path[: _MAX_STEPS // 2], _GAP, *path[-_MAX_STEPS // 4 :])
             self._paths[id(obj)] = path
@@ -190,32 +207,29 @@ class Paths:
         while len(owners) < 3 and (owner := self._parents[id(owners[-1])]) is not None:
             owners.append(owner)
         for owner in reversed(owners):
-            if id(owner) not in self._exits:
-                self._exits[id(owner)] = self._exits_of(owner)
-            if step := self._exits[id(owner)].get(id(obj)):
+            if (exits := self._exits.get(id(owner))) is None:
+                exits = self._exits[id(owner)] = _exits(owner, self._layout_of(type(owner)))
+            if step := exits.get(id(obj)):
                 path = self._paths[id(owner)]
                 if id(owner) in self._nameless and step.text.startswith("."):
                     path = (*path, Step(type_name(owner), f" -> {type_name(owner)}"))
-                return (*path, self._crossing(step, owners))
-        if _is_a(obj, "asyncio", "Task"):  # The way through an event loop changes at each turn.
+                return (*path, _crossing(step, owners))
+        if issubclass(type(obj), _known("asyncio", "Task")):
+            # The way through an event loop changes at each of its turns.
             return (Step("task", "task *", "", "task"),)
-        self._nameless.add(id(obj))
         return self._paths[id(parent)]
 
-    def _exits_of(self, owner: object) -> dict[int, Step]:
-        """The best step to each thing that it holds, by id."""
-        if (key := id(type(owner))) not in self._layouts:
-            self._layouts[key] = _layout(type(owner))
-        steps = list(_steps(owner, self._layouts[key]))
-        return {id(value): step for step, value in reversed(steps)}
+    def _layout_of(self, cls: type) -> _Layout:
+        return self._layouts.get(id(cls)) or self._layouts.setdefault(id(cls), _layout(cls))
 
-    def _crossing(self, step: Step, owners: list[object]) -> Step:
-        for owner in owners:
-            if issubclass(type(owner), BaseException | TracebackType):
-                return step._replace(via="exception")
-            if issubclass(type(owner), threading.local) and step.pattern:
-                return step._replace(via="thread")
-        return step
+
+def _crossing(step: Step, owners: list[object]) -> Step:
+    for cls in map(type, owners):
+        if issubclass(cls, _ERRORS):
+            return step._replace(via="exception")
+        if step.pattern and issubclass(cls, threading.local):
+            return step._replace(via="thread")
+    return step
 
 
 def dotted(path: Path) -> str:

@@ -1,5 +1,6 @@
 """A ledger's rows with the lives of their arrays, which go on changing after the ledger is made."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -14,6 +15,7 @@ from .ledger import Key, Row
 _WITNESSES = 16
 # A holder with this many arrays, each this small, is a data set, and slow to look at.
 _CROWD, _SMALL_BYTES = 256, 16 << 10
+_numbers = itertools.count(1)
 
 
 @dataclass(slots=True)
@@ -67,31 +69,30 @@ def witnesses(lives: Iterable[probe.Life | None], arrays: int) -> list[probe.Lif
     return seen if len(seen) >= min(2, arrays) else []
 
 
+def is_crowd(row: Row) -> bool:
+    return (
+        row.arrays >= _CROWD and row.buffer_bytes <= _SMALL_BYTES * row.arrays and not row.pending
+    )
+
+
 class Crowd:
     """Rows of many small arrays that do not change. A hurried survey carries them over."""
 
     def __init__(self) -> None:
-        self.rows: list[LiveRow] = []
-        self._ids: set[int] = set()
         self._counts: dict[Key, int] = {}
-        self._bytes = 0
+        self._disperse()
 
-    def others(self, arrays: list[mx.array]) -> list[mx.array]:
-        """The arrays that are not in it. If any of its own has changed, that is all of them."""
-        if self._ids and not self._is_as_it_was([a for a in arrays if id(a) in self._ids]):
-            self._disperse()
-        return [array for array in arrays if id(array) not in self._ids] if self._ids else arrays
-
-    def _is_as_it_was(self, members: list[mx.array]) -> bool:
-        if any(any(map(attrgetter("died"), each.lives)) for each in self.rows):
-            return False
-        try:
-            return mx.get_array_buffer_size(members) == self._bytes
-        except ValueError:  # One was updated in place.
-            return False
+    def others(self) -> list[mx.array]:
+        """The recorded arrays that are not in it. If one of its own has changed, that is all."""
+        arrays = probe.recorded(self._number)
+        if probe.count_recorded() - len(arrays) >= sum(each.row.arrays for each in self.rows):
+            return arrays
+        self._disperse()
+        return probe.recorded()
 
     def _disperse(self) -> None:
-        self.rows, self._ids, self._bytes = [], set(), 0
+        self.rows: list[LiveRow] = []
+        self._number = next(_numbers)
 
     def consider(self, found: list[tuple[LiveRow, list[mx.array]]]) -> None:
         """Take in each crowded row, unless it has changed since the survey before."""
@@ -102,15 +103,8 @@ class Crowd:
         counts = {each.row.key: each.row.fanout[-1] for each, _ in found}
         for each, arrays in found:
             row, count = each.row, counts[each.row.key]
-            is_crowded = row.arrays >= _CROWD and row.buffer_bytes <= _SMALL_BYTES * row.arrays
-            is_plain = not (row.pending or row.is_nameless or row.is_garbage) and all(each.lives)
-            if (
-                is_crowded
-                and is_plain
-                and not each.is_result
-                and self._counts.get(row.key, count) == count
-            ):
+            will_last = not (row.is_nameless or row.is_garbage or each.is_result)
+            if is_crowd(row) and will_last and self._counts.get(row.key, count) == count:
                 self.rows.append(each)
-                self._ids.update(map(id, arrays))
-                self._bytes += row.buffer_bytes
+                probe.join_crowd(arrays, self._number)
         self._counts |= {key: count for key, count in counts.items() if count >= _CROWD}

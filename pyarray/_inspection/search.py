@@ -4,7 +4,7 @@ import datetime
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from functools import partial
 from itertools import chain
 from types import FrameType, FunctionType, ModuleType
@@ -90,7 +90,7 @@ class Search(Namer):
         self._namespaces: list[Any] = []
         self._near = roots.near([(root(label), obj) for label, obj in pins.kept_alive()])
 
-    def run(self, first: Roots, unwanted: Container[int] = ()) -> None:
+    def run(self, first: Roots, unwanted: Set[int] = frozenset()) -> None:
         """With a hurry, only where arrays usually are, and never far for the `unwanted` ids."""
         for group in chain([first], self._near):
             self.visit(group)
@@ -120,9 +120,9 @@ class Search(Namer):
             self._hurry.barren |= barren
             self._hurry.barren -= fruitful
 
-    def _go_on_if_worth_it(self, hurry: Hurry, unwanted: Container[int]) -> None:
+    def _go_on_if_worth_it(self, hurry: Hurry, unwanted: Set[int]) -> None:
         for place in hurry.places:
-            if self.missing:
+            if not self.missing <= unwanted:
                 self.visit(place())
         self._pair_dlpack()
 
@@ -192,6 +192,10 @@ class Search(Namer):
     def unfinished(self) -> bool:
         return bool(self.missing)
 
+    def is_worth_opening(self) -> bool:
+        """No large container is read for MLX's random state alone."""
+        return not self._lacks_only_keys()
+
     def _left(self) -> list[mx.array]:
         return [array for array in self.arrays if id(array) in self.missing] if self.missing else []
 
@@ -206,7 +210,7 @@ class Search(Namer):
 
     def visit(self, group: Roots) -> None:
         super().visit(group)
-        if self._is_thorough and self.unfinished():
+        if self._is_thorough and self.is_worth_opening():
             self.open_large(barren_too=True)
 
     def follow(self, objects: Iterable[Any]) -> None:

@@ -78,7 +78,7 @@ class Surveyor:
         self, young: list[Any], first: Roots, hurry: Hurry | None, roles: Roles | None, rows: bool
     ) -> Survey:
         host = process.host_bytes()
-        arrays = self._crowd.others(self._recorded()) if hurry else probe.instances(mx.array)
+        arrays = self._recorded() if hurry else probe.instances(mx.array)
         arrays[:] = sorted(filter(is_live, arrays), key=probe.order)
         role = dict(zip(map(id, arrays), roles(arrays), strict=True)) if roles else {}
         results = {key for key, each in role.items() if each == "result"}
@@ -111,15 +111,19 @@ class Surveyor:
         search.learn()
         return survey
 
+    def forget_crowd(self) -> None:
+        """Its rows keep the names that they had, so call this where those may change."""
+        self._crowd = Crowd()
+
     def _recorded(self) -> list[mx.array]:
         """A scan of the heap takes longer than all the rest, so a hurried survey avoids it."""
         # Such as the one that a DLPack capsule makes for itself, but not a transform's stand-ins.
         if self._may_miss_arrays and not probe.is_tracing():
-            known = len(probe.recorded())
+            known = probe.count_recorded()
             for array in probe.instances(mx.array):
                 probe.remember(array)
-            self._may_miss_arrays = len(probe.recorded()) > known
-        return probe.recorded()
+            self._may_miss_arrays = probe.count_recorded() > known
+        return self._crowd.others()
 
     def _explain_the_rest(self, ledger: Ledger, search: Search) -> None:
         if (left := ledger.unexplained_bytes) > self._unexplained * 5 // 4 + _LEAST_UNEXPLAINED:

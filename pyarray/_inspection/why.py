@@ -37,6 +37,9 @@ class _AllPaths(Search):
     def unfinished(self) -> bool:
         return True
 
+    def is_worth_opening(self) -> bool:
+        return True
+
     def name_random_state(self) -> None:
         """It may be anyone's key."""
 

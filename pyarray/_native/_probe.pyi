@@ -38,8 +38,12 @@ def birth_stack(array: mx.array, /) -> Stack | None:
 def order(array: mx.array, /) -> int:
     """Its order alone, or 0."""
 
-def recorded() -> list[mx.array]:
-    """Every array that has a record, in no order."""
+def recorded(crowd: int = 0, /) -> list[mx.array]:
+    """Every array that has a record and is not in that crowd, in no order."""
+
+def count_recorded() -> int: ...
+def join_crowd(arrays: list[mx.array], crowd: int, /) -> None:
+    """Put them in the crowd of this number. An array leaves it when it is updated or freed."""
 
 def remember(array: mx.array, /) -> None:
     """While the probe is armed, give an older array a record."""

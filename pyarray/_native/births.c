@@ -105,6 +105,7 @@ int note_update(PyObject *array) {
     if (birth) {
         Stack *earlier = birth->stack;
         birth->stack = stack;
+        birth->crowd = 0;
         stack = earlier;
     }
     ticks++;
@@ -196,13 +197,31 @@ static PyObject *py_is_tracked(PyObject *Py_UNUSED(module), PyObject *array) {
     return PyBool_FromLong(birth && birth->tracked);
 }
 
-static PyObject *py_recorded(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+static PyObject *py_recorded(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned long long crowd = 0;
+    if (!PyArg_ParseTuple(args, "|K", &crowd)) return NULL;
     PyObject *arrays = PyList_New(0);
     for (size_t i = 0; arrays && i < births.capacity; i++) {
-        PyObject *array = (PyObject *)births.entries[i].key;
-        if (array && Py_REFCNT(array) && PyList_Append(arrays, array) < 0) Py_CLEAR(arrays);
+        const Birth *birth = births.entries[i].value;
+        if (!births.entries[i].key || (crowd && birth->crowd == crowd)) continue;
+        if (Py_REFCNT(birth->array) && PyList_Append(arrays, birth->array) < 0) Py_CLEAR(arrays);
     }
     return arrays;
+}
+
+static PyObject *py_count_recorded(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    return PyLong_FromSize_t(births.used);
+}
+
+static PyObject *py_join_crowd(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *arrays;
+    unsigned long long crowd;
+    if (!PyArg_ParseTuple(args, "O!K", &PyList_Type, &arrays, &crowd)) return NULL;
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(arrays); i++) {
+        Birth *birth = birth_of(PyList_GET_ITEM(arrays, i));
+        if (birth) birth->crowd = crowd;
+    }
+    Py_RETURN_NONE;
 }
 
 static PyObject *py_remember(PyObject *Py_UNUSED(module), PyObject *array) {
@@ -220,7 +239,9 @@ PyMethodDef birth_functions[] = {
     {"birth_stack", py_birth_stack, METH_O, NULL},
     {"order", py_order, METH_O, NULL},
     {"is_tracked", py_is_tracked, METH_O, NULL},
-    {"recorded", py_recorded, METH_NOARGS, NULL},
+    {"recorded", py_recorded, METH_VARARGS, NULL},
+    {"count_recorded", py_count_recorded, METH_NOARGS, NULL},
+    {"join_crowd", py_join_crowd, METH_VARARGS, NULL},
     {"remember", py_remember, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -63,6 +63,7 @@ typedef struct Birth {
     Life *life;
     uint64_t order, used;  // In ticks. The order is 0 if the array is older than its record.
     uint64_t evaluation;   // How many came before it.
+    uint64_t crowd;        // The token of the survey that carries it over, until it changes.
     unsigned long thread;
     bool tracked, captured;
 } Birth;

@@ -41,8 +41,6 @@ _MOST_ROWS = 200
 
 class _Explanation(NamedTuple):
     bytes: int
-    enough_until: float
-    """The peak at which it is worth making another."""
     held: list[LiveRow]
     since: int
     """An array that is an operation's input from this tick on counts as used."""
@@ -51,6 +49,10 @@ class _Explanation(NamedTuple):
     advice: tuple[advice.Advice | None, advice.Advice | None]
     notes: list[str]
     shares: PeakShares
+
+    def covers(self, peak: int) -> bool:
+        least = _LEAST_GROWTH + _GROWTH_FOR_EACH_ARRAY * probe.count_recorded()
+        return peak <= max(self.bytes * _GROWTH, self.bytes + least)
 
 
 @dataclass
@@ -101,11 +103,11 @@ class PeakWatch:
                 if succeeded and gauge.plans:
                     self._fits.add(gauge.plans)
         if peak and is_free:
-            measured, site = gauge.is_measured, running_site()
+            measured = gauge.is_measured
             with lock:
-                known = {
-                    at: each for at, each in self._by_site.items() if peak <= each.enough_until
-                }
+                known = {at: each for at, each in self._by_site.items() if each.covers(peak)}
+                # A small copy on top of a peak adds nothing to what is known of it.
+                site = self._site if self._site in known and not evaluated else running_site()
                 if site not in known:
                     known[site] = self._explain(gauge, peak, evaluated)
                     self.explanations += 1
@@ -134,10 +136,8 @@ class PeakWatch:
             self._stacks.shares((buffer.stack, buffer.bytes) for buffer in buffers)
             for buffers in (top.inputs, top.made)
         )
-        growth = _LEAST_GROWTH + _GROWTH_FOR_EACH_ARRAY * ledger.totals.arrays
         return _Explanation(
             peak,
-            max(peak * _GROWTH, peak + growth),
             held,
             # With no graph, nothing says which arrays this evaluation read.
             now.ticks + is_evaluation if model else self._previous.ticks,

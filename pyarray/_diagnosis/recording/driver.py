@@ -84,7 +84,11 @@ class Driver:
     def look(self, occasion: Occasion, hurry: Hurry | None) -> tuple[Ledger, list[LiveRow]]:
         """Survey, and keep the ledger."""
         start, earlier = time.perf_counter(), self.recording.ledgers[-1:]
+        if occasion == Occasion.UNLOAD:
+            self.surveyor.forget_crowd()
         ledger, rows = self.survey(occasion, hurry)
+        if occasion == Occasion.BIRTHS:  # What is being built has yet to get its variable.
+            self.surveyor.forget_crowd()
         pool, self._births = ledger.totals.pool_bytes, []
         is_filling = pool > sum(each.totals.pool_bytes for each in earlier) + _POOL_GROWTH
         is_large = pool > mx.get_peak_memory() + _POOL_BEYOND_PEAK

@@ -138,7 +138,7 @@ class Recorder:
                 self._failed = True
             if occasion != Occasion.UNLOAD:
                 self._working = self._latest
-                self._schedule.looked(occasion, *self._progress(), self._latest[0].totals.arrays)
+                self._schedule.looked(occasion, *self._progress(), self._latest[0])
             self._driver.store(self._idle)
         return True
 
