@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -11,7 +12,8 @@ from pyarray._native import probe
 from pyarray._native.model import loader
 
 _size = mx.get_array_buffer_size
-_MANY = 500
+# Among more, halving is slow if sharers are far apart.
+_MANY = 2000
 _PAGE = 16 << 10
 
 
@@ -35,10 +37,19 @@ def is_oversized(size: float, used: float) -> bool:
 
 
 def buffers_of(arrays: list[mx.array]) -> Buffers:
+    model = loader.load_for(len(arrays))
+    sizes, owners = model.buffers(arrays) if model else _through_python(arrays)
+    if owners == list(range(len(owners))):
+        return Buffers(sizes, owners, [size or 0 for size in sizes])
+    owned = [size if size and owners[i] == i else 0 for i, size in enumerate(sizes)]
+    return Buffers(sizes, owners, owned)
+
+
+def _through_python(arrays: list[mx.array]) -> tuple[list[int | None], list[int]]:
     # Aliases stay as they are while another thread updates or frees the originals.
     if probe.other_threads():
         arrays = probe.quietly(partial(list, map(mx.array.__copy__, arrays)))
-    sizes: list[Any] = []
+    sizes: list[int | None] = []
     unread = iter(arrays)
     while len(sizes) < len(arrays):
         try:
@@ -46,22 +57,19 @@ def buffers_of(arrays: list[mx.array]) -> Buffers:
         except ValueError:
             sizes.append(None)
     owners = list(range(len(arrays)))
-    if _size([array for array, size in zip(arrays, sizes, strict=True) if size]) == sum(
-        filter(None, sizes)
-    ):
-        return Buffers(sizes, owners, [size or 0 for size in sizes])
+    if _size(list(compress(arrays, sizes))) == sum(filter(None, sizes)):
+        return sizes, owners
+    if model := loader.load_for(len(arrays), _MANY):
+        return model.buffers(arrays)
     by_size = defaultdict(list)
     for i, size in enumerate(sizes):
         if size:
             by_size[size].append(i)
     for size, group in by_size.items():
-        sharing = _Sharing(arrays, owners, size)
-        (sharing.join_many if len(group) > _MANY else sharing.distinct)(group)
+        _Sharing(arrays, owners, size).distinct(group)
     for i, owner in enumerate(owners):
         owners[i] = owners[owner]
-    return Buffers(
-        sizes, owners, [size if size and owners[i] == i else 0 for i, size in enumerate(sizes)]
-    )
+    return sizes, owners
 
 
 class _Sharing(NamedTuple):
@@ -73,17 +81,6 @@ class _Sharing(NamedTuple):
 
     def count(self, group: list[int]) -> int:
         return _size(list(map(self.arrays.__getitem__, group))) // self.size
-
-    def join_many(self, group: list[int]) -> None:
-        """Halving is slow if sharers are far apart, so the compiled model is asked if it can be."""
-        if self.count(group) == len(group):
-            return
-        if not (model := loader.load_if_possible()):
-            self.distinct(group)
-            return
-        first: dict[int, int] = {}
-        for i, key in zip(group, model.buffer_ids([self.arrays[i] for i in group]), strict=True):
-            self.owners[i] = first.setdefault(key, i)
 
     def distinct(self, group: list[int]) -> list[int]:
         """Set the owners within `group` by halving it, and return one index for each buffer."""

@@ -3,7 +3,8 @@
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
-from operator import attrgetter
+from itertools import compress, count, repeat
+from operator import attrgetter, is_, ne
 from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
@@ -19,6 +20,7 @@ from pyarray._cpython.locking import lock
 from pyarray._lifetime import pins
 from pyarray._lifetime.sweep import records
 from pyarray._native import probe
+from pyarray._native.model import loader
 from pyarray._native.probe import is_array
 
 from .buffers import Buffers, buffers_of
@@ -55,18 +57,17 @@ def columns(arrays: list[mx.array], buffers: Buffers) -> list[Iterable[Any]]:
     """The values of each field of `ArrayRecord`."""
     holders = {key: tuple(labels) for key, labels in pins.holders_by_array().items()}
     shared = [False] * len(arrays)
-    for index, owner in enumerate(buffers.owners):
-        if owner != index:
-            shared[index] = shared[owner] = True
-    described = records(arrays)
+    for index in compress(count(), map(ne, buffers.owners, count())):
+        shared[index] = shared[buffers.owners[index]] = True
+    described = records(arrays, loader.load_for(len(arrays)))
     return [
         *(map(attrgetter(field), described) for field in ("name", "dtype", "shape", "nbytes")),
         [size or 0 for size in buffers.sizes],
         _by_id(pins.counts(), arrays, 0),
         _by_id(holders, arrays, ()),
-        [size is None for size in buffers.sizes],
+        map(is_, buffers.sizes, repeat(None)),
         shared,
-        [isinstance(array, Array) for array in arrays],
+        list(map(issubclass, map(type, arrays), repeat(Array))),
     ]
 
 

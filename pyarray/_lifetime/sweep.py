@@ -28,6 +28,7 @@ from pyarray._cpython.locking import lock
 from pyarray._holders import threads
 from pyarray._holders.arguments import holders_only
 from pyarray._native import probe
+from pyarray._native.model.interface import Model
 
 from . import pins
 
@@ -163,8 +164,14 @@ class _Records(dict[tuple[Any, ...], Swept]):
         return self[key]
 
 
-def records(arrays: list[mx.array]) -> list[Swept]:
-    found = map(_Records().__getitem__, map(attrgetter("dtype", "shape"), arrays))
+def records(arrays: list[mx.array], model: Model | None = None) -> list[Swept]:
+    """It is quicker with the `model`."""
+    known, kind = _Records(), attrgetter("dtype", "shape")
+    if model:
+        firsts = model.first_alike(arrays)
+        found = map({i: known[kind(arrays[i])] for i in set(firsts)}.__getitem__, firsts)
+    else:
+        found = map(known.__getitem__, map(kind, arrays))
     if not any(names := registry.names.get_all(arrays)):
         return list(found)
     return [Swept(name, *r[1:]) if name else r for name, r in zip(names, found, strict=True)]

@@ -104,5 +104,8 @@ class Model(Protocol):
 
     def contains(self, graph: Graph | None, arrays: list[mx.array]) -> list[bool]: ...
 
-    def buffer_ids(self, arrays: list[mx.array]) -> list[int]:
-        """Evaluated arrays have the same one if they share a buffer."""
+    def buffers(self, arrays: list[mx.array]) -> tuple[list[int | None], list[int]]:
+        """The first two fields of `Buffers`, from `_inspection/buffers.py`."""
+
+    def first_alike(self, arrays: list[mx.array]) -> list[int]:
+        """For each, the index of the first that has its dtype and shape."""

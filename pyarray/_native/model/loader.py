@@ -53,6 +53,11 @@ def load_if_possible() -> Model | None:
     return None
 
 
+def load_for(arrays: int, least: int = 20_000) -> Model | None:
+    """Only for so many arrays that its speed is worth compiling it."""
+    return load_if_possible() if arrays > least else None
+
+
 def problem() -> str | None:
     """Why there is no model, and what to do about it."""
     try:

@@ -5,6 +5,7 @@
 #include "calls.h"
 #include "fit/cache.h"
 #include "fit/rewiring.h"
+#include "mlx/memory.h"
 #include "origins.h"
 
 namespace {
@@ -328,11 +329,44 @@ PyObject *is_in(const Graph &graph, const mx::array &array) {
     return PyBool_FromLong(graph.index.contains(node_of(array).get()));
 }
 
-PyObject *buffer_ids(Arguments arguments) {
-    PyObject *arrays;
-    arguments.parse("O", {"arrays", nullptr}, &arrays);
-    return list_of(arrays_in(arrays), [](const mx::array *array) {
-        return PyLong_FromVoidPtr(identity_of(*array).get());
+// -1 for an array that has no data yet.
+int64_t buffer_size_of(const mx::array &array) {
+    if (is_pending(array)) return -1;
+    const auto &data = array.data_shared_ptr();
+    if (data && data->is_owned() && array.buffer().ptr()) return array.buffer_size();
+    try {
+        return mx::get_array_buffer_size({array});
+    } catch (const std::invalid_argument &) {
+        return -1;
+    }
+}
+
+PyObject *buffers(Arguments arguments) {
+    PyObject *list;
+    arguments.parse("O", {"arrays", nullptr}, &list);
+    std::vector<int64_t> sizes, owners;
+    std::unordered_map<const void *, int64_t> first_sharer;
+    for (const mx::array *array : arrays_in(list)) {
+        int64_t size = buffer_size_of(*array), index = owners.size();
+        const auto &data = array->data_shared_ptr();
+        bool may_share = size > 0 && (data.use_count() > 1 || node_of(*array).use_count() > 1);
+        sizes.push_back(size);
+        owners.push_back(may_share ? first_sharer.emplace(data.get(), index).first->second : index);
+    }
+    auto size = [](int64_t n) { return n < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(n); };
+    return Py_BuildValue("NN", list_of(sizes, size), list_of(owners, PyLong_FromLongLong));
+}
+
+PyObject *first_alike(Arguments arguments) {
+    PyObject *list;
+    arguments.parse("O", {"arrays", nullptr}, &list);
+    std::map<std::pair<mx::Dtype::Val, Dims>, int64_t> first;
+    std::pair<mx::Dtype::Val, Dims> kind;
+    int64_t index = 0;
+    return list_of(arrays_in(list), [&](const mx::array *array) {
+        kind.first = array->dtype().val();
+        kind.second.assign(array->shape().begin(), array->shape().end());
+        return PyLong_FromLongLong(first.try_emplace(kind, index++).first->second);
     });
 }
 
@@ -363,7 +397,8 @@ PyMethodDef functions[] = {
     method<explain>("explain"),
     method<for_each_array<role>>("roles"),
     method<for_each_array<is_in>>("contains"),
-    method<buffer_ids>("buffer_ids"),
+    method<buffers>("buffers"),
+    method<first_alike>("first_alike"),
     {nullptr, nullptr, 0, nullptr},
 };
 
