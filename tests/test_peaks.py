@@ -114,3 +114,47 @@ def test_a_program_that_allocates_nothing_has_none():
     with pa.record() as recording:
         mx.ones(3) + 1
     assert recording.report.peak is None
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(4, 4), nn.Linear(4, 2048)
+
+    def __call__(self, x):
+        logits = self.head(self.body(x))
+        return logits * mx.exp(-logits) + logits.max()
+
+
+def test_under_compile_a_temporary_keeps_its_layer_and_a_fused_one_takes_a_neighbours():
+    def program():
+        model = Net()
+        step = mx.compile(lambda x: model(x).sum(), inputs=model.state)
+        for _ in range(2):
+            mx.eval(step(mx.ones((1024, 4))))
+
+    top = peak_of(program).temporaries[0]
+    assert (top.operation, top.module) == ("AddMM", "model.head")
+    assert top.site.endswith(line_of(Net.__call__, 1))
+
+    def fused():
+        grow = lambda x: mx.exp(x.sum(0)[:, None] * mx.arange(4096.0))  # noqa: E731
+        mx.eval(mx.compile(grow)(mx.ones((2, 1024))))
+
+    top = peak_of(fused).temporaries[0]
+    assert top.operation == "Compiled" and top.site.endswith(line_of(fused, 1))
+
+
+def test_a_compiled_function_that_each_layer_calls_is_not_put_down_to_the_first():
+    wide = mx.compile(lambda x: (x[:, None] * x).cumsum(0))
+
+    class Layer(nn.Module):
+        def __call__(self, x):
+            return wide(x)
+
+    def program():
+        first, second = Layer(), Layer()
+        first(mx.arange(1024.0))
+        mx.eval(second(mx.arange(1024.0)))
+
+    assert peak_of(program).temporaries[0].module == "second"

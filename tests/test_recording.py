@@ -329,3 +329,80 @@ def test_a_stored_peak_opens_whole():
         "job.py:6",
     )
     assert "encoder" in peak["advice"]
+
+
+def test_a_graph_that_grows_on_the_random_state():
+    def program(fixed):
+        mx.eval(mx.random.state)
+        for _ in range(40):
+            mx.random.normal((4,))
+            mx.eval(mx.ones(1), mx.random.state if fixed else None)
+
+    (finding,) = recorded(program, False).findings
+    assert (finding.holder, finding.fix[-24:]) == ("mx.random.state", "mx.eval(mx.random.state)")
+    assert finding.site.endswith(f":{program.__code__.co_firstlineno + 3}")
+    assert recorded(program, True).findings == []
+
+
+def test_first_weights_that_are_drawn_and_replaced_are_no_finding():
+    def program():
+        for _ in range(20):
+            mx.eval(nn.Linear(4, 4).apply(lambda weight: mx.ones(weight.shape)))
+
+    assert recorded(program).findings == []
+
+
+def test_a_draw_with_a_key_makes_no_random_state():
+    """A state from before a fork would give each child the same numbers."""
+    code = """
+        import mlx.core as mx, pyarray as pa
+        with pa.record():
+            mx.random.normal((4,), key=mx.random.key(0))
+            mx.random.bernoulli(0.5, (4,), mx.random.key(0))
+        print([array for array in pa.live_arrays() if array.dtype == "uint32"])
+        """
+    assert run_code(code).stdout == "[]\n"
+
+
+@pytest.mark.parametrize("change", ["nothing", "pending", "dropped"])
+def test_a_data_set_of_small_arrays_is_named_few_times_and_its_changes_are_seen(
+    monkeypatch, change
+):
+    def program():
+        data, history = [mx.array([i]) for i in range(2000)], []
+        for step in range(60):
+            history.append(plain_megabyte())
+            if change == "pending" and step > 10:
+                data[0] += 1
+            if change == "dropped" and step == 10:
+                del data[300:]
+
+    def counting(*arguments, **options):
+        found = survey(*arguments, **options)
+        named.append(len(found.arrays))
+        return found
+
+    named, survey = [], Surveyor.survey
+    monkeypatch.setattr(Surveyor, "survey", counting)
+    report = recorded(program)
+    expected = [("growing_container", "history[*]"), ("pending_graph", "data[*]")]
+    assert summary(report) == expected[: 1 + (change == "pending")]
+    (data,) = (row for row in report.holders if "data" in row.holder)
+    assert data.arrays == (300 if change == "dropped" else 2000)
+    assert change == "pending" or sum(count > 1000 for count in named) <= 3
+
+
+def test_plain_objects_beside_a_leak_are_walked_at_most_twice(monkeypatch):
+    from pyarray._holders import namer
+
+    def program():
+        data, history = [[{"id": [i]} for i in range(100)] for _ in range(100)], []
+        last[:] = [id(data[-1][-1])]
+        for _ in range(60):
+            history.append(plain_megabyte())
+            history[-1].sum().item()
+
+    last, visits, held_by = [], [], namer.held_by
+    monkeypatch.setattr(namer, "held_by", lambda obj: visits.append(id(obj)) or held_by(obj))
+    assert summary(recorded(program)) == [("growing_container", "history[*]")]
+    assert 1 <= visits.count(last[0]) <= 2

@@ -1,10 +1,14 @@
 """The verdicts, on made-up ledgers."""
 
+from dataclasses import replace
+
 import pytest
 from conftest import MIB
 
-from pyarray._diagnosis.judge import judge
+import pyarray as pa
+from pyarray._diagnosis.judge import RULES, judge
 from pyarray._diagnosis.recording.contents import Recording
+from pyarray._diagnosis.rules.claims import blame
 from pyarray._inspection.ledger import Compiled, Ledger, Memory, Occasion, Request, Row
 
 LOOKS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 18, 22, 27, 33, 41, 51, 63, 78, 97]
@@ -178,3 +182,50 @@ def test_traces(traces, facts, found):
 def test_growth_that_no_rule_explains_is_said_unless_it_is_work_in_flight():
     assert kinds(run(lambda n: [{"unowned": n * MIB}])) == ["unexplained"]
     assert kinds(run(lambda n: [{"unowned": n * MIB, "in_flight": True}], ended=False)) == []
+
+
+def test_a_findings_line_and_size_are_those_of_what_grows():
+    def at(n):
+        weights = replace(entries([0] * 8, size=64 * MIB, used=n), site="job.py:2")
+        return [weights, entries(range(n), size=1 << 14)]
+
+    (finding,) = run(at).findings
+    assert (finding.site, finding.bytes) == ("job.py:5", 100 << 14)
+
+
+@pytest.mark.parametrize(
+    ("facts", "found", "fix"),
+    [
+        ({"graph_bytes": 160 * MIB, "slices": 10}, ["oversized_view"], "mx.contiguous"),
+        ({"graph_bytes": 160 * MIB, "dtype": "float32"}, ["pending_graph"], "mx.eval(history)"),
+        ({"graph_bytes": 160 * MIB, "slices": 10, "in_library": True}, [], ""),
+        ({"graph_bytes": 20 * MIB, "slices": 10}, [], ""),
+    ],
+    ids=["slices", "reductions", "in a library", "not many times"],
+)
+def test_waste_that_has_levelled_off(facts, found, fix):
+    def at(n):
+        row = replace(entries(range(n, n + 10), nodes=1), **facts)
+        return [row, {"unowned": facts["graph_bytes"]}]
+
+    report = run(at)
+    assert kinds(report) == found and all(fix in finding.fix for finding in report.findings)
+    assert any("keeping 160.0 MiB" in note for note in report.notes) == ("in_library" in facts)
+
+
+@pytest.mark.parametrize(("sizes", "found"), [(lambda n: n, 1), (lambda n: min(n, 8), 0)])
+def test_a_full_buffer_cache_is_a_finding_unless_its_few_sizes_come_again(sizes, found):
+    def at(n):
+        return [{"cache": min(n, 8) * 4 * MIB, "requests": [Request("a.py:1", sizes(n), False)]}]
+
+    assert kinds(run(at)) == ["buffer_cache"] * found
+
+
+def test_a_new_kind_is_one_function(monkeypatch):
+    def hoarding(case):
+        for suspect in case.leaking:
+            yield blame(pa.LeakKind.UNEXPLAINED, suspect, 1, "by a new rule", "stop")
+
+    monkeypatch.setattr("pyarray._diagnosis.judge.RULES", [hoarding, *RULES])
+    (finding,) = run(lambda n: [entries(range(n))]).findings
+    assert (finding.detail, finding.site) == ("by a new rule", "job.py:5")

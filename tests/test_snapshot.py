@@ -1,5 +1,6 @@
 import codecs
 import contextlib
+import functools
 import gc
 import json
 import pickle
@@ -21,6 +22,7 @@ from conftest import (
     inside_an_evaluation,
     paused_thread,
     plain_megabyte,
+    ready,
     run_code,
 )
 
@@ -295,3 +297,18 @@ def test_a_walk_of_the_whole_heap_leaves_no_garbage_of_its_own():
         assert gc.collect() == 2
     finally:
         gc.enable()
+
+
+def test_a_step_is_never_put_on_an_object_that_lacks_it():
+    cached = functools.cache(lambda: types.SimpleNamespace(weight=plain_megabyte()))
+    cached()
+    (holder,) = (array.holder for array in pa.snapshot().arrays if "cached" in array.holder)
+    assert holder.endswith("cached -> dict[()].weight")
+
+
+def test_very_many_arrays_are_listed_as_few_are():
+    base = plain_megabyte()
+    kinds = [base, ready(base[:2]), base + 1, ready(mx.array([[1]], mx.int8)), mx.array([])]
+    few = pa.live_arrays()
+    padding = [mx.array(i, mx.int16) for i in range(20_001)]
+    assert [r for r in pa.live_arrays() if r.dtype != "int16"] == few and kinds and padding

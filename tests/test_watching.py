@@ -318,3 +318,16 @@ def test_attach_needs_a_new_python_and_a_process():
     result = command("attach", 2**31 - 1)
     cause = "There is no process" if hasattr(sys, "remote_exec") else "needs Python 3.14"
     assert result.returncode == 2 and cause in result.stderr
+
+
+def test_an_idle_server_shows_an_unload_on_sigusr1_and_to_follow():
+    body = "leak(8)\nhistory.clear()\nidle()\nmx.clear_cache()\nidle()"
+    with idling(*RUN, "--json", "-o", "run.jsonl", job(body)) as server:
+        server.send_signal(signal.SIGUSR1)
+        (so_far,) = next(filter(None, map(reports, server.stderr)))
+        assert so_far["totals"]["active_bytes"] < 1 << 20
+        go_on(server)
+        assert server.stdout.readline() == "ready\n"
+        with started("-m", "pyarray", "show", "--follow", "--json", "run.jsonl") as viewer:
+            (followed,) = reports(viewer.stdout.readline())
+    assert followed["running"] and followed["totals"]["active_bytes"] < 1 << 20

@@ -163,6 +163,8 @@ class Evidence:
                 siblings[fork, path[: fork + 1]].append(each)
             elif self.multiplies(each["arrays"]):
                 siblings[0, path].append(each)
+            elif each.in_library:  # Such as a cache's keys and values.
+                siblings[None, path[:-1] or path].append(each)
             else:  # Parts of one object that grow from one line of the user's code.
                 siblings[None, (path[0], line) if line else path].append(each)
         yield from (join(parts, fork) for (fork, _), parts in siblings.items())

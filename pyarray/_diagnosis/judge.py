@@ -132,7 +132,9 @@ def _agreeing(peak: Peak, findings: list[Finding]) -> Peak:
             amount += round((1 - peak.explained) * peak.bytes)
         if (amount := min(amount, finding.bytes)) >= WORTHWHILE * peak.bytes:
             step = f"fix the {finding.kind} above"
-            if rows and rows[0].unused:
+            if finding.kind == LeakKind.PENDING_GRAPH:
+                step = f"evaluate more often: {step}"
+            elif rows and rows[0].unused:
                 step = f"drop {rows[0].holder}, which was not used then or later: {step}"
             fit = f". Or {fit_command(peak.fit_bytes)}" if peak.fit_bytes else ""
             return replace(peak, advice=f"{Advice(step, amount)}{fit}")

@@ -66,6 +66,10 @@ def _known(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, ())
 
 
+def module_class() -> Any:
+    return _known("mlx.nn.layers.base", "Module")
+
+
 def _attribute(name: str, via: str = "") -> Step:
     return Step(name, f".{name}", "", via)
 
@@ -151,7 +155,7 @@ def _contents(obj: Any, fields: tuple[str, ...]) -> Iterator[tuple[Step, object]
     elif issubclass(cls, set | frozenset):
         yield from ((Step("member", "{...}", "{*}"), value) for value in referents(obj))
     elif issubclass(cls, dict):
-        is_module = issubclass(cls, _known("mlx.nn.layers.base", "Module"))
+        is_module = issubclass(cls, module_class())
         for key, value in list(dict.items(obj)):
             is_field = is_module and type(key) is str
             yield _attribute(key, "module") if is_field else _item(key), value
@@ -172,7 +176,7 @@ class Paths:
     """Names the objects of a walk.
 
     A link with no name of its own, such as a cell, adds no step. But what follows one must not pass
-    for an attribute of the object before it, so that gets the name of its class first.
+    for a part of the object before it, so that gets the name of its class first.
     """
 
     def __init__(self, walk: Walk) -> None:
@@ -211,7 +215,7 @@ class Paths:
                 exits = self._exits[id(owner)] = _exits(owner, self._layout_of(type(owner)))
             if step := exits.get(id(obj)):
                 path = self._paths[id(owner)]
-                if id(owner) in self._nameless and step.text.startswith("."):
+                if id(owner) in self._nameless and step.text.startswith((".", "[")):
                     path = (*path, Step(type_name(owner), f" -> {type_name(owner)}"))
                 return (*path, _crossing(step, owners))
         if issubclass(type(obj), _known("asyncio", "Task")):

@@ -123,6 +123,8 @@ class Row:
     unread: str | None = None
     """Why its graph was not read, if no graph could be: what to install."""
     dtype: str | None = None
+    in_module: bool | None = None
+    """Whether an `nn.Module` holds it, though its path may not lead through that."""
     graph_bytes: int | None = None
     """The inputs that only its pending graphs hold. None if they were not measured."""
     spare_bytes: int = field(default=0, metadata=_ZERO_IF_MISSING)
@@ -158,8 +160,7 @@ class Row:
 
     @property
     def is_weights(self) -> bool:
-        """Whether an `nn.Module` holds it."""
-        return "module" in self.via
+        return bool(self.in_module) or "module" in self.via
 
     @property
     def is_nameless(self) -> bool:

@@ -18,7 +18,7 @@ from pyarray._base.weak import Table
 from pyarray._cpython import garbage
 from pyarray._holders import roots
 from pyarray._holders.namer import Namer
-from pyarray._holders.paths import Path, type_name
+from pyarray._holders.paths import Path, module_class, type_name
 from pyarray._holders.roots import Roots, root
 from pyarray._holders.walk import frame_of, is_numpy
 from pyarray._lifetime import pins
@@ -84,6 +84,8 @@ class Search(Namer):
         """The arrays in the order of their naming, best names first."""
         self.opaque: list[object] = []
         """Objects that keep a buffer alive with no array object in between."""
+        self.in_modules: set[int] = set()
+        """The ids of what the modules that it met hold directly."""
         self._capsules: list[object] = []
         self._keys = [a for a in arrays if a.dtype == mx.uint32 and a.shape == (2,)]
         self._young, self._ours = young, [arrays, self._keys, *others]
@@ -135,16 +137,14 @@ class Search(Namer):
             if strays():
                 self._name_garbage(young=True)
         is_searching = hurry.allows_a_walk(strays()) and self._may_be_found()
-        left = self._left()
+        left = set(self.missing)  # A list of the arrays would pass for their holder.
         if is_searching:
             self._is_thorough = True
             self._search_far(hurry.places)
-        for array in left:
-            if is_searching:
-                hurry.paths.set(array, self.paths.to(array))
-            else:
-                hurry.paths.set(array, path := hurry.paths.get(array) or _UNSEARCHED)
-                self.visit([(path, array)])
+        for array in (array for array in self.arrays if id(array) in left) if left else ():
+            if not is_searching:
+                self.visit([(hurry.paths.get(array) or _UNSEARCHED, array)])
+            hurry.paths.set(array, self.paths.to(array))
 
     def _may_be_found(self) -> bool:
         """Whether a walk of the heap could name a stray. Asking is a hundred times quicker.
@@ -214,7 +214,7 @@ class Search(Namer):
             self.open_large(barren_too=True)
 
     def follow(self, objects: Iterable[Any]) -> None:
-        missing = self.missing
+        missing, module = self.missing, module_class()
         for obj in objects:
             cls = type(obj)
             if id(obj) in missing:
@@ -223,6 +223,8 @@ class Search(Namer):
                     self.found.append(obj)
             elif issubclass(cls, _NAMESPACES) or is_globals(obj):
                 self._namespaces.append(obj)
+            elif issubclass(cls, module):
+                self.in_modules.update(map(id, dict.values(obj)))
             elif cls is mx.ArrayAt or cls is mx.ArrayIterator:
                 self.opaque.append(obj)
             elif cls is _CAPSULE and "dltensor" in repr(obj):

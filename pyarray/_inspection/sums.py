@@ -62,7 +62,7 @@ def tree(row: Row) -> Steps:
 
 
 def _whole(row: Row) -> Steps:
-    return row.path[: row.via.index("module") or 1] if row.is_weights else tree(row)
+    return row.path[: row.via.index("module") or 1] if "module" in row.via else tree(row)
 
 
 def _grouped(rows: Iterable[Row], key: Callable[[Row], Steps]) -> dict[Steps, list[Row]]:
@@ -117,7 +117,7 @@ def by_part(rows: Iterable[Row], beside: Iterable[Row] = ()) -> list[Part]:
     parts = []
     for least, members in _grouped(rows, key).items():
         path, first = common_path(members), members[0]
-        if first.is_weights and sum(row.arrays for row in members) > 1:
+        if "module" in first.via and sum(row.arrays for row in members) > 1:
             path = path[: max(len(least), len(_whole(first)))]
         if len(path) > 1 and path[-1].startswith("._") and path[:-1] not in taken:
             path = path[:-1]

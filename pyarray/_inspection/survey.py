@@ -99,6 +99,8 @@ class Surveyor:
         survey = Survey(Ledger(totals, []), [], found, paths, buffers)
         if rows:
             made = _Rows(survey, self._stacks, [role.get(id(array)) for array in found]).all()
+            for each, members in made:
+                each.row.in_module = id(members[0]) in search.in_modules
             self._read_graphs(made)
             if hurry:
                 self._crowd.consider(made)

@@ -382,13 +382,13 @@ static PyObject *on_transform(PyObject *transform, PyObject *args, PyObject *kwa
     // Only a body that ran has made arrays by now.
     uint64_t operations = counts ? tracing.births - births : 0;
     int status = operations ? note_trace(transform, operations) : 0;
-    if (counts) note_replay(transform);
-    tracing.is_returning = true;
+    if (counts && !tracing.quiet) note_replay(transform);
+    tracing.returning = has_state ? ORIGIN_COMPILED : ORIGIN_GRADIENT;
     if (!status) status = each_new_array(result, note_birth);
     if (!status && has_state && !is_array(found.parts[2])) {
         status = each_array(found.parts[2], note_birth, false, 0);
     }
-    tracing.is_returning = false;
+    tracing.returning = ORIGIN_PLAIN;
     if (!status && operations) status = each_array(found.parts[1], note_stray, false, 0);
     return finish(result, status);
 }

@@ -5,9 +5,10 @@
 
 typedef enum {
     ORIGIN_PLAIN,
-    ORIGIN_TRANSFORM,  // The result of one, whose line stands for much work.
+    ORIGIN_GRADIENT,   // The result of `grad`, whose line stands for much work.
+    ORIGIN_COMPILED,   // The same for `compile`, outside any module.
     ORIGIN_TRACED,     // Made as `compile` traces. Each replay makes a node with its primitive.
-    ORIGIN_TRACED_TRANSFORM,
+    ORIGIN_TRACED_GRADIENT,
 } OriginKind;
 
 // With no array, it forgets them all.

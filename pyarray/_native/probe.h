@@ -155,7 +155,7 @@ int end_allocation(PyObject *endings, int status);
 typedef struct {
     bool quiet;                // pyarray itself is at work, and that is no part of the program.
     int depth;                 // Of transforms.
-    bool is_returning;         // The arrays being noted are the results of one.
+    OriginKind returning;      // Of the arrays being noted, if they are the results of one.
     uint64_t births;           // On this thread.
     uint64_t own_steps;        // The births and evaluations that were seen while it was quiet.
     uint64_t compiling_since;  // The tick at which the outermost transform began, if compiled.

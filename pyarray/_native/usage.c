@@ -37,9 +37,10 @@ static bool holds_for_replays(const Stack *stack) {
 // With no array, the origins are forgotten. Either can run Python code.
 void note_origin(PyObject *array, Stack *stack) {
     if (!origin_hook || (array && !(stack && recording))) return;
-    OriginKind kind = tracing.is_returning ? ORIGIN_TRANSFORM : ORIGIN_PLAIN;
+    OriginKind kind = tracing.returning;
+    if (kind == ORIGIN_COMPILED && stack_module(stack)) kind = ORIGIN_PLAIN;
     if (array && holds_for_replays(stack)) {
-        kind = tracing.is_returning ? ORIGIN_TRACED_TRANSFORM : ORIGIN_TRACED;
+        kind = kind == ORIGIN_GRADIENT ? ORIGIN_TRACED_GRADIENT : ORIGIN_TRACED;
     }
     origin_hook(array, (PyObject *)stack, kind);
 }

@@ -56,14 +56,22 @@ class HeldAtPeak(Held):
     unused: bool
     """Whether neither that evaluation nor a later one read any of it."""
 
-    def _line(self, whole: int, named: Sequence[str], in_full: bool) -> Amount:
-        """A holder that is among those `named` is not named again."""
+    def _line(self, whole: int, *, is_named: bool, in_full: bool) -> Amount:
         notes = [counted(self.arrays, "array"), *["unused"] * self.unused]
-        is_named = any(are_related(self.holder, name) for name in named)
         if self.site and self.site not in self.holder and not is_named:
             notes += [f"made at {self.site}"] * (in_full or self.bytes > _LARGE * whole)
         name = "held, as named above" if is_named else f"held by {self.holder}"
         return Amount(size(self.bytes), self.bytes / whole, name, f"({', '.join(notes)})")
+
+
+def _with_one_graph(held: list[HeldAtPeak]) -> list[HeldAtPeak]:
+    """The graph's inputs as one row, with the line of the largest."""
+    inputs = [row for row in held if row.holder.startswith(IN_THE_GRAPH)]
+    if len(inputs) < 2:
+        return held
+    arrays, total = sum(row.arrays for row in inputs), sum(row.bytes for row in inputs)
+    joined = HeldAtPeak(IN_THE_GRAPH, arrays, total, inputs[0].site, unused=False)
+    return [joined, *(row for row in held if row not in inputs)]
 
 
 @dataclass(slots=True)
@@ -173,8 +181,11 @@ class Peak(Record, Shown):
     def _lines(
         self, most: int | None = ROWS, named: Sequence[str] = (), in_full: bool = False
     ) -> list[Line]:
-        whole = self.bytes or 1
-        rows = [(row.bytes, row._line(whole, named, in_full)) for row in self.held]
+        """A holder that was `named` already is not named again, if that leaves no doubt."""
+        whole, held = self.bytes or 1, self.held if in_full else _with_one_graph(self.held)
+        large = (row for row in held if row.bytes >= NEGLIGIBLE * whole)
+        again = [row for row in large if any(are_related(row.holder, name) for name in named)]
+        rows = [(r.bytes, r._line(whole, is_named=again == [r], in_full=in_full)) for r in held]
         rows += [(row.bytes, row._line(whole)) for row in self.temporaries]
         return [
             Title(f"Peak {size(self.bytes)}" + (f", at {self.site}" if self.site else "")),

@@ -19,9 +19,9 @@ from pyarray._inspection.snapshot import HeldArray, Snapshot
 from .charts import flames
 from .charts.by_holder import growth, treemap
 from .charts.over_time import ranks, timeline
-from .table import ROWS, kind, traits
+from .table import kind, traits
 
-_ROWS = 1000
+_ROWS, _DETAILS = 1000, 8
 _KEYS = re.compile(r"\[[^\]]*\]")
 
 Cell = str | tuple[int, str]
@@ -83,7 +83,7 @@ def _context(content: Content) -> dict[str, Any]:
     return {
         "template": "run.html",
         "findings": _html(content._answer(_ROWS)),
-        "details": _html(content._details(ROWS, in_full=False)),
+        "details": _html(content._details(_DETAILS, in_full=True)),
         "period": content._shown_period,
         "timeline": timeline(content),
         "treemap": treemap(content._recording.latest_work),

@@ -32,20 +32,29 @@ class _Line:
     highest: int
     tick: int = 0
     """That of the last."""
-    familiar_lead: int = -2
-    """How many more of them left memory at a level seen before than at a new one, less one."""
+    familiar: int = 0
+    """How many left memory at a level that an earlier one had."""
+    new: int = 1
+    has_risen: bool = False
+    """Whether the last left more than any before it."""
 
     @property
     def is_routine(self) -> bool:
         """Many programs clear the cache at every step."""
-        return self.familiar_lead > 0
+        return self.familiar > self.new and not self.has_risen
+
+    def add(self, active: int) -> None:
+        self.has_risen = _is_above(active, self.highest)
+        is_new = self.has_risen or _is_above(self.lowest, active)
+        self.new, self.familiar = self.new + is_new, self.familiar + (not is_new)
+        self.lowest, self.highest = min(self.lowest, active), max(self.highest, active)
 
 
 class Unloads:
     """Tells an attempt to unload from other calls of `gc.collect` and `mx.clear_cache`."""
 
     def __init__(self) -> None:
-        self._lines: dict[tuple[str, int], _Line] = {}
+        self._lines: dict[tuple[str, int, int], _Line] = {}
 
     @property
     def last(self) -> int:
@@ -62,10 +71,10 @@ class Unloads:
         # A library that generates text clears the cache as it goes.
         if not caller or is_plumbing(file) or not (is_collection or is_users(file)):
             return has_fallen and not is_ours(file)
-        line = self._lines.setdefault((file, caller.f_lineno), _Line(active, active))
-        is_new = _is_above(active, line.highest) or _is_above(line.lowest, active)
-        line.familiar_lead += -1 if is_new else 1
-        line.lowest, line.highest = min(line.lowest, active), max(line.highest, active)
+        if line := self._lines.get(place := (file, caller.f_lasti, caller.f_lineno)):
+            line.add(active)
+        else:
+            line = self._lines[place] = _Line(active, active)
         line.tick = probe.note_moment()
         return has_fallen or not line.is_routine
 

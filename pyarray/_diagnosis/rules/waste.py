@@ -33,7 +33,8 @@ def _is_stored(evidence: Evidence, suspect: Suspect) -> bool:
     if not evidence.can_date(suspect):
         return suspect["arrays"][-1] >= evidence.standard.least_rounds + 1
     is_old = any(life.born <= evidence.times[-_LASTING] for life in suspect.lives())
-    return is_old or suspect.rounds >= evidence.standard.least_rounds
+    rounds = max(len({life.evaluation for life in suspect.lives(i)}) for i in range(-_LASTING, 0))
+    return is_old or rounds >= evidence.standard.least_rounds
 
 
 def kept_for_little(case: Case) -> Iterator[Claim]:

@@ -10,7 +10,7 @@ public:
     // Takes a reference to the stack.
     void note(PyObject *array, PyObject *stack, OriginKind kind) {
         const mx::array &result = unwrap(array);
-        bool is_traced = kind == ORIGIN_TRACED || kind == ORIGIN_TRACED_TRANSFORM;
+        bool is_traced = kind == ORIGIN_TRACED || kind == ORIGIN_TRACED_GRADIENT;
         std::shared_ptr<void> made = identity_of(result);
         if (is_traced && result.has_primitive()) made = result.primitive_ptr();
         entries.push_back({made, made.get(), stack, kind});
@@ -53,12 +53,15 @@ public:
             auto traced = first.find(graph.nodes[i].primitive);
             if ((is_replayed[i] = traced != first.end())) own[i] = traced->second;
         }
+        bool has_replays = std::count(is_replayed.begin(), is_replayed.end(), true);
         for (size_t i = 0; i < stacks.size(); i++) {
             int original = graph.nodes[i].original;
             const Entry *entry = own[original >= 0 ? original : i];
             if (!entry) continue;
             stacks[i] = entry->stack;
-            is_of_transform[i] = entry->kind != ORIGIN_PLAIN && entry->kind != ORIGIN_TRACED;
+            OriginKind kind = entry->kind;
+            bool is_gradient = kind == ORIGIN_GRADIENT || kind == ORIGIN_TRACED_GRADIENT;
+            is_of_transform[i] = is_gradient || (kind == ORIGIN_COMPILED && has_replays);
         }
         for (int i : order) {
             if (!is_of_transform[i] || graph.nodes[i].operation->name != "Compiled") continue;
