@@ -12,6 +12,7 @@ GROUPS = [
     "scopes",
     "decode",
     "run",
+    "beside",
     "peaks",
     "fit",
     "batches",

@@ -13,5 +13,6 @@ mx.eval(models, start_token)
 holders = pa.why(models["chat"], shared=True)
 before = mx.get_active_memory()
 del models["chat"]
+mx.clear_cache()
 print(f"Unloading gave back {before - mx.get_active_memory()} bytes. It was held by:")
 print(*holders, sep="\n")

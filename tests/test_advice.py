@@ -42,6 +42,16 @@ def an_earlier_stage(applied):
     program()
 
 
+@advised("drop the unused part of program() -> shards[*] first")
+def shards_that_are_done_with(applied):
+    def program():
+        shards = ready([mx.arange(MIB) for _ in range(4)])
+        del shards[: 3 * applied]
+        mx.eval((shards[-1] + 1).sum())
+
+    program()
+
+
 @advised("evaluate more often: one pending graph", least=0.6)
 def a_graph_with_its_batches(applied):
     total = mx.array(0.0)

@@ -287,6 +287,15 @@ def test_the_pyarray_command_itself_is_not_taken_for_the_users_code(tmp_path):
     assert "No lasting growth" in printed and "at warming.py:5\n" in printed
 
 
+def test_nor_is_a_command_that_pip_put_in_another_folder(tmp_path):
+    (library := tmp_path / "site-packages").mkdir()
+    (library / "warming.py").write_text(WARMING)
+    wrapper = "import sys\nsys.argv[0] = 'warm'\nsys.exit(not __import__('warming'))"
+    (tmp_path / "warm").write_text(wrapper)
+    printed = pyarray("run", tmp_path / "warm", env=with_python_path(library)).stderr
+    assert "No lasting growth" in printed and "at warming.py:5\n" in printed
+
+
 @pytest.mark.parametrize("installed", ["warming.py", "warming/__main__.py"])
 def test_a_library_is_told_from_the_users_code_in_any_folder(tmp_path, installed):
     """As `pip install --target` leaves it, here beside a file of the user's."""

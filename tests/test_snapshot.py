@@ -285,7 +285,7 @@ def test_looking_while_threads_evaluate_never_crashes():
 
 def test_a_walk_of_the_whole_heap_leaves_no_garbage_of_its_own():
     hidden = [plain_megabyte()]
-    pa.why(hidden[0])
+    pa.why(hidden[0]), pa.snapshot()
     gc.collect()
     gc.disable()
     try:

@@ -14,6 +14,7 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _SITE_PACKAGES = re.compile(r".*[/\\](site|dist)-packages[/\\]")
+_ENTRY_POINT, _ENTRY_POINT_BYTES = re.compile(rb"sys\.argv\[0\] = .*\s+sys\.exit\("), 1024
 _FIRST_NAMES = re.compile(rb"^[^/,\n]+", re.MULTILINE)
 
 
@@ -21,9 +22,15 @@ def is_ours(filename: str) -> bool:
     return filename.startswith(_OURS)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_command(filename: str) -> bool:
     """Whether it is a script that pip wrote. pyarray's own can be a link from elsewhere."""
-    return filename.startswith(_SCRIPTS) or os.path.basename(filename) == "pyarray"
+    if filename.startswith(_SCRIPTS) or os.path.basename(filename) == "pyarray":
+        return True
+    if not filename.endswith(".py") and os.path.isfile(filename):
+        with suppress(OSError), open(filename, "rb") as script:
+            return bool(_ENTRY_POINT.search(script.read(_ENTRY_POINT_BYTES)))
+    return False
 
 
 @functools.cache

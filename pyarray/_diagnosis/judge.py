@@ -85,6 +85,7 @@ def judge(recording: Recording, ignore: Iterable[str] = ()) -> LeakReport:
         _recording=recording,
         _evidence=evidence,
         _blamed=[suspect for _, claim in found for suspect in claim.suspects],
+        _on_holders=[c.verdict for c in claims if isinstance(c.verdict, str) and c.suspects],
         _shown_period=_period(recording.ledgers[0], shown),
     )
 

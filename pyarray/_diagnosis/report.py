@@ -108,6 +108,8 @@ class LeakReport(Plotted):
     _recording: Recording = field(compare=False, kw_only=True)
     _evidence: Evidence = field(compare=False, kw_only=True)
     _blamed: list[Suspect] = field(compare=False, kw_only=True)
+    _on_holders: list[str] = field(compare=False, kw_only=True)
+    """The notes that each are about one holder, and give way where there is no room."""
     _shown_period: str = field(compare=False, kw_only=True)
     """How far the program had come when `holders` and `totals` were taken."""
 
@@ -123,7 +125,7 @@ class LeakReport(Plotted):
         clean = Block([Note(f"No lasting growth in {self.period}.")], "div.pa-finding.pa-clean")
         named = [f.holder for f in self.findings if f.holder and most is not None]
         idle = [held for held in self.idle if not _is_among(held, named)]
-        rows = holder_lines(idle, most and max(1, min(most, _FEW_ROWS)), counts=False)
+        rows = holder_lines(idle, _few(most), counts=False)
         title = Title("Idle: still held, and never used again")
         return (lines or [clean]) + ([Block([title, *rows], "div.pa-finding")] if idle else [])
 
@@ -141,7 +143,9 @@ class LeakReport(Plotted):
             lines.append(Block([title, *holder_lines(self.holders, most), Figures(self.totals)]))
         elif self.peak:
             named += [row.holder for row in self.peak.held]
-        return [*lines, *self._ending(most, named, in_full), *map(Note, self.notes)]
+        left_out = [] if in_full or most is None else self._on_holders[most // 2 :]
+        notes = (Note(note) for note in self.notes if note not in left_out)
+        return [*lines, *self._ending(most, named, in_full), *notes]
 
     def _ending(self, most: int | None, named: list[str], in_full: bool) -> list[Line]:
         last = self._recording.ledgers[-1]
@@ -157,7 +161,7 @@ class LeakReport(Plotted):
         rows = [held for held in parts if held.bytes and not _is_among(held, named)]
         return [
             Title(f"{label}: {size(totals.active_bytes)} active. {figures}"),
-            *holder_lines(rows, most if in_full else min(most or 1, _FEW_ROWS), counts=in_full),
+            *holder_lines(rows, most if in_full else _few(most), counts=in_full),
         ]
 
     def _lines(self) -> list[Line]:
@@ -171,6 +175,10 @@ class LeakReport(Plotted):
             if text.count("\n") < room:
                 break
         return text
+
+
+def _few(most: int | None) -> int | None:
+    return None if most is None else max(1, min(most, _FEW_ROWS))
 
 
 def _is_among(held: Holder, names: list[str]) -> bool:

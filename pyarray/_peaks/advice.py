@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pyarray._base.text import counted, size
 from pyarray._inspection.ledger import Row
-from pyarray._inspection.sums import Part, by_part
+from pyarray._inspection.sums import Part, by_part, is_within
 
 from .lowest import Lowest
 from .moment import Moment, temporaries
@@ -123,7 +123,10 @@ def choose(
     """`found` is from `on_evaluation` and `on_weights`."""
     on_work, weights = found
     if unused and unused[0].bytes >= WORTHWHILE * peak:
-        step = f"drop {unused[0].name} first: it was not used then or later"
+        name = unused[0].name
+        if any(is_within("".join(row.path), name) for row in used):
+            name = f"the unused part of {name}"
+        step = f"drop {name} first: it was not used then or later"
         on_work = Advice(step, unused[0].bytes, is_cure=True)
     cures = [str(on_work)] if on_work and on_work.is_cure else []
     other = weights or (None if cures else on_work or _on_held(by_part(used), peak - held))
