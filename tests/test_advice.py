@@ -45,8 +45,7 @@ def an_earlier_stage(applied):
 @advised("drop the unused part of program() -> shards[*] first")
 def shards_that_are_done_with(applied):
     def program():
-        shards = ready([mx.arange(MIB) for _ in range(4)])
-        del shards[: 3 * applied]
+        shards = ready([mx.arange(MIB) for _ in range(1 if applied else 4)])
         mx.eval((shards[-1] + 1).sum())
 
     program()
@@ -153,6 +152,15 @@ def weights_in_float16(applied):
 @advised("use a smaller model", least=0.45)
 def quantized_weights(applied):
     serve([stored(2048 if applied else 4096, mx.uint32)])
+
+
+@advised("in half precision: 8.0 MiB in place of 16.0 MiB", least=0.98)
+def weights_beside_a_leak(applied):
+    model, history = nn.Module(), []
+    model.weight = stored(4096, mx.bfloat16 if applied else mx.float32)
+    for _ in range(8):
+        history.append(plain_megabyte())
+        mx.eval(model.weight[:, :4] + 1)
 
 
 @advised("fix the growing_container above")

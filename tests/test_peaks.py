@@ -158,3 +158,16 @@ def test_a_compiled_function_that_each_layer_calls_is_not_put_down_to_the_first(
         mx.eval(second(mx.arange(1024.0)))
 
     assert peak_of(program).temporaries[0].module == "second"
+
+
+def test_a_temporary_that_another_graph_goes_on_holding_counts_once():
+    def program():
+        hidden = mx.exp(mx.arange(2.0 * MIB))
+        loss, still_lazy = hidden.sum(), hidden[:2]
+        del hidden
+        mx.eval(loss)
+        return still_lazy
+
+    peak = peak_of(program)
+    parts = sum(row.bytes for row in peak.held + peak.temporaries)
+    assert parts == pytest.approx(peak.bytes, rel=0.01) and peak.temporaries[0].bytes == 8 * MIB

@@ -216,7 +216,12 @@ def test_waste_that_has_levelled_off(facts, found, fix):
 @pytest.mark.parametrize(("sizes", "found"), [(lambda n: n, 1), (lambda n: min(n, 8), 0)])
 def test_a_full_buffer_cache_is_a_finding_unless_its_few_sizes_come_again(sizes, found):
     def at(n):
-        return [{"cache": min(n, 8) * 4 * MIB, "requests": [Request("a.py:1", sizes(n), False)]}]
+        return [
+            {
+                "cache": (min(n, 8) * 4 - 3 * (n == 51)) * MIB,
+                "requests": [Request("a.py:1", sizes(n), False)],
+            }
+        ]
 
     assert kinds(run(at)) == ["buffer_cache"] * found
 

@@ -54,16 +54,16 @@ def read(model: Model, roots: list[mx.array], resident: list[mx.array]) -> Graph
         return model.read(roots, resident=resident, on_default_streams=True)
 
 
-def sizes(groups: list[list[mx.array]]) -> list[Size | None]:
+def sizes(groups: list[list[mx.array]], evaluated: Graph | None = None) -> list[Size | None]:
     """What each group's graph adds to those before it, or None where that cannot be read."""
     unread: list[Size | None] = [None] * len(groups)
     if not (model := loader.load_if_possible()):
         return unread
     # The thread that made one of these during a recording was in no older evaluation.
     recent = [array for group in groups for array in group if probe.birth_stack(array)]
-    on_their_streams = partial(model.sizes, groups, on_streams_of=recent) if recent else None
+    measure = partial(model.sizes, groups, evaluated=evaluated)
     try:
-        return _safely(partial(model.sizes, groups), on_their_streams)
+        return _safely(measure, partial(measure, on_streams_of=recent) if recent else None)
     except BlockingIOError:
         return unread
 

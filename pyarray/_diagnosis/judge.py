@@ -8,7 +8,7 @@ from pyarray._base.text import counted
 from pyarray._inspection import sums
 from pyarray._inspection.ledger import Ledger, Memory, unread_notes
 from pyarray._inspection.sums import Holder, are_related
-from pyarray._peaks.advice import WORTHWHILE, Advice, fit_command
+from pyarray._peaks.advice import WORTHWHILE, Advice, in_place_of
 from pyarray._peaks.records import IN_THE_GRAPH, HeldAtPeak, Peak
 
 from . import trend
@@ -37,6 +37,8 @@ RULES: list[Rule] = [
     waste.mixed_halves,
     growth.excused,
 ]
+
+_WITH_NO_ARRAY = LeakKind.COMPILE_CAPTURE, LeakKind.UNEXPLAINED
 
 
 def _claims(evidence: Evidence) -> Iterator[Claim]:
@@ -129,7 +131,8 @@ def _agreeing(peak: Peak, findings: list[Finding]) -> Peak:
     for finding in findings:
         rows = [row for row in peak.held if _is_part_of(finding, row)]
         amount = sum(row.bytes for row in rows)
-        if finding.kind != LeakKind.BUFFER_CACHE:
+        # What no array holds, or what it gained after the parts were listed, is not explained.
+        if finding.kind in _WITH_NO_ARRAY or (rows and finding.kind != LeakKind.BUFFER_CACHE):
             amount += round((1 - peak.explained) * peak.bytes)
         if (amount := min(amount, finding.bytes)) >= WORTHWHILE * peak.bytes:
             step = f"fix the {finding.kind} above"
@@ -137,8 +140,7 @@ def _agreeing(peak: Peak, findings: list[Finding]) -> Peak:
                 step = f"evaluate more often: {step}"
             elif rows and rows[0].unused:
                 step = f"drop {rows[0].holder}, which was not used then or later: {step}"
-            fit = f". Or {fit_command(peak.fit_bytes)}" if peak.fit_bytes else ""
-            return replace(peak, advice=f"{Advice(step, amount)}{fit}")
+            return replace(peak, advice=in_place_of(peak.advice, Advice(step, amount)))
     return peak
 
 

@@ -1,7 +1,7 @@
 """Making a ledger: every array, its holder, its line and its buffer."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from pyarray._holders.paths import Path, folded
 from pyarray._holders.roots import Roots
 from pyarray._native import probe
 from pyarray._native.model import loader
+from pyarray._native.model.interface import Graph, Model
 
 from . import traces
 from .buffers import Buffers, buffers_of
@@ -26,15 +27,24 @@ from .search import RANDOM_STATE, Hurry, Search
 from .sites import Site, site_of_stack
 from .stacks import Stacks
 
-Roles = Callable[[list[mx.array]], Sequence[str]]
-"""Says of each array whether an evaluation made it (`result`), read it (`input`) or neither."""
-
 # These bound a ledger's size. Past them paths are cut shorter, and the rarer lines are joined.
 _MOST_HOLDERS, _MOST_LINES, _SHORT_PATH = 1000, 16, 8
 # Reading copies each node, so a graph larger than this is read only once.
 _MOST_NODES = 100_000
 # Less can be scalars in compiled functions. More is worth a search for what has no array.
 _LEAST_UNEXPLAINED = 64 << 10
+
+
+class Evaluation(NamedTuple):
+    """One that has just ended."""
+
+    model: Model | None
+    graph: Graph | None
+
+    def roles(self, arrays: list[mx.array]) -> dict[int, str]:
+        """By id: whether it made each array (`result`), or any graph reads it (`input`)."""
+        roles = self.model.roles(self.graph, arrays) if self.model else ()
+        return dict(zip(map(id, arrays), roles, strict=False))
 
 
 class Survey(NamedTuple):
@@ -62,27 +72,32 @@ class Surveyor:
         first: Roots | None = None,
         hurry: Hurry | None = None,
         *,
-        roles: Roles | None = None,
+        after: Evaluation | None = None,
         with_rows: bool = True,
     ) -> Survey:
         """With a `hurry`, it lists only the arrays that the probe knows, and looks where usual.
 
-        With `roles`, it is about the evaluation that has just ended.
+        `after` an evaluation, its results have rows of their own.
         """
         # Our references would make another thread's scope skip these arrays, so it waits.
         with lock, collector.paused():
             young = garbage.young_objects()
-            return probe.quietly(partial(self._survey, young, first or [], hurry, roles, with_rows))
+            return probe.quietly(partial(self._survey, young, first or [], hurry, after, with_rows))
 
     def _survey(
-        self, young: list[Any], first: Roots, hurry: Hurry | None, roles: Roles | None, rows: bool
+        self,
+        young: list[Any],
+        first: Roots,
+        hurry: Hurry | None,
+        after: Evaluation | None,
+        rows: bool,
     ) -> Survey:
         host = process.host_bytes()
         arrays = self._recorded() if hurry else probe.instances(mx.array)
         arrays[:] = sorted(filter(is_live, arrays), key=probe.order)
-        role = dict(zip(map(id, arrays), roles(arrays), strict=True)) if roles else {}
+        role = after.roles(arrays) if after else {}
         results = {key for key, each in role.items() if each == "result"}
-        compiled = traces.worth_naming() if rows and not roles else {}
+        compiled = traces.worth_naming() if rows and not after else {}
         search = Search(young, arrays, [f for same in compiled.values() for f in same], hurry)
         search.run(first, results)
         # A buffer that was held before is charged to what held it.
@@ -101,12 +116,12 @@ class Surveyor:
             made = _Rows(survey, self._stacks, [role.get(id(array)) for array in found]).all()
             for each, members in made:
                 each.row.in_module = id(members[0]) in search.in_modules
-            self._read_graphs(made)
+            self._read_graphs(made, after and after.graph)
             if hurry:
                 self._crowd.consider(made)
             survey.live_rows.extend([*crowd, *(each for each, _ in made)])
             survey.ledger.rows = [each.dated() for each in survey.live_rows]
-            if not roles:
+            if not after:
                 self._explain_the_rest(survey.ledger, search)
             survey.ledger.compiled = traces.described(compiled, search, self._stacks)
             survey.ledger.lost_captures = probe.lost_captures()
@@ -135,7 +150,9 @@ class Surveyor:
         for (path, via), (fanout, members) in _holders(map(search.paths.to, search.opaque)).items():
             ledger.rows.append(Row(path, via, fanout, opaque=len(members)))
 
-    def _read_graphs(self, made: list[tuple[LiveRow, list[mx.array]]]) -> None:
+    def _read_graphs(
+        self, made: list[tuple[LiveRow, list[mx.array]]], evaluated: Graph | None
+    ) -> None:
         """A node or an input that several rows need counts for the first."""
         pending = [(each, arrays) for each, arrays in made if each.row.pending]
         if all(each.row.key != self._too_deep for each, _ in pending):
@@ -143,7 +160,7 @@ class Surveyor:
         if not pending:
             return
         groups = [arrays for _, arrays in pending]
-        sizes = [None] * len(groups) if self._too_deep else graph.sizes(groups)
+        sizes = [None] * len(groups) if self._too_deep else graph.sizes(groups, evaluated)
         for (each, _), size in zip(pending, sizes, strict=True):
             row = each.row
             if not size:

@@ -17,6 +17,7 @@ _LONG_WAIT = 10
 # One step may take a few gradients, as a GAN's does. This many are several steps.
 _MANY_GRADIENTS = 4
 _MANY_BUFFERS = 8
+_OR, _FIT, _LOAD = ". Or ", "pyarray run --fit", "load the weights"
 _EACH_STEP = "Call mx.eval on the results of each step"
 # What is left of a weight in half precision, and at 4 bits with a scale and a bias for each 64.
 _IN_HALF = {"float32": 1 / 2, "float64": 1 / 4}
@@ -87,16 +88,16 @@ def _less_work(top: Moment, least: float, trains: bool) -> Advice | None:
 
 def on_weights(rows: list[Row], peak: int) -> Advice | None:
     """If they are most of the peak."""
-    weights = [row for row in rows if row.is_weights]
-    if 2 * (total := sum(row.buffer_bytes for row in weights)) <= peak:
+    weights = [row for row in rows if row.is_weights and not row.pending]
+    if 2 * (total := sum(row.nbytes for row in weights)) <= peak:
         return None
     for how, shares in (
         ("in half precision", _IN_HALF),
         ("at 4 bits, with nn.quantize", _QUANTIZED),
     ):
-        left = sum(row.buffer_bytes * shares.get(row.dtype or "", 1) for row in weights)
+        left = sum(row.nbytes * shares.get(row.dtype or "", 1) for row in weights)
         if total - left >= WORTHWHILE * total:
-            step = f"load the weights {how}: {size(left)} in place of {size(total)}"
+            step = f"{_LOAD} {how}: {size(left)} in place of {size(total)}"
             return Advice(step, total - left)
     return Advice("use a smaller model: its weights are small already", total)
 
@@ -131,14 +132,17 @@ def choose(
     cures = [str(on_work)] if on_work and on_work.is_cure else []
     other = weights or (None if cures else on_work or _on_held(by_part(used), peak - held))
     fits = [_fit(peak, lowest)] if lowest else []
-    return ". Or ".join([*cures, *fits, *([str(other)] if other else [])])
+    return _OR.join([*cures, *fits, *([str(other)] if other else [])])
 
 
 def _fit(peak: int, lowest: Lowest) -> str:
     work = f"{lowest.work:.1f}x"
     cost = "with the same arithmetic" if work == "1.0x" else f"for {work} the arithmetic"
-    return f"{fit_command(lowest.bytes)}, {cost} (saves {size(peak - lowest.bytes)})"
+    command = f'{_FIT} --budget "{size(lowest.bytes)}"'
+    return f"{command} gives the same results, {cost} (saves {size(peak - lowest.bytes)})"
 
 
-def fit_command(budget: int) -> str:
-    return f'pyarray run --fit --budget "{size(budget)}" gives the same results'
+def in_place_of(earlier: str, cure: Advice) -> str:
+    """What `choose` gave, once a finding is known. `--fit` and smaller weights still help."""
+    kept = [each for each in earlier.split(_OR) if each.startswith((_FIT, _LOAD))]
+    return _OR.join([str(cure), *kept])

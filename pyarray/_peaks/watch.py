@@ -15,7 +15,7 @@ from pyarray._inspection.search import Hurry
 from pyarray._inspection.sites import running_site
 from pyarray._inspection.stacks import Stacks
 from pyarray._inspection.sums import by_part
-from pyarray._inspection.survey import Surveyor
+from pyarray._inspection.survey import Evaluation, Surveyor
 from pyarray._native import probe
 from pyarray._native.model import loader
 
@@ -35,7 +35,8 @@ from .records import (
 
 # Explaining takes a survey. So a line is explained again only once its peak is 4% higher, and
 # by more if there are many arrays to survey.
-_GROWTH, _LEAST_GROWTH, _GROWTH_FOR_EACH_ARRAY = 1.04, 64 << 10, 512
+_GROWTH, _LEAST_GROWTH, _GROWTH_FOR_EACH_ARRAY = 1.04, 8 << 10, 512
+_FEW_ARRAYS = 500
 _MOST_ROWS = 200
 
 
@@ -51,7 +52,8 @@ class _Explanation(NamedTuple):
     shares: PeakShares
 
     def covers(self, peak: int) -> bool:
-        least = _LEAST_GROWTH + _GROWTH_FOR_EACH_ARRAY * probe.count_recorded()
+        many = max(0, probe.count_recorded() - _FEW_ARRAYS)
+        least = _LEAST_GROWTH + _GROWTH_FOR_EACH_ARRAY * many
         return peak <= max(self.bytes * _GROWTH, self.bytes + least)
 
 
@@ -123,8 +125,8 @@ class PeakWatch:
             gradients=now.gradients - self._previous.gradients,
             trains=now.gradients > self._start.gradients,
         )
-        roles = partial(model.roles, gauge.graph) if model else lambda all: ["idle"] * len(all)
-        ledger, rows, *_ = self._surveyor.survey(self._first_roots(), self._hurry, roles=roles)
+        ended = Evaluation(model, gauge.graph)
+        ledger, rows, *_ = self._surveyor.survey(self._first_roots(), self._hurry, after=ended)
         held = [each for each in rows if not each.is_result and each.row.kept_bytes]
         top = moment.NOTHING
         if model and (graph := gauge.graph_as_run()):

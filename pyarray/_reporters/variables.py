@@ -10,6 +10,7 @@ from pyarray._inspection.snapshot import HeldArray, Snapshot
 
 from .table import ROWS, amount, kind, left_out, pending_bytes, traits
 
+_KIND_WIDTH = 18
 _STEP = re.compile(r"[.\[{ ]|$")
 
 
@@ -66,7 +67,9 @@ class Listing(Shown):
             arrays: list[Line] = [_line(array, most) for array in variable.arrays[:ROWS]]
             arrays += (Note(f"  {text}") for text in left_out(len(variable.arrays), "array"))
             note, count = _bracketed(variable.note), counted(len(variable.arrays), "array")
-            whole = Amount(variable.amount, variable.bytes / most, variable.name, note, count)
+            whole = Amount(
+                variable.amount, variable.bytes / most, variable.name, note, _column(count)
+            )
             lines += [Folded(whole, arrays, self.opened)] if len(arrays) > 1 else arrays
         lines += (Note(f"  {text}") for text in left_out(len(self.variables), "variable"))
         return [*lines, Figures(self.totals)]
@@ -74,7 +77,11 @@ class Listing(Shown):
 
 def _line(array: HeldArray, most: int) -> Amount:
     shown, share = amount(array.buffer_bytes, pending_bytes(array)), array.buffer_bytes / most
-    return Amount(shown, share, array.holder, _bracketed(traits(array)), kind(array))
+    return Amount(shown, share, array.holder, _bracketed(traits(array)), _column(kind(array)))
+
+
+def _column(what: str) -> str:
+    return what.rjust(_KIND_WIDTH)
 
 
 def _bracketed(note: str) -> str:

@@ -61,8 +61,7 @@ def _is_filling(evidence: Evidence, pool: list[int], spare: list[int]) -> bool:
 
 def _has_filled(evidence: Evidence, spare: list[int], request: Request | None) -> bool:
     """Whether it grew steadily until it met its limit, or until the program did something else."""
-    lasting = trend.floor(spare)
-    end = next((i for i, n in enumerate(lasting, 1) if n >= _FULL * lasting[-1]), len(spare))
+    end = next((i for i, n in enumerate(spare, 1) if n >= _FULL * spare[-1]), len(spare))
     filling = spare[:end]
     if not request or not trend.repeated(filling, _LEAST_CACHE, _RISES_TO_FILL):
         return False

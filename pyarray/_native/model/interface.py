@@ -66,11 +66,16 @@ class Model(Protocol):
         """
 
     def sizes(
-        self, groups: list[list[mx.array]], *, on_streams_of: list[mx.array] = ...
+        self,
+        groups: list[list[mx.array]],
+        *,
+        on_streams_of: list[mx.array] = ...,
+        evaluated: Graph | None = None,
     ) -> list[Size | None]:
         """What each group's graph adds to those before it.
 
-        None for one that has work on a stream where none of `on_streams_of` is.
+        None for one that has work on a stream where none of `on_streams_of` is. The bytes
+        leave out the inputs that the `evaluated` graph has just made.
         """
 
     def rise(self, graph: Graph, **pace: Unpack[Pace]) -> int: ...

@@ -119,9 +119,10 @@ std::vector<bool> held_by_graph_alone(const Graph &graph) {
 }
 
 PyObject *sizes(Arguments arguments) {
-    PyObject *groups, *on_streams_of = nullptr;
-    arguments.parse("O!|$O", {"groups", "on_streams_of", nullptr}, &PyList_Type, &groups,
-                    &on_streams_of);
+    PyObject *groups, *on_streams_of = nullptr, *evaluated = Py_None;
+    arguments.parse("O!|$OO", {"groups", "on_streams_of", "evaluated", nullptr}, &PyList_Type,
+                    &groups, &on_streams_of, &evaluated);
+    const Graph &before = graph_in(evaluated);
     Graph graph;
     Reader reader(graph, on_streams_of ? streams_of(arrays_in(on_streams_of)) : std::nullopt);
     std::vector<Size> found;
@@ -135,7 +136,9 @@ PyObject *sizes(Arguments arguments) {
     }
     const std::vector<bool> alone = held_by_graph_alone(graph);
     for (size_t i = 0; i < alone.size(); i++) {
-        if (alone[i]) found[group_of_buffer[i]].bytes += graph.buffers[i].bytes;
+        auto earlier = before.index.find(graph.nodes[graph.buffers[i].node].address);
+        bool is_new = earlier != before.index.end() && before.nodes[earlier->second].operation;
+        if (alone[i] && !is_new) found[group_of_buffer[i]].bytes += graph.buffers[i].bytes;
     }
     return list_of(found, [](const Size &size) {
         if (size.unsafe) return Py_NewRef(Py_None);
