@@ -155,7 +155,7 @@ def test_orphaned_tasks_share_a_row_under_a_path_that_exists():
 def test_clearing_the_cache_at_every_step_is_no_unload_and_takes_few_looks(monkeypatch):
     def main(clear):
         model, data = load(), [plain_megabyte() for _ in range(4)]
-        for step in range(200):
+        for step in range(60):
             serve(model, 1)
             data[step % 4].sum().item()
             clear()

@@ -180,6 +180,6 @@ def test_a_redacted_run_has_no_key_or_source_in_any_file_or_report():
 
 
 def test_a_stored_idle_holder_opens_whole():
-    result = command("show", "--json", ROOT / "tests" / "samples" / "recording-2-idle.jsonl")
+    result = command("show", "--json", ROOT / "tests" / "samples" / "recording-2-stacks-idle.jsonl")
     (held,) = json.loads(result.stdout)["idle"]
     assert (held["holder"], held["bytes"], held["site"]) == ("kept[*]", 4 * MIB, "job.py:4")

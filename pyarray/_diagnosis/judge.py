@@ -105,10 +105,8 @@ def _dated(finding: Finding, claim: Claim, recording: Recording) -> Finding:
     first, last = recording.ledgers[0], recording.ledgers[-1]
     seen = {row.seen for suspect in claim.suspects for row in suspect.rows[-1]}
     last = next((e for e in recording.ledgers if e.ticks and seen == {e.ticks}), last)
-    steps, state = (
-        last.step - first.step,
-        "growing" if recording.timeline.unit == "steps" else "held",
-    )
+    steps = last.step - first.step
+    state = "growing" if recording.timeline.unit == "steps" else "held"
     return replace(
         finding,
         bytes_per_step=finding.bytes / steps if steps else None,

@@ -22,7 +22,7 @@ from pyarray._holders.paths import Path, module_class, type_name
 from pyarray._holders.roots import Roots, root
 from pyarray._holders.walk import frame_of, is_numpy
 from pyarray._lifetime import pins
-from pyarray._native.probe import any_has_a_holder, held_by, is_array, is_globals
+from pyarray._native.probe import any_has_a_holder, counters, held_by, is_array, is_globals, order
 
 RANDOM_STATE = root("mx.random.state")
 _UNSEEN = "C code or an unfinished expression"
@@ -33,6 +33,7 @@ _NAMESPACES = (type, ModuleType)
 _CAPSULE = type(datetime.datetime_CAPI)
 # Fewer strays, and smaller ones, could not be a finding.
 _STRAYS_THAT_MATTER, _BYTES_THAT_MATTER = 64, 64 << 10
+_TICKS_OF_AN_EXPRESSION = 16
 
 
 def _matter(arrays: list[mx.array]) -> bool:
@@ -44,22 +45,28 @@ def _matter(arrays: list[mx.array]) -> bool:
 class Hurry:
     """What repeated searches remember, so that they seldom need to walk the whole heap."""
 
-    def __init__(self, barren: set[int], *, for_any_array: bool = False) -> None:
+    def __init__(
+        self, barren: set[int], *, at_once: bool = False, for_any_size: bool = False
+    ) -> None:
         self.barren = barren
         """The ids of large holders that had no array. Searches of one program can share it."""
-        self.for_any_array = for_any_array
-        """Whether even a small or a new array is worth a long search."""
+        self._at_once = at_once
+        """Whether an array is worth a long search the first time that it is not found."""
+        self._for_any_size = for_any_size
         self.places: list[Callable[[], Roots]] = [roots.mlx_frames]
         """Where else to look for what the user's variables do not reach."""
         self.paths = Table[Path]()
         """What became of the arrays that no root reached."""
         self._walks = self._searches_to_skip = 0
 
+    def cares_for(self, strays: list[mx.array]) -> bool:
+        return bool(strays) if self._for_any_size else _matter(strays)
+
     def allows_a_walk(self, strays: list[mx.array]) -> bool:
         """Most strays are values in the middle of an expression, and are gone by the next time."""
         self._searches_to_skip -= 1
         old = [array for array in strays if self.paths.get(array) is _UNSEARCHED]
-        if self._searches_to_skip >= 0 or not (strays if self.for_any_array else _matter(old)):
+        if self._searches_to_skip >= 0 or not self.cares_for(strays if self._at_once else old):
             return False
         self._walks += 1
         self._searches_to_skip = 2 ** (self._walks - 1) - 1
@@ -131,7 +138,7 @@ class Search(Namer):
         def strays() -> list[mx.array]:
             return [array for array in self._left() if id(array) not in unwanted]
 
-        if strays() if hurry.for_any_array else _matter(strays()):
+        if hurry.cares_for(strays()):
             self.open_large(barren_too=False)
             self._pair_dlpack()
             if strays():
@@ -149,10 +156,13 @@ class Search(Namer):
     def _may_be_found(self) -> bool:
         """Whether a walk of the heap could name a stray. Asking is a hundred times quicker.
 
-        A view can hold an array out of the collector's sight, so large strays get the walk anyway.
+        A view can hold an array out of the collector's sight, so large strays get the walk anyway,
+        unless they were only just made.
         """
         strays = self._left()
-        if len(self.missing) > len(strays) or _matter(strays):  # Such as a compiled function.
+        long_ago = counters().ticks - _TICKS_OF_AN_EXPRESSION
+        # What is missing and no array is a compiled function.
+        if len(self.missing) > len(strays) or _matter([a for a in strays if order(a) < long_ago]):
             return True
         if any(id(obj) in self.missing for _, obj in roots.library_frames()):
             return True

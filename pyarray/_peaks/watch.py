@@ -83,7 +83,7 @@ class PeakWatch:
         self._surveyor, self._stacks, self.explanations = surveyor, stacks, 0
         self._model, self._first_roots = loader.load_if_possible(), first
         # Not the recorder's own: peaks depend on timing, and its verdicts must not.
-        self._hurry = Hurry(surveyor.barren, for_any_array=True)
+        self._hurry = Hurry(surveyor.barren, at_once=True)
         self._was_refused = False
         self._by_site: dict[str | None, _Explanation] = {}
         self._bytes, self._measured = 0, True

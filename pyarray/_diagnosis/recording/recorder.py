@@ -124,7 +124,7 @@ class Recorder:
     def _on_clearing(self, is_collection: bool) -> None:
         if self._unloads.is_worth_a_look(self._latest[0], is_collection=is_collection):
             # What should have gone is often where only a long search finds it.
-            self._look_if_free(Occasion.UNLOAD, Hurry(self._hurry.barren, for_any_array=True))
+            self._look_if_free(Occasion.UNLOAD, Hurry(self._hurry.barren, at_once=True))
 
     def _look_if_free(self, occasion: Occasion, hurry: Hurry) -> bool:
         if not self._is_free() or probe.is_tracing():  # There the arrays are stand-ins.

@@ -45,7 +45,7 @@ def find_leaks(
     work.wait()
     mx.clear_cache()
     driver = Driver(Timeline("steps"), first=lambda: exempt + roots.of_callable(step))
-    hurry = Hurry(driver.surveyor.barren, for_any_array=True)
+    hurry = Hurry(driver.surveyor.barren, at_once=True, for_any_size=True)
     try:
         driver.watch()
         for _ in range(warmup):
