@@ -79,6 +79,12 @@ def test_ignore_takes_kinds_paths_and_holders():
     assert len(left("hist")) == 2
 
 
+def test_ignore_need_not_name_a_nameless_link():
+    table, keys = functools.cache(plain_megabyte), itertools.count(0.5)
+    (finding,) = pa.find_leaks(lambda: table(next(keys)), steps=4).findings
+    assert finding.holder == "table -> dict[*]" and finding.matches(["table[*]"])
+
+
 def test_a_step_can_be_a_method_or_a_partial():
     class Server:
         def serve(self, log):

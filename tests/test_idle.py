@@ -65,6 +65,7 @@ KEEPERS = {
 }
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(("keep", "holder"), KEEPERS.values(), ids=KEEPERS)
 def test_an_unload_that_is_the_last_thing_main_does(keep, holder):
     def main(fixed):
@@ -94,6 +95,7 @@ def test_it_has_the_line_of_the_weights_and_is_stored(tmp_path):
     assert idle_in(main, ignore="cached")[0] == []
 
 
+@pytest.mark.once
 def test_a_model_in_an_old_cycle_needs_the_collector():
     def main(collect):
         engine = types.SimpleNamespace(model=load())
@@ -116,6 +118,7 @@ def test_an_unload_that_fails_after_many_that_worked():
             model = ready(nn.Linear(512, 1024, bias=False))
             kept += [model] * (turn == 39)
             del model
+            mx.synchronize()  # On Metal, the counter can lag.
             gc.collect(0)
 
     (held,), _ = idle_in(main)
@@ -154,7 +157,8 @@ def test_orphaned_tasks_share_a_row_under_a_path_that_exists():
 
 def test_clearing_the_cache_at_every_step_is_no_unload_and_takes_few_looks(monkeypatch):
     def main(clear):
-        model, data = load(), [plain_megabyte() for _ in range(4)]
+        model = load()
+        data = [plain_megabyte() for _ in range(4)]
         for step in range(60):
             serve(model, 1)
             data[step % 4].sum().item()
@@ -170,7 +174,7 @@ def test_clearing_the_cache_at_every_step_is_no_unload_and_takes_few_looks(monke
 
 def test_what_is_used_unseen_or_still_gains_entries_is_not_idle():
     def main():
-        model, recent = load(), {}
+        recent, model = {}, load()
         forward = mx.compile(lambda x: model(x))
         for step in range(30):
             serve(forward, 1)

@@ -81,7 +81,9 @@ def names_any(patterns: Sequence[str], holder: str) -> bool:
     """Whether a pattern matches whole names in the holder's path. `*` matches anything."""
     starred = (re.sub(r"\[\d+\]", "[*]", pattern.strip()) for pattern in patterns)
     regexes = (re.escape(pattern).replace(r"\*", ".*") for pattern in starred if pattern)
-    return any(re.search(rf"(?<!\w){regex}(?!\w)", holder) for regex in regexes)
+    # A pattern need not name a link that has no name of its own, such as ` -> dict`.
+    texts = holder, re.sub(r" -> \w+(?=[.\[])", "", holder)
+    return any(re.search(rf"(?<!\w){each}(?!\w)", text) for each in regexes for text in texts)
 
 
 @dataclass(repr=False)
