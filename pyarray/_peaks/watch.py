@@ -120,11 +120,6 @@ class PeakWatch:
     def _explain(self, gauge: Gauge, peak: int, is_evaluation: bool) -> _Explanation:
         """A survey just after the evaluation finds the same holders as one before it."""
         now, model = probe.counters(), self._model
-        work = advice.Work(
-            released=gauge.active - mx.get_active_memory(),
-            gradients=now.gradients - self._previous.gradients,
-            trains=now.gradients > self._start.gradients,
-        )
         ended = Evaluation(model, gauge.graph)
         ledger, rows, *_ = self._surveyor.survey(self._first_roots(), self._hurry, after=ended)
         held = [each for each in rows if not each.is_result and each.row.kept_bytes]
@@ -132,6 +127,13 @@ class PeakWatch:
         if model and (graph := gauge.graph_as_run()):
             room = peak - sum(each.row.kept_bytes for each in held)
             top = moment.highest_within(model, graph, gauge.room, room)
+        # On Metal the counter can lag behind what the evaluation has let go of.
+        left = ledger.totals.active_bytes - (ledger.unexplained_bytes if top.on_metal else 0)
+        work = advice.Work(
+            released=gauge.active - left,
+            gradients=now.gradients - self._previous.gradients,
+            trains=now.gradients > self._start.gradients,
+        )
         notes = caveats(top.unknown, top.on_metal)
         notes += [] if model else [f"The temporaries are left out. {loader.problem()}"]
         inputs, made = (
