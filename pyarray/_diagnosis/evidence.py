@@ -153,7 +153,7 @@ class Evidence:
         siblings: dict[tuple[int | None, object], list[Suspect]] = defaultdict(list)
         rest = []
         for each in self.holders:
-            path, line = each.last[0].path, each.made and each.made.users_line
+            path = each.last[0].path
             if each.last[0].is_garbage:
                 continue
             if not self._has_grown(each):
@@ -166,6 +166,7 @@ class Evidence:
             elif each.in_library:  # Such as a cache's keys and values.
                 siblings[None, path[:-1] or path].append(each)
             else:  # Parts of one object that grow from one line of the user's code.
+                line = made.users_line if (made := each.made) else None
                 siblings[None, (path[0], line) if line else path].append(each)
         yield from (join(parts, fork) for (fork, _), parts in siblings.items())
         yield from self._growing_together(rest, 0)

@@ -1,6 +1,5 @@
 """From a recording to its report. Each rule makes claims, and the first claim on a row holds."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -154,10 +153,8 @@ def _is_part_of(finding: Finding, row: HeldAtPeak) -> bool:
 
 def _transient(evidence: Evidence, findings: list[Finding]) -> list[Holder]:
     """What grew and was given back."""
-    by_container = defaultdict(list)
-    for each in evidence.holders:
-        if each.last[0].via[0] != "unknown":
-            by_container[sums.container(each.last[0])].append(each)
+    named = (each for each in evidence.holders if each.last[0].via[0] != "unknown")
+    by_container = sums.grouped(named, lambda each: sums.container(each.last[0]))
     # A holder also shrinks when its arrays pass to another, but then no memory comes back.
     most = 2 * trend.largest_fall(evidence.total("active_bytes"))
     found = [

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pyarray._inspection.ledger import Key, Ledger, Row
-from pyarray._inspection.sums import common_path
+from pyarray._inspection.sums import common_path, grouped
 
 # A line is steady if it has not changed since this share of the time had passed.
 LATE = 3 / 4
@@ -118,9 +118,7 @@ def follow(ledgers: list[Ledger]) -> list[Suspect]:
     suspects: dict[Key, Suspect] = {}
     before: dict[Key, list[Row]] = {}
     for i, ledger in enumerate(ledgers):
-        now = defaultdict(list)
-        for row in ledger.rows:
-            now[row.key].append(row)
+        now = grouped(ledger.rows, lambda row: row.key)
         gone = {mark: key for key in before if key not in now for mark in _marks(before[key][0])}
         for key, rows in now.items():
             if key not in suspects:

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from pyarray._cpython.collector import referents
 from pyarray._native.probe import variables
 
-from .walk import Walk, frame_of, is_numpy, namespaces_of
+from .walk import Walk, frame_of, is_numpy, known_class, namespaces_of
 
 _MAX_STEPS = 40
 _MAX_KEY = 60
@@ -61,13 +61,8 @@ def type_name(obj: object) -> str:
     return class_name(type(obj))
 
 
-def _known(module: str, name: str) -> Any:
-    """A class for `issubclass`, if the program has imported it."""
-    return getattr(sys.modules.get(module), name, ())
-
-
 def module_class() -> Any:
-    return _known("mlx.nn.layers.base", "Module")
+    return known_class("mlx.nn.layers.base", "Module")
 
 
 def _attribute(name: str, via: str = "") -> Step:
@@ -120,7 +115,8 @@ def _layout(cls: type) -> _Layout:
         or (type(slot) is GetSetDescriptorType and name == "__dict__")
     ]
     fields = next((n["_fields"] for n in namespaces if type(n.get("_fields")) is tuple), ())
-    return _Layout(fields, slots, issubclass(cls, (*_WITH_CONTENTS, _known("numpy", "ndarray"))))
+    has_contents = issubclass(cls, (*_WITH_CONTENTS, known_class("numpy", "ndarray")))
+    return _Layout(fields, slots, has_contents)
 
 
 def _exits(obj: Any, layout: _Layout) -> dict[int, Step]:
@@ -218,7 +214,7 @@ class Paths:
                 if id(owner) in self._nameless and step.text.startswith((".", "[")):
                     path = (*path, Step(type_name(owner), f" -> {type_name(owner)}"))
                 return (*path, _crossing(step, owners))
-        if issubclass(type(obj), _known("asyncio", "Task")):
+        if issubclass(type(obj), known_class("asyncio", "Task")):
             # The way through an event loop changes at each of its turns.
             return (Step("task", "task *", "", "task"),)
         return self._paths[id(parent)]

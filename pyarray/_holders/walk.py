@@ -20,9 +20,13 @@ _ATOMS = {id(cls) for cls in (str, bytes, int, float, complex, bool, type(None),
 _RESUMABLE = {id(GeneratorType): "gi", id(CoroutineType): "cr", id(AsyncGeneratorType): "ag"}
 
 
+def known_class(module: str, name: str) -> Any:
+    """A class for `issubclass`, if the program has imported it. pyarray does not do so first."""
+    return getattr(sys.modules.get(module), name, ())
+
+
 def is_numpy(obj: object, kind: str = "ndarray") -> bool:
-    """pyarray does not import NumPy before the program does."""
-    return issubclass(type(obj), getattr(sys.modules.get("numpy"), kind, ()))
+    return issubclass(type(obj), known_class("numpy", kind))
 
 
 def frame_of(obj: object) -> FrameType | None:

@@ -34,6 +34,7 @@ def dumps(data: object) -> str:
     return json.dumps(data, default=members, separators=(",", ":"))
 
 
+@functools.cache
 def _public(cls: Any) -> dict[str, dataclasses.Field[Any]]:
     """The fields that are stored, by their key in the file."""
     return {f.metadata.get("key", f.name): f for f in dataclasses.fields(cls) if f.name[0] != "_"}
@@ -129,7 +130,7 @@ def _reader(hint: Any, name: str) -> Callable[[Any], Any]:
         hints = typing.get_type_hints(hint)
         fields = [
             (_reader(hints[f.name], key), key, f.metadata.get("if_missing"))
-            for key, f in _public(hint).items()
+            for key, f in _public(typing.cast(type, hint)).items()
         ]
         return lambda data: hint(
             *[read(expect(data, dict).get(key, missing)) for read, key, missing in fields]

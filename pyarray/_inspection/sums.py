@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pyarray._base.display import Amount, Line
 from pyarray._base.records import Record
@@ -11,6 +11,8 @@ from pyarray._base.text import counted, size
 
 from .ledger import Row
 
+T = TypeVar("T")
+K = TypeVar("K")
 Steps = tuple[str, ...]
 
 
@@ -65,10 +67,10 @@ def _whole(row: Row) -> Steps:
     return row.path[: row.via.index("module") or 1] if "module" in row.via else tree(row)
 
 
-def _grouped(rows: Iterable[Row], key: Callable[[Row], Steps]) -> dict[Steps, list[Row]]:
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
+    for item in items:
+        groups[key(item)].append(item)
     return groups
 
 
@@ -81,7 +83,7 @@ def by_container(rows: Iterable[Row]) -> list[Held]:
             sum(row.buffer_bytes for row in members),
             max(members, key=lambda row: row.buffer_bytes).site,
         )
-        for members in _grouped(rows, container).values()
+        for members in grouped(rows, container).values()
     ]
     return sorted(holders, key=lambda holder: (-abs(holder.bytes), -abs(holder.arrays)))
 
@@ -115,7 +117,7 @@ def by_part(rows: Iterable[Row], beside: Iterable[Row] = ()) -> list[Part]:
         return row.path[: next(free, start)]
 
     parts = []
-    for least, members in _grouped(rows, key).items():
+    for least, members in grouped(rows, key).items():
         path, first = common_path(members), members[0]
         if "module" in first.via and sum(row.arrays for row in members) > 1:
             path = path[: max(len(least), len(_whole(first)))]

@@ -1,7 +1,6 @@
 """Memory that was never used again, while the program went on or after it tried to unload."""
 
 import sys
-from collections import defaultdict
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -10,7 +9,7 @@ from pyarray._base.sources import is_ours, is_plumbing, is_users
 from pyarray._cpython import frames
 from pyarray._inspection.ledger import Ledger, Occasion, Row
 from pyarray._inspection.lives import LiveRow
-from pyarray._inspection.sums import Held, by_part
+from pyarray._inspection.sums import Held, by_part, grouped
 from pyarray._native import probe
 
 LEAST_BYTES = 1 << 20
@@ -85,16 +84,14 @@ def idle(
     """Of what was alive at the `look`, and still at the last of the `evaluations`."""
     long_ago = evaluations - max(_WENT_ON_EVALUATIONS, evaluations * _WENT_ON_SHARE)
     went_on = max((e.ticks or 0 for e in ledgers if (e.evaluations or 0) <= long_ago), default=0)
-    by_holder = defaultdict(list)
-    for each in rows:
-        by_holder[each.row.key].append(each)
+    unloaded = unloads.last
     unused, in_use = [], []
-    for same in by_holder.values():
-        for each, rest in zip(same, _unused(same, went_on, unloads.last), strict=True):
+    for same in grouped(rows, lambda each: each.row.key).values():
+        for each, rest in zip(same, _unused(same, went_on, unloaded), strict=True):
             unused += [rest] if rest.kept_bytes else []
             in_use += [each.row] if rest.kept_bytes < each.row.kept_bytes else []
     parts = by_part(unused, beside=in_use)
-    found = [part.held() for part in parts] + _with_no_array(look, ledgers, unloads.last)
+    found = [part.held() for part in parts] + _with_no_array(look, ledgers, unloaded)
     return sorted((held for held in found if held.bytes >= LEAST_BYTES), key=lambda h: -h.bytes)
 
 

@@ -4,7 +4,6 @@ import _thread
 import os
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache, partial
@@ -19,7 +18,7 @@ from pyarray._inspection import storage
 from pyarray._inspection.ledger import Ledger, Occasion, Row
 from pyarray._inspection.lives import LiveRow
 from pyarray._inspection.search import Hurry
-from pyarray._inspection.sums import Held
+from pyarray._inspection.sums import Held, grouped
 from pyarray._lifetime.sweep import SweepResult
 from pyarray._native import probe
 
@@ -179,7 +178,8 @@ def _closing(last: Ledger, live_rows: list[LiveRow], end: Ledger) -> Ledger:
     """
     final = probe.counters().evaluations
     dated = [each.dated(alive_after=final) for each in live_rows]
-    earlier, later = _by_holder([*dated, *(r for r in last.rows if r.opaque)]), _by_holder(end.rows)
+    earlier = grouped([*dated, *(r for r in last.rows if r.opaque)], lambda row: row.key)
+    later = grouped(end.rows, lambda row: row.key)
     by_oldest = {same[0].oldest: same for same in later.values() if same[0].oldest}
     rows = []
     for key, same in earlier.items():
@@ -203,13 +203,6 @@ def _closing(last: Ledger, live_rows: list[LiveRow], end: Ledger) -> Ledger:
         rows=rows,
         compiled=traced,
     )
-
-
-def _by_holder(rows: list[Row]) -> dict[object, list[Row]]:
-    holders: dict[object, list[Row]] = defaultdict(list)
-    for row in rows:
-        holders[row.key].append(row)
-    return holders
 
 
 def _count(rows: list[Row]) -> int:

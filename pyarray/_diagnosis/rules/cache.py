@@ -99,13 +99,12 @@ def _most_varied(ledgers: list[Ledger]) -> Request | None:
 def earlier_models(case: Case) -> Iterator[Claim]:
     """Weights that were dropped and stayed in the cache, beside all that a peak needs."""
     evidence, final = case.evidence, case.evidence.final.totals
-    lasting = trend.floor(evidence.total("cache_bytes"))
-    stayed, dropped = 0, list[Row]()
-    for i in range(1, len(lasting)):
-        rows = [row for suspect in case.holders for row in _dropped(suspect, i)]
-        stayed += min(sum(row.buffer_bytes for row in rows), lasting[-1])
-        dropped += rows
-    amount = min(stayed, lasting[-1], final.pool_bytes - final.peak_bytes)
+    cache = evidence.total("cache_bytes")
+    dropped = [
+        row for i in range(1, len(cache)) for each in case.holders for row in _dropped(each, i)
+    ]
+    weights = sum(row.buffer_bytes for row in dropped)
+    amount = min(weights, cache[-1], final.pool_bytes - final.peak_bytes)
     if amount >= max(_LEAST_CACHE, _SHARE_OF_PEAK * final.peak_bytes):
         row = max(dropped, key=lambda row: row.buffer_bytes)
         request = Request(row.site, amount, bool(row.in_library), row.stack) if row.site else None

@@ -1,6 +1,5 @@
 """What takes more memory than it should, whether or not it still grows."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from pyarray._base.text import counted, size
@@ -9,7 +8,7 @@ from pyarray._diagnosis.evidence import Evidence
 from pyarray._diagnosis.report import LeakKind
 from pyarray._diagnosis.suspects import Suspect
 from pyarray._inspection.ledger import Row
-from pyarray._inspection.sums import by_part
+from pyarray._inspection.sums import by_part, grouped
 
 from .claims import Case, Claim, blame
 from .growth import COPY
@@ -61,9 +60,7 @@ def kept_for_little(case: Case) -> Iterator[Claim]:
 def mixed_halves(case: Case) -> Iterator[Claim]:
     halves = [row for row in case.evidence.final.rows if row.is_weights and row.dtype in _HALVES]
     for model in by_part(halves):
-        by_dtype = defaultdict(list)
-        for row in model.rows:
-            by_dtype[row.dtype].append(row)
+        by_dtype = grouped(model.rows, lambda row: row.dtype)
         if len(by_dtype) > 1:
             fewer = min(by_dtype.values(), key=lambda rows: sum(row.nbytes for row in rows))
             odd = max(fewer, key=lambda row: row.nbytes)

@@ -1,11 +1,10 @@
 """A report's ledgers as one band for each of its main holders."""
 
-from collections import defaultdict
 from typing import NamedTuple
 
 from pyarray._diagnosis.report import LeakReport
 from pyarray._diagnosis.suspects import join
-from pyarray._inspection.sums import container
+from pyarray._inspection.sums import container, grouped
 
 _MOST_NAMED = 4
 # A holder below this share of the largest of its kind could not be seen, so it gets no name.
@@ -20,9 +19,9 @@ class Band(NamedTuple):
 def growing_and_other(report: LeakReport) -> tuple[list[Band], list[Band]]:
     """Each largest first. What grows is what a finding names."""
     blamed = {id(row) for suspect in report._blamed for row in suspect.last}
-    by_container = defaultdict(list)
-    for each in report._evidence.holders:
-        by_container[id(each.last[0]) in blamed, container(each.last[0])].append(each)
+    by_container = grouped(
+        report._evidence.holders, lambda each: (id(each.last[0]) in blamed, container(each.last[0]))
+    )
     bands: dict[bool, list[Band]] = {True: [], False: []}
     for (grows, _), members in by_container.items():
         bands[grows].append(Band((whole := join(members)).holder, whole["kept_bytes"]))
