@@ -18,7 +18,7 @@ LAYERS = [
     ["_diagnosis"],
     ["_config"],
     ["_budget"],
-    ["_runtime", "_onnx"],
+    ["_runtime", "_onnx", "_sizing"],
     ["_reporters"],
     ["_commands", "_ipython"],
 ]

@@ -1,10 +1,12 @@
 """Deciding, before an evaluation starts, whether and how it can keep within a strict budget."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
 import mlx.core as mx
 
 from pyarray._base.display import as_text
+from pyarray._base.logger import emit
 from pyarray._base.text import size
 from pyarray._holders import work
 from pyarray._inspection.sites import running_site
@@ -33,22 +35,31 @@ class Admission:
         self._model, self._budget = model, budget
         self._evaluators, self._evict = evaluators, evict
         self._fitter = Fitter(model, budget, evaluators) if fit else None
+        self._unknown = set[str]()
 
     def admit(self, arrays: list[mx.array], *, log: bool) -> None:
         """Raise unless the evaluation fits. If it needs a plan, it is done when this returns."""
         if not (graph := self._model.read(arrays)):
             return
+        self._warn_of_unknown(graph)
         if self._fitter and self._model.can_plan(graph):
             self._fit(self._fitter, arrays, graph, log=log)
         else:
             self._admit_as_it_is(graph, log=log)
 
+    def _warn_of_unknown(self, graph: Graph) -> None:
+        if new := [name for name in self._model.unknown(graph) if name not in self._unknown]:
+            self._unknown.update(new)
+            risk = "each is taken to allocate only its outputs, so the budget may be exceeded"
+            with suppress(Exception):
+                emit("warning", "pyarray.no_rule", operations=new, site=running_site(), risk=risk)
+
     def _admit_as_it_is(self, graph: Graph, *, log: bool) -> None:
         """If need be, with MLX waiting for each of its tasks."""
-        rise = self._model.rise(graph, headroom=moment.headroom())
+        rise = self._model.rise(graph, headroom=moment.headroom(), lag="longest")
         if not rise or turns.begin_beside_others(rise, self._budget):
             return
-        least = min(rise, self._model.rise(graph, headroom=0))
+        least = min(rise, self._model.rise(graph, headroom=0, lag="longest"))
         level = self._make_room_for(least)
         if level + least > self._budget:
             advice = "Evaluate in smaller pieces, hold less, or raise the budget."
@@ -93,6 +104,6 @@ class Admission:
             f"The evaluation at {running_site()} needs {size(rise)}, and {size(level)} of the "
             f"budget of {size(self._budget)} is in use. {outcome}. Its largest temporaries:"
         )
-        made = moment.temporaries(moment.highest(self._model, graph, 0).made)
+        made = moment.temporaries(moment.highest(self._model, graph, 0, "longest").made)
         problem = "\n".join([problem, as_text(temporary_lines(made)), "The largest holders:"])
         return over_budget(problem, self._budget, advice, log=log)

@@ -27,12 +27,12 @@ class BufferWatch:
         if (ticks := probe.counters().ticks) >= self._next:
             self._next = ticks + _TICKS
             is_free = not lock._is_owned()  # type: ignore[attr-defined]
-            if is_free and process.host_bytes() > self._count_at:
+            if is_free and process.host_bytes_or_more() > self._count_at:
                 self._count()
         return self._next
 
     def _count(self) -> None:
-        host = process.host_bytes()  # Before the graph's copy, which is large, adds to it.
+        host = process.host_bytes_or_more()  # Before the graph's large copy adds to it.
         with lock:
             arrays = everything()
             pending = [array for array in arrays if buffer_size(array) is None]

@@ -24,7 +24,7 @@ def _describe(config: Config, sources: dict[str, str]) -> str:
         lines.append(
             f"{key:<19}{text:<13}{'detected' if given is None else sources.get(key, 'default')}"
         )
-    name = f"{chosen.type.name}, {mx.device_info(chosen).get('device_name', 'unnamed')}"
+    name = device.named(chosen)
     if config.execution_mode == "gpu_only" and chosen.type != mx.gpu:
         name = "none: gpu_only is set, and MLX sees no GPU"
     return "\n".join(

@@ -40,8 +40,7 @@ def main(options: argparse.Namespace) -> int:
 
 def _device() -> str:
     chosen = mx.default_device()
-    name = mx.device_info(chosen).get("device_name", "unnamed")
-    return f"Device: {chosen.type.name}, {name}, {format_bytes(device.memory(chosen))}"
+    return f"Device: {device.named(chosen)}, {format_bytes(device.memory(chosen))}"
 
 
 def _problem(promise: str) -> list[str]:

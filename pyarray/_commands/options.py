@@ -14,6 +14,26 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+def _add_estimate(estimate: argparse.ArgumentParser) -> None:
+    estimate.epilog = "It downloads no weights. It exits with 0 if the model fits, and 1 if not."
+    estimate.add_argument(
+        "model", metavar="MODEL", help="a name on the Hugging Face Hub, a folder or a config.json"
+    )
+    estimate.add_argument(
+        "--prompt-tokens", type=int, metavar="N", help="default: a table of several lengths"
+    )
+    estimate.add_argument(
+        "--memory", metavar="SIZE", help="default: what this machine lets its GPU have"
+    )
+    for flag, what in (("--bits", "weights"), ("--kv-bits", "cache")):
+        words = f"with the {what} quantized to B bits"
+        estimate.add_argument(flag, type=int, choices=[2, 3, 4, 5, 6, 8], metavar="B", help=words)
+    estimate.add_argument(
+        "--batch-size", type=int, metavar="N", help="default: 1, or mlx-lm's own with --lora"
+    )
+    estimate.add_argument("--lora", action="store_true", help="size a step of mlx_lm.lora")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("pyarray", description="Explain why MLX memory grows.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the versions and exit")
@@ -25,6 +45,8 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Send the process SIGUSR1 for its live arrays and the report so far.",
         allow_abbrev=False,
     )
+    estimate = commands.add_parser("estimate", help="say whether a model of mlx-lm fits")
+    _add_estimate(estimate)
     attach = commands.add_parser("attach", help="watch a running process for a while, then report")
     attach.add_argument("pid", type=int, metavar="PID")
     attach.add_argument(
@@ -43,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     for command in (run, attach):
         command.add_argument("-o", "--output", metavar="FILE", help="keep a recording")
-    for command in (run, attach, show, diff):
+    for command in (run, attach, show, diff, estimate):
         command.add_argument("--json", action="store_true", help="report as one line of JSON")
     for command in (run, attach, show):
         command.add_argument("-v", "--verbose", action="store_true", help="show every row")

@@ -9,11 +9,11 @@ from pyarray._base.errors import BadValueError
 from pyarray._inspection import storage
 
 
-def render(result: Any, as_json: bool, in_full: bool = False) -> str:
+def render(result: Any, as_json: bool, in_full: bool = False, kind: str = "report") -> str:
     if not as_json:
         return str(result._text(in_full=in_full))
     public = {key: value for key, value in vars(result).items() if not key.startswith("_")}
-    return storage.dumps(storage.header("report") | public)
+    return storage.dumps(storage.header(kind) | public)
 
 
 def refuse_to_overwrite(inputs: list[str], output: str | None, new: str, old: str) -> None:

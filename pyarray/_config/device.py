@@ -20,6 +20,10 @@ def chosen(execution_mode: str) -> mx.Device:
     return mx.Device(mx.gpu if execution_mode != "prefer_cpu" and has_gpu() else mx.cpu)
 
 
+def named(device: mx.Device) -> str:
+    return f"{device.type.name}, {mx.device_info(device).get('device_name', 'unnamed')}"
+
+
 def cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1

@@ -1,6 +1,7 @@
 """Processes, and this one's memory outside MLX's buffers."""
 
 import os
+import sys
 
 import mlx.core as mx
 
@@ -23,3 +24,10 @@ def host_bytes() -> int:
     on_gpu = mx.metal.is_available() or mx.cuda.is_available()
     buffers = 0 if on_gpu else mx.get_active_memory() + mx.get_cache_memory()
     return max(0, probe.malloc_bytes() - buffers)
+
+
+def host_bytes_or_more() -> int:
+    """For frequent use: macOS may lock and walk its whole heap for the exact figure."""
+    if sys.platform != "darwin":
+        return host_bytes()
+    return probe.process_bytes() - mx.get_active_memory() - mx.get_cache_memory()

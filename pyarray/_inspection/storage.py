@@ -19,7 +19,7 @@ from pyarray._base.errors import BadFileError
 T = TypeVar("T")
 FilePath = str | os.PathLike[str]
 
-VERSIONS = {"snapshot": 1, "recording": 2, "report": 1, "trace": 1}
+VERSIONS = {"snapshot": 1, "recording": 2, "report": 1, "trace": 1, "estimate": 1}
 MAX_BYTES = 512 << 20
 
 

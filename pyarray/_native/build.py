@@ -21,9 +21,11 @@ _FLAGS = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-fPIC", "-fvisibility=hidden
 
 
 def _system_compiler() -> list[str] | None:
-    """A C compiler that works. On a Mac with no developer tools, `cc` is there and does not."""
+    """A C compiler that works. On a Mac with no developer tools, `cc` opens a dialog instead."""
     command = shlex.split(os.environ.get("CC") or "cc")
     try:
+        if sys.platform == "darwin" and command == ["cc"]:
+            subprocess.run(["xcode-select", "-p"], capture_output=True, check=True)
         subprocess.run(
             [*command, "-E", "-x", "c", "-"],
             input=b"#include <stdlib.h>",

@@ -29,7 +29,7 @@ def estimate(*objs: object, resident: object = (), fit: bool = False) -> Estimat
     if (graph := _read(model, roots, kept)) is None:
         return Estimate(0, 0, 0, [], [], "cpu")
     room = moment.headroom()
-    top = moment.highest(model, graph, room)
+    top = moment.highest(model, graph, room, "longest")
     if top.has_placeholder:
         raise BadValueError(
             "Cannot estimate this, since MLX could not evaluate it: it depends on a freed array, "
@@ -41,10 +41,11 @@ def estimate(*objs: object, resident: object = (), fit: bool = False) -> Estimat
         graph = model.planned(graph, plan["steps"])
         top, rise = moment.highest(model, graph, room), plan["rise"]
         work = work_of([plan])
-    least = min(rise, model.rise(graph, headroom=room, stepwise=True))
+    least = min(rise, model.rise(graph, headroom=room, lag="none"))
     rules = "metal" if top.on_metal else "cpu"
     rows = moment.temporaries(top.made)
-    return Estimate(rise, least, top.resident_bytes, rows, top.unknown, rules, work)
+    refused = moment.too_large(top.largest)
+    return Estimate(rise, least, top.resident_bytes, rows, top.unknown, rules, work, refused)
 
 
 def _arrays(objs: tuple[object, ...]) -> list[mx.array]:

@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 
@@ -11,9 +11,9 @@ from pyarray._holders.namer import paths_to_modules
 from pyarray._holders.paths import pattern, spelled
 from pyarray._inspection.sites import site_of_stack
 from pyarray._native import probe
-from pyarray._native.model.interface import Graph, Model
+from pyarray._native.model.interface import Graph, Largest, Model
 
-from .records import NEGLIGIBLE, Temporary
+from .records import NEGLIGIBLE, Temporary, TooLarge
 
 # Finding a buffer's line takes 10 us, so of a million only the largest get one.
 _MOST_NAMED = 5000
@@ -46,6 +46,7 @@ class Moment(NamedTuple):
     on_metal: bool
     has_checkpoints: bool
     has_placeholder: bool
+    largest: Largest | None = None
 
 
 NOTHING = Moment(0, 0, [], [], [], on_metal=False, has_checkpoints=False, has_placeholder=False)
@@ -55,8 +56,27 @@ def headroom() -> int:
     return min(mx.get_memory_limit(), 1 << 62) - mx.get_active_memory()
 
 
-def highest(model: Model, graph: Graph, room: int, *, all_on_metal: bool = False) -> Moment:
-    return _moment(model.explain(graph, headroom=room, all_on_metal=all_on_metal))
+def highest(
+    model: Model, graph: Graph, room: int, lag: Literal["usual", "longest"] = "usual"
+) -> Moment:
+    return _moment(model.explain(graph, headroom=room, lag=lag))
+
+
+def buffer_limit() -> int | None:
+    """Metal raises an error for any larger buffer, however much memory is free."""
+    facts = mx.device_info(mx.gpu) if mx.metal.is_available() else {}
+    return int(facts.get("max_buffer_length", 0)) or None
+
+
+def too_large(buffer: Largest | None) -> TooLarge | None:
+    if not buffer or not (limit := buffer_limit()) or buffer["bytes"] <= limit:
+        return None
+    operation = _label(buffer["operation"], buffer["is_workspace"])
+    return TooLarge(operation, tuple(buffer["shape"]), buffer["dtype"], buffer["bytes"], limit)
+
+
+def _label(operation: str, is_workspace: bool) -> str:
+    return f"{operation} workspace" if is_workspace else operation
 
 
 def highest_within(model: Model, graph: Graph, room: int, most: int) -> Moment:
@@ -88,7 +108,7 @@ def temporaries(buffers: Iterable[Buffer]) -> list[Temporary]:
     groups = defaultdict(list)
     for buffer, stack in zip(ordered, stacks, strict=True):
         path = modules.get(stack.module, ()) if stack else ()
-        operation = buffer.operation + (" workspace" if buffer.is_workspace else "")
+        operation = _label(buffer.operation, buffer.is_workspace)
         key = operation, tuple(buffer.shape), buffer.dtype, site(stack), pattern(path)
         groups[key].append((buffer.bytes, path))
     rows = []

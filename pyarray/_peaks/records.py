@@ -52,6 +52,25 @@ class Temporary(Record):
 
 
 @dataclass(slots=True)
+class TooLarge(Record):
+    """A buffer that the device would refuse."""
+
+    operation: str
+    shape: tuple[int, ...]
+    dtype: str
+    bytes: int
+    limit_bytes: int
+
+    @property
+    def _text(self) -> str:
+        return (
+            f"MLX would raise an error: {self.operation} {self.dtype} {format_shape(self.shape)} "
+            f"needs one buffer of {size(self.bytes)}, and this device allows "
+            f"{size(self.limit_bytes)}."
+        )
+
+
+@dataclass(slots=True)
 class HeldAtPeak(Held):
     unused: bool
     """Whether neither that evaluation nor a later one read any of it."""
@@ -119,10 +138,14 @@ class Estimate(Record, Shown):
     """`cpu`, or `metal` if any operation is on a GPU."""
     work: float = 1.0
     """With `fit`, the plan's arithmetic over the graph's own."""
+    too_large: TooLarge | None = None
+    """The largest buffer, if the device would refuse it."""
 
     def _lines(self) -> list[Line]:
         resident = f", {size(self.resident_bytes)} of it resident" if self.resident_bytes else ""
         notes = [f"That takes {self.work:.2f}x the arithmetic."] if self.work > 1 else []
+        if self.too_large:
+            notes.insert(0, self.too_large._text)
         if size(self.least_bytes) != size(self.bytes):
             notes.append(f"If MLX waited after each operation: {size(self.least_bytes)}.")
         return [

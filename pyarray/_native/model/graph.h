@@ -9,6 +9,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "backends.h"
+
 using Dims = std::vector<int64_t>;
 
 // How an array lies in its buffer. The fields have MLX's meanings.
@@ -62,9 +64,9 @@ struct Node {
 
     int64_t nbytes() const { return size * itemsize; }
 
-    Rule rule(bool on_metal) const {
+    Rule rule() const {
         if (operation->read_settings && !settings) return nullptr;
-        return on_metal ? operation->on_metal : operation->on_cpu;
+        return on_gpu ? operation->on_metal : operation->on_cpu;
     }
 
     bool communicates() const { return operation->traits.repeats == Repeats::communicates; }
@@ -81,8 +83,10 @@ struct Graph {
     std::vector<LeafBuffer> buffers;
     std::unordered_map<const void *, int> index;  // By a node's address, and by a leaf's data's.
     std::vector<int> roots, resident;
-    std::vector<std::vector<int>> stages;  // What a plan evaluates before the roots, in turn.
-    bool has_placeholder = false;          // Then MLX refuses to evaluate it.
+    // What is evaluated before the roots, in turn. Each has one use that ends with its stage.
+    std::vector<std::vector<int>> stages;
+    std::optional<Gpu> gpu;        // If any operation is on one.
+    bool has_placeholder = false;  // Then MLX refuses to evaluate it.
     bool has_several_streams = false, is_in_transformation = false;
     int64_t pending_bytes = 0;  // Of all its results, as if none were a view.
     uint64_t kinds = 0;         // A bit for each class of operation, though some may share one.

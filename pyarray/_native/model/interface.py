@@ -44,10 +44,25 @@ class Size(TypedDict):
 class Pace(TypedDict, total=False):
     headroom: int
     """MLX waits for its work once memory has risen by this much. 0 by default."""
-    stepwise: bool
-    """It waits at each operation instead."""
-    all_on_metal: bool
-    """Operations on the CPU follow Metal's rules too."""
+    lag: Literal["none", "usual", "longest"]
+    """How far MLX gets ahead of its work: not at all, as far as it may, or that far with the worst
+    of luck in where earlier work has left its tasks."""
+
+
+class Largest(TypedDict):
+    """The largest buffer that some operations make."""
+
+    bytes: int
+    operation: str
+    shape: list[int]
+    dtype: str
+    is_workspace: bool
+
+
+class Stage(TypedDict):
+    highs: list[tuple[str, int]]
+    """For each class of operation, the highest rise that one of them reaches."""
+    largest: Largest | None
 
 
 class Model(Protocol):
@@ -58,12 +73,17 @@ class Model(Protocol):
         roots: list[mx.array],
         *,
         resident: list[mx.array] = ...,
+        stages: list[list[mx.array]] = ...,
         on_default_streams: bool = False,
     ) -> Graph | None:
         """None if nothing is pending.
 
+        The `stages` are evaluated first, in turn. Their arrays count as let go of after that.
         With `on_default_streams`, BlockingIOError if any of it is on another than this thread's.
         """
+
+    def on_gpu(self, graph: Graph, architecture: str) -> Graph:
+        """The same operations on a GPU such as `applegpu_g13g` or `sm_90`, to test its rules."""
 
     def sizes(
         self,
@@ -82,6 +102,14 @@ class Model(Protocol):
 
     def highest_rise(self, graph: Graph) -> int:
         """With the worst of luck in MLX's timing, and in the buffers that its cache hands out."""
+
+    def unknown(self, graph: Graph) -> list[str]:
+        """The classes of its operations that have no rule."""
+
+    def has_rules(self, primitive: str) -> dict[Literal["cpu", "gpu"], bool]: ...
+
+    def stages(self, graph: Graph) -> list[Stage]:
+        """Each with the longest lag, and no limit on memory."""
 
     def outline(self, graph: Graph) -> Outline: ...
 

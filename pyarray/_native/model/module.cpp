@@ -7,6 +7,7 @@
 #include "fit/rewiring.h"
 #include "mlx/memory.h"
 #include "origins.h"
+#include "resident.h"
 
 namespace {
 
@@ -77,19 +78,33 @@ std::vector<int> read_pending(Reader &reader, PyObject *list) {
 }
 
 PyObject *read_graph(Arguments arguments) {
-    PyObject *roots, *resident = nullptr;
+    PyObject *roots, *resident = nullptr, *stages = nullptr;
     int on_default_streams = false;
-    arguments.parse("O|$Op", {"roots", "resident", "on_default_streams", nullptr}, &roots,
-                    &resident, &on_default_streams);
+    arguments.parse("O|$OO!p", {"roots", "resident", "stages", "on_default_streams", nullptr},
+                    &roots, &resident, &PyList_Type, &stages, &on_default_streams);
     Graph graph;
     Reader reader(graph, on_default_streams ? default_streams() : std::nullopt);
     graph.roots = read_pending(reader, roots);
     if (resident) graph.resident = read_pending(reader, resident);
+    for (Py_ssize_t i = 0; stages && i < PyList_Size(stages); i++) {
+        graph.stages.push_back(read_pending(reader, PyList_GetItem(stages, i)));
+    }
     if (reader.size.unsafe) {
         PyErr_SetNone(PyExc_BlockingIOError);
         return nullptr;
     }
+    settle_resident(graph);
     graph.is_in_transformation = !graph.nodes.empty() && is_in_transformation();
+    return capsule_of(std::move(graph));
+}
+
+PyObject *on_gpu(Arguments arguments) {
+    PyObject *capsule;
+    const char *architecture;
+    arguments.parse("Os", {"graph", "architecture", nullptr}, &capsule, &architecture);
+    Graph graph = graph_in(capsule);
+    graph.gpu = with_users_limits(Gpu(architecture, NEVER, NEVER));
+    for (Node &node : graph.nodes) node.on_gpu = node.operation;
     return capsule_of(std::move(graph));
 }
 
@@ -152,12 +167,11 @@ PyObject *sizes(Arguments arguments) {
 Replay replay_from(Arguments arguments) {
     PyObject *graph;
     long long headroom = 0;
-    int stepwise = false, all_on_metal = false;
-    arguments.parse("O|$Lpp", {"graph", "headroom", "stepwise", "all_on_metal", nullptr}, &graph,
-                    &headroom, &stepwise, &all_on_metal);
-    Replay replay(graph_in(graph), {.headroom = headroom,
-                                    .lag = stepwise ? Lag::none : Lag::usual,
-                                    .all_on_metal = bool(all_on_metal)});
+    const char *name = "usual";
+    arguments.parse("O|$Ls", {"graph", "headroom", "lag", nullptr}, &graph, &headroom, &name);
+    static const std::map<std::string, Lag> lags = {
+        {"none", Lag::none}, {"usual", Lag::usual}, {"longest", Lag::longest}};
+    Replay replay(graph_in(graph), {.headroom = headroom, .lag = lags.at(name)});
     replay.evaluate();
     return replay;
 }
@@ -177,6 +191,56 @@ PyObject *highest_rise(Arguments arguments) {
     Replay replay(graph, {.lag = lag, .is_cautious = true});
     replay.evaluate();
     return PyLong_FromLongLong(replay.padded_peak);
+}
+
+PyObject *text_of(const std::string &text) { return PyUnicode_FromString(text.c_str()); }
+
+PyObject *unknown(Arguments arguments) {
+    std::set<std::string> names;
+    for (const Node &node : only_graph(arguments).nodes) {
+        if (node.operation && !node.rule()) names.insert(node.operation->name);
+    }
+    return list_of(names, text_of);
+}
+
+PyObject *has_rules(Arguments arguments) {
+    const char *primitive;
+    arguments.parse("s", {"primitive", nullptr}, &primitive);
+    Operation found = rules::look_up(primitive);
+    return record({{"cpu", PyBool_FromLong(found.on_cpu != nullptr)},
+                   {"gpu", PyBool_FromLong(found.on_metal != nullptr)}});
+}
+
+// Of the buffers from the `first` on. None if there are none.
+PyObject *largest_buffer(const Replay &replay, size_t first) {
+    std::span made = std::span(replay.buffers).subspan(first);
+    if (made.empty()) Py_RETURN_NONE;
+    const Buffer &largest = *std::ranges::max_element(made, {}, &Buffer::bytes);
+    const Node &node = replay.graph.nodes[largest.node];
+    return record({{"bytes", PyLong_FromLongLong(largest.bytes)},
+                   {"operation", text_of(node.operation->name)},
+                   {"shape", list_of(node.shape, PyLong_FromLongLong)},
+                   {"dtype", PyUnicode_FromString(node.dtype)},
+                   {"is_workspace", PyBool_FromLong(largest.is_workspace)}});
+}
+
+PyObject *stages(Arguments arguments) {
+    const Graph &graph = only_graph(arguments);
+    Replay replay(graph, {.lag = Lag::longest});
+    return list_of(graph.stages, [&](const std::vector<int> &stage) {
+        size_t older = replay.buffers.size();
+        std::unordered_map<const Operation *, int64_t> highs;
+        for (int i : replay.order_for(stage)) {
+            replay.perform(i);
+            int64_t &high = highs[replay.node->operation];
+            high = std::max(high, replay.last_high);
+        }
+        replay.end_stage(stage);
+        auto pair = [](const auto &high) {
+            return Py_BuildValue("NL", text_of(high.first->name), (long long)high.second);
+        };
+        return record({{"highs", list_of(highs, pair)}, {"largest", largest_buffer(replay, older)}});
+    });
 }
 
 PyObject *outline(Arguments arguments) {
@@ -271,8 +335,6 @@ PyObject *explain(Arguments arguments) {
         if (i >= replay.first_temporary) temporaries.push_back(replay.buffers[i]);
         if (i < int64_t(alone.size()) && alone[i]) inputs.push_back(replay.buffers[i]);
     }
-    bool on_gpu = std::any_of(graph.nodes.begin(), graph.nodes.end(),
-                              [](const Node &node) { return node.on_gpu; });
     bool has_checkpoints = std::any_of(graph.nodes.begin(), graph.nodes.end(), [](const Node &n) {
         return n.operation && n.operation->name == "CustomTransforms";
     });
@@ -295,7 +357,7 @@ PyObject *explain(Arguments arguments) {
             {"is_sliced", PyBool_FromLong(is_sliced)},
         });
     };
-    auto name = [](const auto &entry) { return PyUnicode_FromString(entry.first.c_str()); };
+    auto name = [](const auto &entry) { return text_of(entry.first); };
     int collecting = PyGC_Disable();  // A finalizer could drop the stacks, which are borrowed.
     PyObject *result = record({
         {"rise", PyLong_FromLongLong(replay.peak)},
@@ -303,7 +365,8 @@ PyObject *explain(Arguments arguments) {
         {"inputs", list_of(inputs, describe)},
         {"made", list_of(temporaries, describe)},
         {"unknown", list_of(replay.unknown, name)},
-        {"on_metal", PyBool_FromLong(on_gpu || replay.pace.all_on_metal)},
+        {"on_metal", PyBool_FromLong(graph.gpu.has_value())},
+        {"largest", largest_buffer(replay, graph.buffers.size())},
         {"has_checkpoints", PyBool_FromLong(has_checkpoints)},
         {"has_placeholder", PyBool_FromLong(graph.has_placeholder)},
     });
@@ -389,9 +452,13 @@ PyObject *set_up(Arguments arguments) {
 PyMethodDef functions[] = {
     method<set_up>("set_up"),
     method<read_graph>("read"),
+    method<on_gpu>("on_gpu"),
     method<sizes>("sizes"),
     method<rise>("rise"),
     method<highest_rise>("highest_rise"),
+    method<unknown>("unknown"),
+    method<has_rules>("has_rules"),
+    method<stages>("stages"),
     method<outline>("outline"),
     method<can_plan>("can_plan"),
     method<plan>("plan"),

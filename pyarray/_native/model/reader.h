@@ -10,6 +10,7 @@
 
 #include "../instance.h"
 #include "mlx/array.h"
+#include "mlx/device.h"
 #include "mlx/primitives.h"
 #include "mlx/utils.h"
 #include "rules.h"
@@ -41,6 +42,24 @@ inline bool is_in_transformation() {
     mx::array marked({}, mx::bool_, nullptr, {});
     marked.set_tracer(true);
     return marked.is_tracer();
+}
+
+inline Gpu with_users_limits(Gpu gpu) {
+    auto [dispatches, elements] = gpu.usual_limits();
+    gpu.commit_past({mx::env::max_ops_per_buffer(dispatches), mx::env::max_mb_per_buffer(elements)});
+    return gpu;
+}
+
+inline Gpu gpu_of(mx::Device device) {
+    const auto &facts = mx::device_info(device);
+    auto fact = [&]<class T>(const char *name, T otherwise) {
+        auto found = facts.find(name);
+        const T *value = found == facts.end() ? nullptr : std::get_if<T>(&found->second);
+        return value ? *value : otherwise;
+    };
+    return with_users_limits(Gpu(fact("architecture", std::string()),
+                                 fact("max_buffer_length", size_t(NEVER)),
+                                 fact("max_recommended_working_set_size", size_t(NEVER))));
 }
 
 // The indices of the streams whose work no other thread can be taking apart, or nothing for all.
@@ -112,6 +131,10 @@ private:
         node.operation = &known.operation;
         node.primitive = &primitive;
         node.on_gpu = stream.device.type == mx::Device::gpu;
+        if (node.on_gpu && !graph.gpu) {
+            static const Gpu gpu = gpu_of(stream.device);  // MLX too reads its limits once.
+            graph.gpu = gpu;
+        }
         node.is_traced = array.is_tracer();
         node.stream = stream.index;
         graph.has_several_streams |= last_stream >= 0 && last_stream != stream.index;

@@ -3,32 +3,19 @@
 
 #include <cstdlib>
 #include <deque>
-#include <limits>
 #include <map>
 #include <utility>
 
 #include "graph.h"
 
-constexpr int64_t NEVER = std::numeric_limits<int64_t>::max();
-
 // MLX hands out work in tasks, and allocates for up to this many before it waits for one.
-constexpr size_t TASKS_AHEAD = 10;
+constexpr int64_t TASKS_AHEAD = 10;
 // An input's buffer is reused for an output that is at most this much smaller.
 constexpr int64_t DONATION_SLACK = 16384;
 
 // Arithmetic is counted in multiply-adds. Moving an element through memory takes about as long as
 // the first figure of them, and starting an operation as the second.
 constexpr double ELEMENT_COST = 32, DISPATCH_COST = 20000;
-
-struct Backend {
-    int64_t dispatches_in_task, elements_in_task, page;
-    int dispatches_to_release;  // The CPU lets go of an operation's buffers in one more.
-    int64_t cache_slack;        // A buffer from MLX's cache can be this much too large.
-};
-
-constexpr Backend CPU = {10, NEVER, 1, 1, 2 * 4096};
-// A task is a command buffer. Its limits are those of most Macs: the largest chips have 50.
-constexpr Backend METAL = {41, int64_t{41} << 20, 16384, 0, 2 * 16384};
 
 // How long an operation's buffers are held after it has been handed out.
 enum class Lag {
@@ -41,7 +28,6 @@ enum class Lag {
 struct Pace {
     int64_t headroom = NEVER;  // Past this rise MLX is over its limit, and waits for every task.
     Lag lag = Lag::usual;
-    bool all_on_metal = false;
     // Metal's rules are unmeasured, so a plan leaves room for the copies of operands that the CPU
     // would make.
     bool is_cautious = false;
@@ -61,6 +47,7 @@ struct Buffer {
     int64_t first_step = 0, last_step = 0;
     int64_t freed = NEVER;  // How many buffers there had been by then.
     int64_t slack = 0;      // How much larger it may be if it comes from MLX's cache.
+    int64_t task = -1;      // The last that counted its elements.
 };
 
 struct Value {
@@ -95,6 +82,7 @@ struct Replay {
     int64_t level = 0, peak = 0, resident_bytes = 0;  // Above the memory active at the start.
     int64_t slack = 0, padded_peak = 0;  // With each buffer as large as the cache could make it.
     int64_t first_temporary = 0, buffers_at_peak = 0;
+    int64_t last_high = 0;  // The level once the last operation had allocated.
 
     // The operation that a rule is called for.
     const Node *node = nullptr;
@@ -121,10 +109,15 @@ struct Replay {
 
     void evaluate() {
         for (const std::vector<int> &stage : graph.stages) {
-            evaluate(stage);
-            for (int i : stage) drop(values[i], 1);
+            for (int i : order_for(stage)) perform(i);
+            end_stage(stage);
         }
         evaluate(graph.roots);
+    }
+
+    void end_stage(const std::vector<int> &stage) {
+        wait();
+        for (int i : stage) drop(values[i], 1);
     }
 
     std::vector<int> order_for(const std::vector<int> &roots) {
@@ -141,6 +134,7 @@ struct Replay {
         order.push_back(i);
         step++;
         run();
+        last_high = level;
         schedule();
         detach();
     }
@@ -149,6 +143,7 @@ struct Replay {
         finish(open_task);
         for (Task &task : tasks) finish(task);
         tasks.clear();
+        finished = handed_out;
     }
 
     // Of the operation that was performed last.
@@ -172,6 +167,7 @@ struct Replay {
     Value &in(size_t i = 0) { return *inputs.at(i); }
     Value &out(size_t i = 0) { return *outputs.at(i); }
     const Dims &settings() const { return node->settings.value(); }
+    const Gpu &gpu() const { return graph.gpu.value(); }
 
     void allocate(Value &output) { allocate(output, dense(output->shape)); }
 
@@ -201,8 +197,9 @@ struct Replay {
     }
 
     // Memory that lasts until the operation has run.
-    void workspace(int64_t bytes) {
-        int buffer = new_buffer(bytes, node);
+    void workspace(int64_t elements, int64_t itemsize) {
+        int buffer = new_buffer(elements * itemsize, node);
+        open_task.elements += elements;
         buffers[buffer].is_workspace = true;
         open_task.buffers.push_back(buffer);
         dispatches++;
@@ -212,6 +209,7 @@ private:
     struct Task {
         int64_t dispatches = 0, elements = 0;
         std::vector<int> buffers;  // Held until it has run.
+        int64_t end = 0;           // What had been handed out with it.
     };
 
     std::vector<bool> done;
@@ -220,9 +218,11 @@ private:
     Task open_task;
     std::deque<Task> tasks;
     int64_t step = 0;
+    int64_t handed_out = 0, finished = 0;  // A whole task of any backend counts as `TASK`.
+    static constexpr int64_t TASK = CPU.dispatches_in_task;
 
     void make_resident() {
-        Pace later = std::exchange(pace, {.lag = Lag::none, .all_on_metal = pace.all_on_metal});
+        Pace later = std::exchange(pace, {.lag = Lag::none});
         evaluate(graph.resident);
         pace = later;
         std::vector<bool> counted(buffers.size());
@@ -246,10 +246,9 @@ private:
 
     // An output that the rule leaves alone gets a buffer of its own.
     void run() {
-        bool on_metal = node->on_gpu || pace.all_on_metal;
-        backend = on_metal ? &METAL : &CPU;
+        backend = node->on_gpu ? &gpu() : &CPU;
         dispatches = 1;
-        if (Rule rule = node->rule(on_metal)) {
+        if (Rule rule = node->rule()) {
             rule(*this);
         } else {
             unknown[node->operation->name]++;
@@ -265,7 +264,7 @@ private:
         bool holds_all = pace.lag == Lag::until_wait && outputs.size() > 1;
         for (const auto *group : {&inputs, &outputs}) {
             for (Value *value : *group) {
-                if (dispatches) open_task.elements += value->layout.data_size;
+                if (dispatches && node->on_gpu) count(*value, group == &inputs);
                 buffers[value->buffer].last_step = step;
                 if (value->buffer == out().buffer && !holds_all) continue;
                 buffers[value->buffer].uses++;
@@ -275,16 +274,40 @@ private:
         open_task.dispatches += dispatches + backend->dispatches_to_release;
         if (pace.lag == Lag::none) return finish(open_task);
         if (pace.lag == Lag::until_wait) return;
-        if (open_task.dispatches >= backend->dispatches_in_task ||
-            open_task.elements >= backend->elements_in_task) {
+        // The CPU's count goes on from earlier work, so a task can end with any operation.
+        bool ends_anywhere = pace.lag == Lag::longest && backend == &CPU;
+        if (ends_anywhere) {
+            hand_out(open_task.dispatches);
+        } else if (open_task.dispatches >= backend->dispatches_in_task ||
+                   open_task.elements >= backend->elements_in_task) {
             int64_t spare = open_task.dispatches % backend->dispatches_in_task;
-            tasks.push_back(std::exchange(open_task, {}));
+            hand_out(TASK);
             if (backend == &CPU) open_task.dispatches = spare;
         }
-        size_t ahead = TASKS_AHEAD + (pace.lag == Lag::longest);
-        while (tasks.size() > ahead || (!tasks.empty() && level > pace.headroom)) {
+        catch_up(ends_anywhere ? TASK - 1 : 0);
+    }
+
+    // Metal counts each buffer once in a task, and CUDA each input every time.
+    void count(const Value &value, bool is_input) {
+        bool is_new = std::exchange(buffers[value.buffer].task, handed_out) != handed_out;
+        if (gpu().is_cuda ? is_input : is_new) open_task.elements += value.layout.data_size;
+    }
+
+    void hand_out(int64_t share) {
+        open_task.end = handed_out += share;
+        tasks.push_back(std::exchange(open_task, {}));
+    }
+
+    // After each operation MLX waits for one task if too many are out, and for all while it is over
+    // its limit. It cannot wait for what is `unclosed`: in no task yet.
+    void catch_up(int64_t unclosed) {
+        int64_t ahead = TASK * (TASKS_AHEAD + (pace.is_cautious && node->on_gpu)) + unclosed;
+        finished = std::clamp(handed_out - ahead, finished, finished + TASK);
+        for (; !tasks.empty(); tasks.pop_front()) {
+            int64_t end = tasks.front().end;
+            if (end > finished && (level <= pace.headroom || end > handed_out - unclosed)) break;
+            finished = std::max(finished, end);
             finish(tasks.front());
-            tasks.pop_front();
         }
     }
 

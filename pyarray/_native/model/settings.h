@@ -51,9 +51,35 @@ inline Settings sorted_axis(const NamedPrimitive &named) {
     return std::nullopt;
 }
 
+inline Settings reduced_axes(const NamedPrimitive &named) {
+    if (auto *reduce = PRIMITIVE_AS(Reduce, named)) return dims(reduce->state().second);
+    return std::nullopt;
+}
+
+// How many axes it transforms.
+inline Settings fft(const NamedPrimitive &named) {
+    auto *fft = PRIMITIVE_AS(FFT, named);
+    if (!fft) return std::nullopt;
+    return Dims{int64_t(std::get<0>(fft->state()).size())};
+}
+
+// Whether the weights are transposed, and whether the indices into them are sorted.
+namespace of_product {
+enum { TRANSPOSED, SORTED };
+}
+
+inline Settings product(const NamedPrimitive &named) {
+    if (auto *it = PRIMITIVE_AS(QuantizedMatmul, named)) return Dims{std::get<3>(it->state()), 0};
+    if (auto *it = PRIMITIVE_AS(GatherMM, named)) return Dims{0, it->state().second};
+    if (auto *it = PRIMITIVE_AS(GatherQMM, named)) {
+        return Dims{std::get<3>(it->state()), std::get<5>(it->state())};
+    }
+    return std::nullopt;
+}
+
 // The places of a convolution's settings. There is a padding for each axis.
 namespace of_convolution {
-enum { GROUPS, FLIPPED, STRIDED, DILATED_KERNEL, DILATED_INPUT, PADDING };
+enum { GROUPS, FLIPPED, STRIDED, DILATED_KERNEL, DILATED_INPUT, PLAIN_FIRST_AXIS, PADDING };
 }
 
 inline Settings convolution(const NamedPrimitive &named) {
@@ -64,7 +90,7 @@ inline Settings convolution(const NamedPrimitive &named) {
         return std::any_of(values.begin(), values.end(), [](int value) { return value > 1; });
     };
     Dims found = {groups, flipped, any_above_one(strides), any_above_one(kernel),
-                  any_above_one(input)};
+                  any_above_one(input), strides.at(0) == 1 && kernel.at(0) == 1 && !before.at(0)};
     for (size_t i = 0; i < before.size(); i++) found.push_back(before[i] + after.at(i));
     return found;
 }

@@ -95,7 +95,7 @@ private:
         cost += job.cost = replay.arithmetic();
         Repeats repeats = node.operation->traits.repeats;
         bool is_same = repeats == Repeats::always || (repeats == Repeats::on_cpu && !node.on_gpu);
-        job.is_repeatable = is_same && node.rule(node.on_gpu);
+        job.is_repeatable = is_same && node.rule();
         for (int input : node.inputs) {
             if (roles[input].job >= 0) job.after.push_back(roles[input].job);
             Block &block = blocks[replay.values[input].buffer];

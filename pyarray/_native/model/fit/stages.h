@@ -73,6 +73,8 @@ inline Plan staged(const Jobs &all, const Schedule &schedule, int64_t limit) {
 // The graph whose replay follows the plan.
 inline Graph as_planned(const Graph &graph, const Plan &plan) {
     Graph result = rewired(graph, plan);
-    for (const Stage &stage : plan.stages) result.stages.push_back(stage.ends);
+    for (const Stage &stage : plan.stages) {
+        for (int i : result.stages.emplace_back(stage.ends)) result.nodes[i].uses++;
+    }
     return result;
 }

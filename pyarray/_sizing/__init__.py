@@ -1,0 +1,1 @@
+"""Sizing a model of mlx-lm without its weights: `pyarray estimate`."""

@@ -1,0 +1,163 @@
+"""What mlx-lm's `generate` needs for a prompt, which it reads in steps."""
+
+import copy
+import functools
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from pyarray._native.model import loader
+from pyarray._native.model.interface import Graph, Largest
+from pyarray._peaks.moment import too_large
+
+from . import loops
+from .building import arrays_in, blank, mlx_lm
+from .laziness import lazily
+from .records import Need
+
+# That of `mlx_lm.generate --kv-group-size`.
+_KV_GROUP = 64
+
+
+class _Step(NamedTuple):
+    highs: dict[str, int]
+    """By class of operation."""
+    cache_bytes: int
+    largest: Largest | None
+    unknown: list[str]
+
+
+class Prompts:
+    def __init__(self, model: Any, batch_size: int, kv_bits: int | None) -> None:
+        self._model, self._batch_size, self._kv_bits = model, batch_size, kv_bits
+        self._generate, self._caches = mlx_lm("generate"), mlx_lm("models.cache")
+        self._replay, self._weights = loader.load(), arrays_in(model.parameters())
+        self.step: int = self._generate.DEFAULT_PREFILL_STEP_SIZE
+        self.quantized_from: int = self._generate.DEFAULT_QUANTIZED_KV_START
+        self._sample: list[Any] = []
+        self._short = loops.short_length(self._nodes_for)
+        self._replayed = functools.cache(self._replay_step)
+
+    def need(self, tokens: int) -> Need:
+        """The last token is a step of its own. Of the rest, only a few can be the highest."""
+        *_, last = starts = range(0, tokens - 1, self.step) or [0]
+        chosen = {*starts[-2:]}
+        if self._kv_bits:  # While the cache is being quantized, it is there twice.
+            chosen.add(min(last, self.quantized_from // self.step * self.step))
+        lengths = {start: min(self.step, tokens - 1 - start) for start in chosen if tokens > 1}
+        steps = [self._step(start, length) for start, length in lengths.items()]
+        steps.append(self._step(tokens - 1, 1, samples=True))
+        buffers = [step.largest for step in steps if step.largest]
+        return Need(
+            peak_bytes=max(high for step in steps for high in step.highs.values()),
+            cache_bytes=steps[-1].cache_bytes,
+            unknown=sorted({name for step in steps for name in step.unknown}),
+            too_large=too_large(max(buffers, key=lambda buffer: buffer["bytes"], default=None)),
+            extrapolated=not all(loops.is_affordable(n, self._short) for n in lengths.values()),
+        )
+
+    def _step(self, start: int, length: int, *, samples: bool = False) -> _Step:
+        if not self._short or loops.is_affordable(length, self._short):
+            return self._replayed(self._as_good_as(start), length, 0, samples)
+
+        def last_of_it(tokens: int) -> _Step:
+            """They meet as many keys as the whole step would, so its scores grow in a line."""
+            left_out = length - tokens if self._keeps_tokens else 0
+            return self._replayed(self._as_good_as(start) + left_out, tokens, left_out, False)
+
+        peak = loops.extrapolated(lambda tokens: last_of_it(tokens).highs, self._short, length)
+        return last_of_it(self._short)._replace(highs={"": peak})
+
+    @property
+    def _keeps_tokens(self) -> bool:
+        return any(type(cache) is not self._caches.ArraysCache for cache in self._sample)
+
+    def _as_good_as(self, start: int) -> int:
+        return start if self._keeps_tokens else min(start, 1)
+
+    def _nodes_for(self, tokens: int) -> int:
+        cache = self._caches.make_prompt_cache(self._model)
+        with lazily(self._weights):
+            logits = self._forward(tokens, cache)
+        self._sample = self._flat(cache)
+        return self._replay.outline(self._read([[logits]]))[0]
+
+    def _replay_step(self, start: int, length: int, left_out: int, samples: bool) -> _Step:
+        cache = self._caches.make_prompt_cache(self._model)
+        with lazily(self._weights):
+            for each in self._flat(cache) if left_out else ():
+                _stretch(each, left_out)
+            stages = self._skip(start, cache)
+            stages.append(self._sampled(cache) if samples else self._prefill(length, cache))
+        graph = self._read(stages)
+        *_, stage = self._replay.stages(graph)
+        held = sum(array.nbytes for array in _state(cache))
+        return _Step(dict(stage["highs"]), held, stage["largest"], self._replay.unknown(graph))
+
+    def _read(self, stages: list[list[mx.array]]) -> Graph:
+        graph = self._replay.read([], resident=self._weights, stages=stages)
+        assert graph
+        return graph
+
+    def _forward(self, tokens: int, cache: list[Any]) -> mx.array:
+        logits: mx.array = self._model(mx.zeros((self._batch_size, tokens), mx.int32), cache=cache)
+        return logits
+
+    def _quantize(self, cache: list[Any]) -> None:
+        self._generate.maybe_quantize_kv_cache(cache, self.quantized_from, _KV_GROUP, self._kv_bits)
+
+    def _prefill(self, tokens: int, cache: list[Any]) -> list[mx.array]:
+        self._forward(tokens, cache)
+        self._quantize(cache)
+        return _state(cache)
+
+    def _sampled(self, cache: list[Any]) -> list[mx.array]:
+        logits = self._forward(1, cache)[:, -1, :]
+        self._quantize(cache)
+        chances = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+        return [chances.argmax(axis=-1), chances]
+
+    def _skip(self, tokens: int, cache: list[Any]) -> list[list[mx.array]]:
+        """The stages that leave the cache as that many tokens would. A window keeps the last."""
+        if not tokens:
+            return []
+        last = (tokens - 1) % self.step + 1
+        lengths = [length for length in (tokens - last, last) if length]
+        plain = self._caches.KVCache, self._caches.RotatingKVCache, self._caches.ArraysCache
+        if any(type(each) not in plain for each in self._sample):
+            return [self._prefill(length, cache) for length in lengths]
+        for each, sample in zip(self._flat(cache), self._sample, strict=True):
+            _fill(each, sample, lengths)
+        self._quantize(cache)
+        return [_state(cache)]
+
+    def _flat(self, cache: Any) -> list[Any]:
+        if isinstance(cache, self._caches.CacheList):
+            cache = cache.caches
+        if not isinstance(cache, list | tuple):
+            return [cache]
+        return [leaf for each in cache for leaf in self._flat(each)]
+
+
+def _state(cache: list[Any]) -> list[mx.array]:
+    """Handles of their own, since the next step overwrites the cache's."""
+    return [copy.copy(array) for array in arrays_in([each.state for each in cache])]
+
+
+def _fill(cache: Any, sample: Any, lengths: list[int]) -> None:
+    """With arrays like the sample's, and none of the model's work."""
+    if not hasattr(cache, "update_and_fetch"):
+        cache.cache = [blank(each) if isinstance(each, mx.array) else each for each in sample.cache]
+        return
+    for length in lengths if sample.keys is not None else ():
+        like = sample.keys, sample.values
+        cache.update_and_fetch(
+            *(mx.zeros((*a.shape[:2], length, a.shape[3]), a.dtype) for a in like)
+        )
+
+
+def _stretch(cache: Any, left_out: int) -> None:
+    """So that a few tokens make it grow, and see a window as wide, as a whole step would."""
+    cache.step = 1
+    if hasattr(cache, "max_size"):
+        cache.max_size += left_out

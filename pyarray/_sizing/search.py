@@ -1,0 +1,38 @@
+"""Finding the most that fits in few tries, since each builds a graph."""
+
+import math
+from collections.abc import Callable
+
+Cost = Callable[[int], float]
+"""Bytes, which never fall as the number rises. Infinite if no memory would be enough."""
+
+# Where a line through two costs keeps missing, the range is halved instead.
+_TRIES_ALONG_A_LINE = 4
+
+
+def largest(cost: Cost, most: int, memory: int, first: int) -> int:
+    """From 0 to `most`. It tries `first` first."""
+    fits, fails, guess = 0, most + 1, first
+    tried: list[tuple[int, float]] = []
+    while fails - fits > 1:
+        guess = max(fits + 1, min(guess, fails - 1))
+        tried.append((guess, cost(guess)))
+        fits, fails = (guess, fails) if tried[-1][1] <= memory else (fits, guess)
+        if len(tried) == 1:
+            guess = 2 * guess if fits else guess // 2
+            continue
+        (a, at_a), (b, at_b) = tried[-2:]
+        slope = (at_b - at_a) / (b - a)
+        is_on_a_line = 0 < slope < math.inf and len(tried) % (_TRIES_ALONG_A_LINE + 1)
+        guess = b + math.floor((memory - at_b) / slope) if is_on_a_line else (fits + fails) // 2
+    return fits
+
+
+def longest(cost: Cost, most: int, memory: int, step: int, grain: int) -> int:
+    """In whole steps and then in grains, since the cost rises in stairs a step wide."""
+    if cost(most) <= memory:
+        return most
+    whole = step * largest(lambda n: cost(n * step), most // step, memory, 2)
+    grains = min(step - 1, most - whole) // grain
+    found = whole + grain * largest(lambda n: cost(whole + n * grain), grains, memory, grains)
+    return found or largest(cost, min(grain - 1, most), memory, 1)

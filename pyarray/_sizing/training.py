@@ -1,0 +1,84 @@
+"""What a step of `mlx_lm.lora` needs, with that command's default settings."""
+
+import functools
+from typing import Any
+
+import mlx.core as mx
+from mlx import optimizers
+from mlx.nn.utils import value_and_grad
+
+from pyarray._native.model import loader
+from pyarray._peaks.estimate import estimate
+from pyarray._peaks.lowest import with_spare
+from pyarray._peaks.records import Estimate
+
+from . import loops
+from .building import arrays_in, mlx_lm
+from .laziness import lazily
+from .records import Need
+
+# The trainer pads its texts to a multiple of this, and one more token.
+_PADDING = 32
+
+
+def defaults() -> dict[str, Any]:
+    return dict(mlx_lm("lora").CONFIG_DEFAULTS)
+
+
+class Training:
+    """It adds adapters to the model."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, settings = model, defaults()
+        self.layers = min(settings["num_layers"], len(model.layers))
+        model.freeze()
+        mlx_lm("tuner.utils").linear_to_lora_layers(model, self.layers, settings["lora_parameters"])
+        self._parameters = model.train().parameters()
+        self._short = loops.short_length(self._nodes_for)
+        self._estimated = functools.cache(self._estimate)
+
+    def need(self, tokens: int, batch_size: int, *, fit: bool) -> Need:
+        """With `fit`, also the lowest budget that `--fit` would meet."""
+        padded = 1 - tokens // -_PADDING * _PADDING
+        inputs = min(padded, max(tokens, defaults()["max_seq_length"])) - 1
+        if self._short and not loops.is_affordable(inputs, self._short):
+            peak = loops.extrapolated(
+                lambda each: {"": self._estimated(each, batch_size, False).bytes},
+                self._short,
+                inputs,
+            )
+            unknown = self._estimated(self._short, batch_size, False).unknown
+            return Need(peak, 0, unknown, extrapolated=True)
+        plain = self._estimated(inputs, batch_size, False)
+        need = Need(plain.bytes, 0, plain.unknown, plain.too_large)
+        if fit and not plain.too_large:
+            lowest = self._estimated(inputs, batch_size, True).bytes
+            need.fit_bytes = min(plain.bytes, with_spare(lowest))
+        return need
+
+    def _nodes_for(self, tokens: int) -> int:
+        replay = loader.load()
+        with lazily(arrays_in(self._parameters)):
+            graph = replay.read([self._model(mx.zeros((1, tokens), mx.int32))])
+        return replay.outline(graph)[0] if graph else 0
+
+    def _estimate(self, tokens: int, batch_size: int, fit: bool) -> Estimate:
+        """Of any step but the first, which has yet to make the optimizer's state."""
+        model, optimizer = self._model, optimizers.Adam(defaults()["learning_rate"])
+        optimizer.init(model.trainable_parameters())
+        state = [model.state, optimizer.state]
+        gradients_of = value_and_grad(model, mlx_lm("tuner.trainer").default_loss)
+
+        def step(texts: mx.array, lengths: mx.array) -> object:
+            loss, gradients = gradients_of(model, texts, lengths)
+            optimizer.update(model, gradients)
+            return loss
+
+        batch = [mx.zeros((batch_size, width), mx.int32) for width in (tokens + 1, 2)]
+        before = arrays_in([state, batch])
+        try:
+            with lazily(before):
+                loss = mx.compile(step, inputs=state, outputs=state)(*batch)
+            return estimate(state, loss, resident=before, fit=fit)
+        finally:
+            model.update(self._parameters)
