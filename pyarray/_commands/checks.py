@@ -20,6 +20,7 @@ from pyarray._lifetime.sweep import free, sweep
 from pyarray._native import probe
 from pyarray._peaks.estimate import estimate
 
+ESTIMATES = "an estimate matches a measured peak"
 _SIDE = 1024
 _MATRIX = 4 * _SIDE * _SIDE
 # Covers scalars, and buffers that are rounded up to pages.
@@ -174,7 +175,7 @@ def for_this_machine() -> dict[str, Callable[[], None]]:
     if device.has_gpu():
         checks["one thread can use the CPU while the others use the GPU"] = _own_device
     return checks | {
-        "an estimate matches a measured peak": _estimates,
+        ESTIMATES: _estimates,
         "a fitted gradient has the same bits, and meets its budget": _fitting,
     }
 

@@ -12,8 +12,8 @@ from pyarray._native.model import loader
 
 # A model may work out a small table, such as its frequencies.
 _MOST_EVALUATED_BYTES = 16 << 20
-# The largest models have a quarter as many, in the tensors of their experts.
-_MOST_ARRAYS = 600_000
+# A graph takes about a kilobyte for each. The largest models' experts come to over half a million.
+_MOST_ARRAYS = 1_000_000
 
 
 @contextmanager
@@ -38,8 +38,8 @@ def lazily(weights: Sequence[mx.array] = ()) -> Iterator[None]:
     def on_moment(evaluated: bool) -> int:
         if probe.counters().ticks >= last_tick:
             refuse(
-                f"This makes over {_MOST_ARRAYS:,} arrays, which is past pyarray's limit. Check "
-                "the config's number of layers, or give fewer tokens."
+                f"This makes over {_MOST_ARRAYS:,} arrays, which is past pyarray's limit. Give "
+                "fewer tokens."
             )
         return last_tick
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from pyarray._native.model import loader
-from pyarray._native.model.interface import Graph, Largest
+from pyarray._native.model.interface import Graph, Kind, Largest
 from pyarray._peaks.moment import too_large
 
 from . import loops
@@ -20,8 +20,8 @@ _KV_GROUP = 64
 
 
 class _Step(NamedTuple):
-    highs: dict[str, int]
-    """By class of operation."""
+    peak_bytes: int
+    highs: dict[Kind, int]
     cache_bytes: int
     largest: Largest | None
     unknown: list[str]
@@ -41,7 +41,7 @@ class Prompts:
     def need(self, tokens: int) -> Need:
         """The last token is a step of its own. Of the rest, only a few can be the highest."""
         *_, last = starts = range(0, tokens - 1, self.step) or [0]
-        chosen = {*starts[-2:]}
+        chosen = {*starts[-2:]} if (tokens - 1) % self.step else {last}
         if self._kv_bits:  # While the cache is being quantized, it is there twice.
             chosen.add(min(last, self.quantized_from // self.step * self.step))
         lengths = {start: min(self.step, tokens - 1 - start) for start in chosen if tokens > 1}
@@ -49,7 +49,7 @@ class Prompts:
         steps.append(self._step(tokens - 1, 1, samples=True))
         buffers = [step.largest for step in steps if step.largest]
         return Need(
-            peak_bytes=max(high for step in steps for high in step.highs.values()),
+            peak_bytes=max(step.peak_bytes for step in steps),
             cache_bytes=steps[-1].cache_bytes,
             unknown=sorted({name for step in steps for name in step.unknown}),
             too_large=too_large(max(buffers, key=lambda buffer: buffer["bytes"], default=None)),
@@ -65,15 +65,15 @@ class Prompts:
             left_out = length - tokens if self._keeps_tokens else 0
             return self._replayed(self._as_good_as(start) + left_out, tokens, left_out, False)
 
-        peak = loops.extrapolated(lambda tokens: last_of_it(tokens).highs, self._short, length)
-        return last_of_it(self._short)._replace(highs={"": peak})
+        peak = loops.extrapolated_peak(lambda n: last_of_it(n).highs, self._short, length)
+        return last_of_it(self._short)._replace(peak_bytes=peak)
 
     @property
     def _keeps_tokens(self) -> bool:
         return any(type(cache) is not self._caches.ArraysCache for cache in self._sample)
 
     def _as_good_as(self, start: int) -> int:
-        return start if self._keeps_tokens else min(start, 1)
+        return start if self._keeps_tokens else min(start, self.step)
 
     def _nodes_for(self, tokens: int) -> int:
         cache = self._caches.make_prompt_cache(self._model)
@@ -87,12 +87,15 @@ class Prompts:
         with lazily(self._weights):
             for each in self._flat(cache) if left_out else ():
                 _stretch(each, left_out)
-            stages = self._skip(start, cache)
+            # In a deep model, what the step before left in one layer is next to nothing.
+            rehearsed = 0 if self._short == loops.SHORTEST else length
+            stages = self._skip(start, cache, rehearsed) if start else []
             stages.append(self._sampled(cache) if samples else self._prefill(length, cache))
         graph = self._read(stages)
         *_, stage = self._replay.stages(graph)
         held = sum(array.nbytes for array in _state(cache))
-        return _Step(dict(stage["highs"]), held, stage["largest"], self._replay.unknown(graph))
+        highs, unknown = dict(stage["highs"]), self._replay.unknown(graph)
+        return _Step(max(highs.values()), highs, held, stage["largest"], unknown)
 
     def _read(self, stages: list[list[mx.array]]) -> Graph:
         graph = self._replay.read([], resident=self._weights, stages=stages)
@@ -117,19 +120,22 @@ class Prompts:
         chances = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
         return [chances.argmax(axis=-1), chances]
 
-    def _skip(self, tokens: int, cache: list[Any]) -> list[list[mx.array]]:
-        """The stages that leave the cache as that many tokens would. A window keeps the last."""
-        if not tokens:
-            return []
+    def _skip(self, tokens: int, cache: list[Any], rehearsed: int) -> list[list[mx.array]]:
+        """The stages that leave the cache as that many tokens would. A window keeps the last step.
+
+        A recurrent state can be a view of all that its step read, so the model itself reads the
+        last `rehearsed` tokens. The rest is put straight into the caches, if they are plain ones.
+        """
         last = (tokens - 1) % self.step + 1
-        lengths = [length for length in (tokens - last, last) if length]
-        plain = self._caches.KVCache, self._caches.RotatingKVCache, self._caches.ArraysCache
-        if any(type(each) not in plain for each in self._sample):
-            return [self._prefill(length, cache) for length in lengths]
+        kinds, state = {type(each) for each in self._sample}, self._caches.ArraysCache
+        if not kinds <= {state, self._caches.KVCache, self._caches.RotatingKVCache}:
+            return [self._prefill(length, cache) for length in (tokens - last, last) if length]
+        rehearsed *= state in kinds and tokens >= self.step
+        lengths = [tokens - rehearsed] if rehearsed else [tokens - last, last]
         for each, sample in zip(self._flat(cache), self._sample, strict=True):
-            _fill(each, sample, lengths)
+            _fill(each, sample, [length for length in lengths if length])
         self._quantize(cache)
-        return [_state(cache)]
+        return [_state(cache), *([self._prefill(rehearsed, cache)] if rehearsed else [])]
 
     def _flat(self, cache: Any) -> list[Any]:
         if isinstance(cache, self._caches.CacheList):

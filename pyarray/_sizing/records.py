@@ -107,8 +107,9 @@ class Sizing(Length, Shown):
             f"The largest batch that fits at that length: {self.largest_batch:,}{with_fit}.",
         ]
         if not self.fits and self.fit_bytes and self.fit_bytes <= self.memory_bytes:
-            command = f"pyarray run --fit --budget {self.memory_bytes} mlx_lm.lora"
-            lines.insert(1, f"It fits, with the same results, as: {command} ...")
+            budget = size(self.fit_bytes)
+            command = f'pyarray run --fit --budget "{budget}" mlx_lm.lora ...'
+            lines[1:1] = ["It would fit, with the same results, as:", f"  {command}"]
         return lines
 
 

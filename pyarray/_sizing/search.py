@@ -8,6 +8,8 @@ Cost = Callable[[int], float]
 
 # Where a line through two costs keeps missing, the range is halved instead.
 _TRIES_ALONG_A_LINE = 4
+# mlx-lm's cache grows by this many tokens at a time.
+_GRAIN = 256
 
 
 def largest(cost: Cost, most: int, memory: int, first: int) -> int:
@@ -23,16 +25,21 @@ def largest(cost: Cost, most: int, memory: int, first: int) -> int:
             continue
         (a, at_a), (b, at_b) = tried[-2:]
         slope = (at_b - at_a) / (b - a)
-        is_on_a_line = 0 < slope < math.inf and len(tried) % (_TRIES_ALONG_A_LINE + 1)
-        guess = b + math.floor((memory - at_b) / slope) if is_on_a_line else (fits + fails) // 2
+        if 0 < slope < math.inf and len(tried) % (_TRIES_ALONG_A_LINE + 1):
+            guess = b + math.floor((memory - at_b) / slope)
+        else:
+            guess = most if fails > most else (fits + fails) // 2
     return fits
 
 
-def longest(cost: Cost, most: int, memory: int, step: int, grain: int) -> int:
+def longest(cost: Cost, most: int, memory: int, step: int, first: int) -> int:
     """In whole steps and then in grains, since the cost rises in stairs a step wide."""
-    if cost(most) <= memory:
-        return most
-    whole = step * largest(lambda n: cost(n * step), most // step, memory, 2)
-    grains = min(step - 1, most - whole) // grain
-    found = whole + grain * largest(lambda n: cost(whole + n * grain), grains, memory, grains)
-    return found or largest(cost, min(grain - 1, most), memory, 1)
+    # A prompt's last token is a step of its own.
+    whole = step * largest(lambda n: cost(n * step + 1), (most - 1) // step, memory, first // step)
+
+    def length(grains: int) -> int:
+        return min(whole + grains * _GRAIN, most)
+
+    grains = math.ceil(min(step, most - whole) / _GRAIN)
+    found = length(largest(lambda n: cost(length(n)), grains, memory, grains))
+    return found or largest(cost, min(_GRAIN - 1, most), memory, 1)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from pyarray._base.text import counted
+from pyarray._base.text import counted, rounded_up
 from pyarray._config import device
 from pyarray._native.model import loader
 from pyarray._peaks.moment import too_large
@@ -25,8 +25,6 @@ MOST_TOKENS, MOST_BATCH, MOST_IN_A_BATCH = 1 << 24, 4096, 1 << 26
 _PROMPTS, _TEXTS = (512, 2048, 8192, 32768, 131072), (512, 1024, 2048)
 # How far the search goes for a model that states no limit.
 _FAR = 1 << 20
-# mlx-lm's cache grows by this many tokens at a time.
-_GRAIN = 256
 
 
 @dataclass
@@ -69,67 +67,59 @@ class _Sizer:
 
         most = max(question.tokens or 1, min(context or _FAR, MOST_TOKENS))
         most = min(most, MOST_IN_A_BATCH // batch_size)
-        usual = sorted({min(tokens, most) for tokens in _PROMPTS})
-        needs = {
-            tokens: need(tokens) for tokens in ([question.tokens] if question.tokens else usual)
-        }
-        notes = []
-        if question.kv_bits and min(needs) < prompts.quantized_from:
-            notes.append(
-                f"mlx-lm quantizes its cache only from {prompts.quantized_from:,} tokens on."
-            )
-        sizing = self._sizing(needs, batch_size, notes)
+        needs = {tokens: need(tokens) for tokens in self._lengths(_PROMPTS, most)}
+        start = prompts.quantized_from
+        note = f"mlx-lm quantizes its cache only from {start:,} tokens on."
+        sizing = self._sizing(needs, batch_size, [note] if question.kv_bits else [])
         # The search is coarse, and must not contradict a length that was sized.
-        fails = min(
-            (each.prompt_tokens for each in sizing.lengths if not each.fits), default=most + 1
-        )
-        found = [each.prompt_tokens for each in sizing.lengths if each.prompt_tokens < fails]
-        if self._loading.cost <= self._memory and fails > 1:
-            found.append(
-                search.longest(
-                    lambda n: need(n).cost, fails - 1, self._memory, prompts.step, _GRAIN
-                )
-            )
-        sizing.longest_tokens = max(found, default=0)
-        if sizing.longest_tokens == most:
+        top = min((n - 1 for n, each in needs.items() if each.cost > self._memory), default=most)
+        longest = max((tokens for tokens in needs if tokens <= top), default=0)
+        if self._can_load and longest < top:
+            step = prompts.step
+            found = search.longest(lambda n: need(n).cost, top, self._memory, step, longest or top)
+            longest = max(longest, found)
+        sizing.longest_tokens = longest
+        if longest == most:
             sizing._longest_limit = ", the model's own limit" if most == context else " or more"
         return sizing
 
     def of_training(self) -> Sizing:
-        question, trainer = self._question, training.Training(self._built.model)
-        batch_size = question.batch_size or training.defaults()["batch_size"]
+        trainer = training.Training(self._built.model)
+        batch_size = self._question.batch_size or training.defaults()["batch_size"]
 
         def need(tokens: int, texts: int, *, fit: bool) -> Need:
             self._progress(f"sizing a batch of {texts:,} with {counted(tokens, 'token')} each")
             return self._with_loading(trainer.need(tokens, texts, fit=fit))
 
-        usual = sorted({min(tokens, self._built.context or tokens) for tokens in _TEXTS})
-        lengths = [question.tokens] if question.tokens else usual
+        def largest_batch(cost: search.Cost) -> int:
+            most = min(MOST_BATCH, MOST_IN_A_BATCH // first) if self._can_load else 0
+            return search.largest(cost, most, self._memory, batch_size)
+
+        first, *_ = lengths = self._lengths(_TEXTS, self._built.context or MOST_TOKENS)
         needs = {tokens: need(tokens, batch_size, fit=True) for tokens in lengths}
         note = f"That is with mlx-lm's defaults: Adam, and adapters in {trainer.layers} layers."
         sizing = self._sizing(needs, batch_size, [note])
-        tokens = sizing.prompt_tokens
-        most = (
-            min(MOST_BATCH, MOST_IN_A_BATCH // tokens) if self._loading.cost <= self._memory else 0
-        )
-        sizing.largest_batch = search.largest(
-            lambda n: need(tokens, n, fit=False).cost, most, self._memory, batch_size
-        )
-        if not needs[tokens].extrapolated:
-            sizing.largest_batch_with_fit = search.largest(
-                lambda n: need(tokens, n, fit=True).fit_bytes or math.inf,
-                most,
-                self._memory,
-                batch_size,
-            )
+        sizing.largest_batch = largest_batch(lambda n: need(first, n, fit=False).cost)
+        if not needs[first].extrapolated:
+            fitted = largest_batch(lambda n: need(first, n, fit=True).fit_bytes or math.inf)
+            sizing.largest_batch_with_fit = fitted
         return sizing
+
+    @property
+    def _can_load(self) -> bool:
+        return self._loading.cost <= self._memory
+
+    def _lengths(self, usual: tuple[int, ...], most: int) -> list[int]:
+        asked = self._question.tokens
+        return [asked] if asked else sorted({min(tokens, most) for tokens in usual})
 
     def _with_loading(self, need: Need) -> Need:
         least = max(self._loading.peak_bytes, self._weights_bytes + need.cache_bytes)
+        peak = max(need.peak_bytes, least)
         return dataclasses.replace(
             need,
-            peak_bytes=max(need.peak_bytes, least),
-            fit_bytes=need.fit_bytes and max(need.fit_bytes, least),
+            peak_bytes=peak,
+            fit_bytes=need.fit_bytes and min(peak, max(need.fit_bytes, rounded_up(least))),
             too_large=self._loading.too_large or need.too_large,
         )
 

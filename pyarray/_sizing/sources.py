@@ -3,6 +3,8 @@
 import functools
 import json
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ _CONFIG = "config.json"
 _SECOND_CONFIG = "hf_quant_config.json"
 # A config that names each layer of the largest models is a few megabytes.
 _MOST_CONFIG_BYTES = 16 << 20
+_MOST_LAYERS, _COUNTS_LAYERS = 1024, re.compile(r"(n|num)_(\w+_)?layers?")
 
 
 def gather(name: str, folder: Path) -> None:
@@ -59,7 +62,7 @@ def _copy_config(source: Path, target: Path) -> None:
             raise ValueError("there is no such file")
         if source.stat().st_size > _MOST_CONFIG_BYTES:
             raise ValueError(f"it is larger than the limit of {_MOST_CONFIG_BYTES >> 20} MiB")
-        config = json.loads(source.read_bytes())
+        config = json.loads(source.read_bytes(), object_hook=_within_limits)
         if not isinstance(config, dict) or (target.name == _CONFIG and "model_type" not in config):
             raise ValueError("it has no model_type")
     except (ValueError, RecursionError) as error:
@@ -71,6 +74,13 @@ def _copy_config(source: Path, target: Path) -> None:
             "lazy=True if you trust it, and call pa.estimate on its result."
         )
     target.write_text(json.dumps(config))
+
+
+def _within_limits(settings: dict[str, Any]) -> dict[str, Any]:
+    for key, value in settings.items():
+        if isinstance(value, int) and value > _MOST_LAYERS and _COUNTS_LAYERS.fullmatch(key):
+            raise ValueError(f"its {key} is past the limit of {_MOST_LAYERS:,}")
+    return settings
 
 
 def _downloaded(name: str) -> Path | None:
@@ -92,9 +102,9 @@ def _from_hub(name: str, folder: Path) -> None:
     # In the user's cache, part of a newer revision would hide an older one that is whole.
     api.hf_hub_download = functools.partial(api.hf_hub_download, cache_dir=folder / "cache")
     try:
-        files = [_CONFIG, *[_SECOND_CONFIG] * api.file_exists(name, _SECOND_CONFIG)]
-        for file in files:
-            _copy_config(Path(api.hf_hub_download(name, file)), folder / file)
+        _copy_config(Path(api.hf_hub_download(name, _CONFIG)), folder / _CONFIG)
+        with suppress(OSError, hub.errors.EntryNotFoundError):
+            _copy_config(Path(api.hf_hub_download(name, _SECOND_CONFIG)), folder / _SECOND_CONFIG)
         shards = api.get_safetensors_metadata(name).files_metadata.values()
     except (BadFileError, BadValueError):
         raise
@@ -118,7 +128,7 @@ def _explanation(name: str, error: Exception) -> str:
     if not response.is_client_error:
         return f"The Hugging Face Hub failed with status {response.status_code}. Try again later."
     return (
-        f"{name} is no folder here, and the Hub has no such model with a config.json (status "
+        f"{name} is no folder here, and the Hub has no such model in safetensors (status "
         f"{response.status_code}). Check the name. For a private one, run `hf auth login`."
     )
 

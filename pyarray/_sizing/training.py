@@ -43,7 +43,7 @@ class Training:
         inputs = min(padded, max(tokens, defaults()["max_seq_length"])) - 1
         if self._short and not loops.is_affordable(inputs, self._short):
             peak = loops.extrapolated(
-                lambda each: {"": self._estimated(each, batch_size, False).bytes},
+                lambda each: self._estimated(each, batch_size, False).bytes,
                 self._short,
                 inputs,
             )
@@ -53,7 +53,7 @@ class Training:
         need = Need(plain.bytes, 0, plain.unknown, plain.too_large)
         if fit and not plain.too_large:
             lowest = self._estimated(inputs, batch_size, True).bytes
-            need.fit_bytes = min(plain.bytes, with_spare(lowest))
+            need.fit_bytes = with_spare(lowest)
         return need
 
     def _nodes_for(self, tokens: int) -> int:

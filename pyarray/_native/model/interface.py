@@ -59,9 +59,13 @@ class Largest(TypedDict):
     is_workspace: bool
 
 
+Kind = tuple[int, int, int]
+"""Of an operation: a number for its class, how many axes its result has, and the last's length."""
+
+
 class Stage(TypedDict):
-    highs: list[tuple[str, int]]
-    """For each class of operation, the highest rise that one of them reaches."""
+    highs: list[tuple[Kind, int]]
+    """For each kind, the highest rise that one of its operations reaches."""
     largest: Largest | None
 
 

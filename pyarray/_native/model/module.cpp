@@ -229,15 +229,18 @@ PyObject *stages(Arguments arguments) {
     Replay replay(graph, {.lag = Lag::longest});
     return list_of(graph.stages, [&](const std::vector<int> &stage) {
         size_t older = replay.buffers.size();
-        std::unordered_map<const Operation *, int64_t> highs;
+        std::map<std::tuple<int, int, int>, long long> highs;
         for (int i : replay.order_for(stage)) {
             replay.perform(i);
-            int64_t &high = highs[replay.node->operation];
-            high = std::max(high, replay.last_high);
+            const Dims &shape = replay.node->shape;
+            int last = shape.empty() ? 0 : shape.back();
+            long long &high = highs[{replay.node->operation->number, shape.size(), last}];
+            high = std::max<long long>(high, replay.last_high);
         }
         replay.end_stage(stage);
         auto pair = [](const auto &high) {
-            return Py_BuildValue("NL", text_of(high.first->name), (long long)high.second);
+            auto [number, axes, last] = high.first;
+            return Py_BuildValue("(iii)L", number, axes, last, high.second);
         };
         return record({{"highs", list_of(highs, pair)}, {"largest", largest_buffer(replay, older)}});
     });

@@ -143,7 +143,6 @@ struct Replay {
         finish(open_task);
         for (Task &task : tasks) finish(task);
         tasks.clear();
-        finished = handed_out;
     }
 
     // Of the operation that was performed last.
@@ -218,7 +217,7 @@ private:
     Task open_task;
     std::deque<Task> tasks;
     int64_t step = 0;
-    int64_t handed_out = 0, finished = 0;  // A whole task of any backend counts as `TASK`.
+    int64_t handed_out = 0;  // A whole task of any backend counts as `TASK`.
     static constexpr int64_t TASK = CPU.dispatches_in_task;
 
     void make_resident() {
@@ -298,15 +297,13 @@ private:
         tasks.push_back(std::exchange(open_task, {}));
     }
 
-    // After each operation MLX waits for one task if too many are out, and for all while it is over
-    // its limit. It cannot wait for what is `unclosed`: in no task yet.
+    // MLX waits if too many tasks are out, and for all of them while it is over its limit. It cannot
+    // wait for what is `unclosed`: in no task yet.
     void catch_up(int64_t unclosed) {
-        int64_t ahead = TASK * (TASKS_AHEAD + (pace.is_cautious && node->on_gpu)) + unclosed;
-        finished = std::clamp(handed_out - ahead, finished, finished + TASK);
+        int64_t usual = TASK * (TASKS_AHEAD + (pace.is_cautious && node->on_gpu));
         for (; !tasks.empty(); tasks.pop_front()) {
-            int64_t end = tasks.front().end;
-            if (end > finished && (level <= pace.headroom || end > handed_out - unclosed)) break;
-            finished = std::max(finished, end);
+            int64_t ahead = unclosed + (level > pace.headroom ? 0 : usual);
+            if (handed_out - tasks.front().end < ahead) break;
             finish(tasks.front());
         }
     }
