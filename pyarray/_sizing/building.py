@@ -1,5 +1,6 @@
 """Having mlx-lm build a model whose weights stay lazy."""
 
+import copy
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -33,6 +34,11 @@ def mlx_lm(module: str) -> Any:
 def arrays_in(tree: object) -> list[mx.array]:
     leaves = tree_flatten(tree, destination={})
     return [leaf for leaf in dict(leaves).values() if isinstance(leaf, mx.array)]
+
+
+def handles(tree: object) -> list[mx.array]:
+    """New objects for the same arrays, which stay as they are if those are overwritten."""
+    return [copy.copy(array) for array in arrays_in(tree)]
 
 
 def blank(array: mx.array) -> mx.array:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from numpy.polynomial import Polynomial
+
 from pyarray._native.model.interface import Kind
 
 # A graph of this many nodes is built and replayed in about a fifth of a second.
@@ -25,25 +27,20 @@ def is_affordable(tokens: int, short: int | None) -> bool:
     return short is None or tokens <= 3 * short
 
 
-def extrapolated(bytes_for: Callable[[int], int], short: int, tokens: int) -> int:
-    """Along the line through two short lengths."""
-    longer = _longer(short)
-    first, second = bytes_for(short), bytes_for(longer)
-    return second + max(0, second - first) * (tokens - longer) // (longer - short)
-
-
-def extrapolated_peak(highs_for: Callable[[int], dict[Kind, int]], short: int, tokens: int) -> int:
-    """Each kind of operation has its own line: the highest now need not be the highest later."""
+def extrapolated(
+    highs_for: Callable[[int], dict[Kind, int]], short: int, tokens: int, degree: int
+) -> int:
+    """The peak. Each kind of operation has its own curve: the highest now may not be so later."""
 
     def classes(length: int) -> set[int]:
         return {number for number, _, _ in highs_for(length)}
 
-    if classes(short) != classes(_longer(short)):  # A change of method lies between the two.
-        short = _longer(short)
-    first, second = highs_for(short), highs_for(_longer(short))
-    lines = ({short: first.get(kind, high), _longer(short): high} for kind, high in second.items())
-    return max(extrapolated(line.__getitem__, short, tokens) for line in lines)
-
-
-def _longer(short: int) -> int:
-    return 2 * short - 1
+    doubled = [(short - 1) * 2**i + 1 for i in range(degree + 2)]
+    changes_method = classes(doubled[0]) != classes(doubled[1])
+    lengths = doubled[1:] if changes_method else doubled[:-1]
+    highs = [highs_for(length) for length in lengths]
+    curves = (
+        Polynomial.fit(lengths, [each[kind] for each in highs], degree)
+        for kind in set(highs[0]).intersection(*highs)
+    )
+    return max(*highs[-1].values(), *(round(curve(tokens)) for curve in curves))

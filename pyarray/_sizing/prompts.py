@@ -1,6 +1,5 @@
 """What mlx-lm's `generate` needs for a prompt, which it reads in steps."""
 
-import copy
 import functools
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from pyarray._native.model.interface import Graph, Kind, Largest
 from pyarray._peaks.moment import too_large
 
 from . import loops
-from .building import arrays_in, blank, mlx_lm
+from .building import arrays_in, blank, handles, mlx_lm
 from .laziness import lazily
 from .records import Need
 
@@ -65,7 +64,7 @@ class Prompts:
             left_out = length - tokens if self._keeps_tokens else 0
             return self._replayed(self._as_good_as(start) + left_out, tokens, left_out, False)
 
-        peak = loops.extrapolated_peak(lambda n: last_of_it(n).highs, self._short, length)
+        peak = loops.extrapolated(lambda n: last_of_it(n).highs, self._short, length, degree=1)
         return last_of_it(self._short)._replace(peak_bytes=peak)
 
     @property
@@ -146,8 +145,7 @@ class Prompts:
 
 
 def _state(cache: list[Any]) -> list[mx.array]:
-    """Handles of their own, since the next step overwrites the cache's."""
-    return [copy.copy(array) for array in arrays_in([each.state for each in cache])]
+    return handles([each.state for each in cache])
 
 
 def _fill(cache: Any, sample: Any, lengths: list[int]) -> None:

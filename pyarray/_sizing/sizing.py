@@ -99,6 +99,8 @@ class _Sizer:
         needs = {tokens: need(tokens, batch_size, fit=True) for tokens in lengths}
         note = f"That is with mlx-lm's defaults: Adam, and adapters in {trainer.layers} layers."
         sizing = self._sizing(needs, batch_size, [note])
+        if sizing.extrapolated:
+            sizing.notes.append("For training that is rough: it can be twice as much.")
         sizing.largest_batch = largest_batch(lambda n: need(first, n, fit=False).cost)
         if not needs[first].extrapolated:
             fitted = largest_batch(lambda n: need(first, n, fit=True).fit_bytes or math.inf)

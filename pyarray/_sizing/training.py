@@ -1,6 +1,8 @@
 """What a step of `mlx_lm.lora` needs, with that command's default settings."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
@@ -8,17 +10,21 @@ from mlx import optimizers
 from mlx.nn.utils import value_and_grad
 
 from pyarray._native.model import loader
+from pyarray._native.model.interface import Kind
 from pyarray._peaks.estimate import estimate
 from pyarray._peaks.lowest import with_spare
 from pyarray._peaks.records import Estimate
 
 from . import loops
-from .building import arrays_in, mlx_lm
+from .building import arrays_in, handles, mlx_lm
 from .laziness import lazily
 from .records import Need
 
 # The trainer pads its texts to a multiple of this, and one more token.
 _PADDING = 32
+_FEW_TOKENS = 2
+
+Arrays = list[mx.array]
 
 
 def defaults() -> dict[str, Any]:
@@ -36,19 +42,14 @@ class Training:
         self._parameters = model.train().parameters()
         self._short = loops.short_length(self._nodes_for)
         self._estimated = functools.cache(self._estimate)
+        self._highs_of_one = functools.cache(self._find_highs_of_one)
 
     def need(self, tokens: int, batch_size: int, *, fit: bool) -> Need:
         """With `fit`, also the lowest budget that `--fit` would meet."""
         padded = 1 - tokens // -_PADDING * _PADDING
         inputs = min(padded, max(tokens, defaults()["max_seq_length"])) - 1
         if self._short and not loops.is_affordable(inputs, self._short):
-            peak = loops.extrapolated(
-                lambda each: self._estimated(each, batch_size, False).bytes,
-                self._short,
-                inputs,
-            )
-            unknown = self._estimated(self._short, batch_size, False).unknown
-            return Need(peak, 0, unknown, extrapolated=True)
+            return self._extrapolated(inputs, batch_size, self._short)
         plain = self._estimated(inputs, batch_size, False)
         need = Need(plain.bytes, 0, plain.unknown, plain.too_large)
         if fit and not plain.too_large:
@@ -62,8 +63,26 @@ class Training:
             graph = replay.read([self._model(mx.zeros((1, tokens), mx.int32))])
         return replay.outline(graph)[0] if graph else 0
 
+    def _extrapolated(self, tokens: int, batch_size: int, short: int) -> Need:
+        """The gradient of each token's slice is as large as the whole text, hence the degree."""
+        one = loops.extrapolated(self._highs_of_one, short, tokens, degree=2)
+        plain = self._estimated(_FEW_TOKENS, 1, False)
+        peak = one + (batch_size - 1) * (one - plain.resident_bytes)
+        return Need(peak, 0, plain.unknown, extrapolated=True)
+
+    def _find_highs_of_one(self, tokens: int) -> dict[Kind, int]:
+        replay = loader.load()
+        with self._step(tokens, 1) as (results, before):
+            graph = replay.read([], resident=before, stages=[results])
+        return dict(replay.stages(graph)[0]["highs"]) if graph else {}
+
     def _estimate(self, tokens: int, batch_size: int, fit: bool) -> Estimate:
-        """Of any step but the first, which has yet to make the optimizer's state."""
+        with self._step(tokens, batch_size) as (results, before):
+            return estimate(results, resident=before, fit=fit)
+
+    @contextmanager
+    def _step(self, tokens: int, batch_size: int) -> Iterator[tuple[Arrays, Arrays]]:
+        """Its results, and what was there before: the first step has yet to make some of that."""
         model, optimizer = self._model, optimizers.Adam(defaults()["learning_rate"])
         optimizer.init(model.trainable_parameters())
         state = [model.state, optimizer.state]
@@ -79,6 +98,6 @@ class Training:
         try:
             with lazily(before):
                 loss = mx.compile(step, inputs=state, outputs=state)(*batch)
-            return estimate(state, loss, resident=before, fit=fit)
+            yield handles([state, loss]), before
         finally:
             model.update(self._parameters)
