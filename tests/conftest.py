@@ -40,6 +40,7 @@ HEAVY = {
     "test_readers",
     "test_report",
     "test_runtime",
+    "test_sizing",
 }
 
 
@@ -98,6 +99,15 @@ def is_pending(array):
         return mx.get_array_buffer_size(array) is None
     except ValueError:
         return True
+
+
+def measured_rise(arrays):
+    before = active()
+    mx.clear_cache()  # A buffer from it can be larger than was asked for.
+    mx.reset_peak_memory()
+    mx.eval(arrays)
+    mx.synchronize()
+    return max(0, mx.get_peak_memory() - before)
 
 
 def peak_of(program, path=None):

@@ -290,7 +290,8 @@ def test_an_error_against_mlx_is_not_called_a_missing_compiler(tmp_path, header,
 
 
 @pytest.mark.once
-def test_a_primitive_in_a_row_that_cannot_read_its_settings_has_no_rule(tmp_path):
+def test_a_primitive_with_no_rule_is_named_and_a_strict_budget_warns_once(tmp_path):
+    """One has none if it is in a row that cannot read its settings."""
     shutil.copytree(ROOT / "pyarray", tmp_path / "pyarray")
     table = (rules := tmp_path / "pyarray/_native/model/rules.h").read_text()
     for row, added in (("Transpose", "Exp"), ("Slice", "Cos"), ("Sort Partition", "Scan")):
@@ -299,11 +300,17 @@ def test_a_primitive_in_a_row_that_cannot_read_its_settings_has_no_rule(tmp_path
         table = table.replace(f'{{"{row}",', f'{{"{row} {added}",')
     rules.write_text(table)
     code = """
-        import mlx.core as mx, pyarray as pa
+        import mlx.core as mx, pyarray as pa, structlog.testing
         print(pa.estimate(mx.sort(mx.cos(mx.exp(mx.ones((8, 8)))).cumsum().T)[1:]).unknown)
+        for option in ("strict", "fit"):
+            with structlog.testing.capture_logs() as logs, pa.budget("1 GiB", **{option: True}):
+                for function in (mx.sin, mx.exp, mx.exp, mx.cos):
+                    mx.eval(function(mx.ones(8)))
+            print([log["operations"] for log in logs if log["event"] == "pyarray.no_rule"])
         """
     env = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "CXXFLAGS": "-O0"}
-    assert run_code(code, cwd=tmp_path, env=env).stdout == "['Cos', 'Exp', 'Scan']\n"
+    unknown, *warned = run_code(code, cwd=tmp_path, env=env).stdout.splitlines()
+    assert unknown == "['Cos', 'Exp', 'Scan']" and warned == ["[['Exp'], ['Cos']]"] * 2
 
 
 @pytest.mark.once

@@ -5,10 +5,10 @@ from contextlib import nullcontext
 
 import mlx.core as mx
 import pytest
-from conftest import MIB, pyarray, with_python_path
+from conftest import MIB, ON_GPU, pyarray, with_python_path
 
 import pyarray as pa
-from pyarray._commands import checks
+from pyarray._commands import checks, ratios
 
 pytestmark = pytest.mark.once
 
@@ -23,6 +23,10 @@ def test_every_check_passes_here():
     assert result.returncode == 0, result.stdout
     assert mx.__version__ in result.stdout and mx.default_device().type.name in result.stdout
     assert len(re.findall("^ok ", result.stdout, re.MULTILINE)) >= 7
+    found = dict(re.findall(r"^.{8}(\S.*?) +(\d+\.\d\d)x ", result.stdout, re.MULTILINE))
+    wanted = {"attention", "attention's gradient", "cross entropy", "quantized matmul"}
+    assert found.keys() >= wanted | {"convolution"}
+    assert ON_GPU or all(0.95 <= float(ratio) <= 1.25 for ratio in found.values())
 
 
 def test_each_broken_assumption_is_named_even_if_it_crashes(tmp_path):
@@ -58,3 +62,13 @@ def test_an_estimate_may_miss_a_kernels_workspace_but_not_an_array(monkeypatch, 
     monkeypatch.setattr(checks, "estimate", short)
     with nullcontext() if passes else pytest.raises(pa.PyArrayError, match="measured peak"):
         checks.for_this_machine()["an estimate matches a measured peak"]()
+
+
+@pytest.mark.parametrize(("estimated", "mark"), [(MIB // 2, "off"), (MIB, ""), (2 * MIB, "off")])
+def test_an_estimate_that_is_far_from_the_measured_peak_is_marked(monkeypatch, estimated, mark):
+    def fixed(array):
+        return dataclasses.replace(pa.estimate(array), bytes=estimated)
+
+    monkeypatch.setattr(ratios, "estimate", fixed)
+    line = ratios._line("exp", mx.exp, [mx.zeros(MIB // 4)])
+    assert line[:8].strip() == mark and f"{estimated / MIB:.2f}x" in line

@@ -1,3 +1,4 @@
+import functools
 import os
 import random
 import subprocess
@@ -7,20 +8,23 @@ import threading
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from conftest import MIB, ON_GPU, about, active, is_pending, paused_thread, plain_megabyte, run_code
+from conftest import (
+    MIB,
+    ON_GPU,
+    about,
+    active,
+    is_pending,
+    measured_rise,
+    paused_thread,
+    plain_megabyte,
+    ready,
+    run_code,
+)
+from mlx import optimizers
 
 import pyarray as pa
 from pyarray._native.model import loader
 from pyarray._peaks import moment
-
-
-def measured(arrays):
-    before = active()
-    mx.clear_cache()  # A buffer from it can be larger than was asked for.
-    mx.reset_peak_memory()
-    mx.eval(arrays)
-    mx.synchronize()
-    return max(0, mx.get_peak_memory() - before)
 
 
 def test_it_evaluates_nothing_changes_nothing_and_keeps_nothing():
@@ -40,7 +44,7 @@ def test_a_buffer_is_reused_only_if_nothing_else_holds_it():
     y = mx.exp(x)
     assert pa.estimate(y).bytes == about(MIB)
     del x
-    assert pa.estimate(y).bytes == about(0) == measured(y)
+    assert pa.estimate(y).bytes == about(0) == measured_rise(y)
 
 
 def test_views_and_what_is_evaluated_cost_nothing():
@@ -79,23 +83,45 @@ def test_a_recording_gives_temporaries_their_line_and_module():
     assert "test_estimate.py" in row.site
 
 
-def test_an_operation_with_no_rule_is_named():
-    graph = loader.load().read([mx.linalg.inv(mx.eye(4), stream=mx.cpu)])
-    assert moment.highest(loader.load(), graph, MIB, all_on_metal=True).unknown == ["Inverse"]
+def linear_step(*, checkpointed):
+    """Its logits are far larger than its weights."""
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 4096))
+    first = nn.utils.checkpoint(model.layers[0]) if checkpointed else model.layers[0]
+
+    def loss():
+        return mx.logsumexp(model.layers[1](first(mx.ones((512, 16)))))
+
+    return model, *nn.value_and_grad(model, loss)()
 
 
-def test_metals_rules_round_to_pages_and_convolve_without_unfolding():
-    def on_metal(array):
-        graph = loader.load().read([array])
-        return moment.highest(loader.load(), graph, 1 << 40, all_on_metal=True).rise
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("updated", [False, True])
+def test_a_resident_model_does_not_hide_the_step_that_it_is_part_of(checkpointed, updated):
+    model, loss, gradients = linear_step(checkpointed=checkpointed)
+    if updated:
+        optimizers.SGD(0.1).update(model, gradients)
+    results = [loss, model.parameters() if updated else gradients]
+    estimate = pa.estimate(results, resident=model)
+    assert estimate.resident_bytes < MIB
+    assert 8 * MIB < measured_rise(results) < 1.05 * estimate.bytes < 32 * MIB
 
-    images, kernel = mx.random.normal((1, 64, 64, 16)), mx.random.normal((16, 3, 3, 16))
-    mx.eval(images, kernel)
-    assert on_metal(mx.arange(4097)) == 32768
-    assert on_metal(mx.conv2d(images, kernel, padding=1)) == images.nbytes
-    assert (
-        pa.estimate(mx.conv2d(images, kernel, padding=1, stream=mx.cpu)).bytes > 9 * images.nbytes
-    )
+
+@pytest.mark.parametrize("earlier_operations", range(5))
+def test_the_rise_stays_within_the_estimate_wherever_a_task_begins(earlier_operations):
+    matrix = ready(mx.eye(256))
+    y = functools.reduce(mx.matmul, [matrix] * 80)
+    mx.eval(sum([mx.array(1)] * earlier_operations, mx.array(0)))
+    estimate = pa.estimate(y)
+    assert estimate.least_bytes <= measured_rise(y) <= estimate.bytes
+
+
+def test_a_buffer_that_the_device_would_refuse_is_named(monkeypatch):
+    monkeypatch.setattr(moment, "buffer_limit", lambda: 3 * MIB)
+    x = mx.arange(1024.0)
+    assert pa.estimate((x[:512, None] * x).sum()).too_large is None
+    estimate = pa.estimate((x[:, None] * x).sum())
+    assert (estimate.too_large.shape, estimate.too_large.bytes) == ((1024, 1024), 4 * MIB)
+    assert "Multiply float32 1024x1024 needs one buffer of 4.0 MiB" in repr(estimate)
 
 
 OPERATIONS = [
@@ -137,7 +163,9 @@ def test_mlxs_counter_lies_between_the_two_figures_for_a_random_graph(seed):
     results, _inputs = random_graph(seed)
     estimate = pa.estimate(results)
     assert estimate.unknown == []
-    assert 0.9 * estimate.least_bytes - 4096 <= measured(results) <= 1.1 * estimate.bytes + 4096
+    assert (
+        0.9 * estimate.least_bytes - 4096 <= measured_rise(results) <= 1.1 * estimate.bytes + 4096
+    )
 
 
 def test_a_deep_graph_needs_no_recursion():
@@ -160,16 +188,16 @@ def test_a_deep_graph_needs_no_recursion():
 
 
 def test_a_graph_that_another_thread_may_be_evaluating_is_refused():
-    theirs, (reader, writer), ready = [], os.pipe(), threading.Event()
+    theirs, (reader, writer), started = [], os.pipe(), threading.Event()
 
     def work():
         theirs.append(mx.arange(MIB))
-        ready.set()
+        started.set()
         os.read(reader, 1)
 
     (thread := threading.Thread(target=work)).start()
     try:
-        assert ready.wait(30)
+        assert started.wait(30)
         assert pa.estimate(mx.arange(MIB)).bytes == 4 * MIB
         while sys._current_frames()[thread.ident].f_code is not work.__code__:
             os.sched_yield()

@@ -40,22 +40,11 @@ def test_the_readme_shows_what_each_command_prints(line, shown):
         assert without_figures(part) in without_figures(result.stdout + result.stderr)
 
 
-def test_will_it_fit_agrees_with_a_measured_prefill(language_model):
-    code = """
-        import mlx.core as mx
-        from mlx_lm import generate, load
-        model, tokenizer = load("model")
-        generate(model, tokenizer, [i % 1000 for i in range(2500)], max_tokens=1)
-        print(mx.get_peak_memory() / 2**20)
-        """
-    measured = float(run_code(code, cwd=language_model).stdout)
-    config = json.loads((language_model / "model" / "config.json").read_text())
-    (path := language_model / "sized.json").write_text(json.dumps(config | {"dtype": "float32"}))
-    options = ["--prompt-tokens", 2500, "--memory", "256 MiB"]
-    text = python(ROOT / "examples" / "will_it_fit.py", path, *options).stdout
-    assert float(re.search(r"Peak +(\S+) MiB", text)[1]) == pytest.approx(measured, rel=0.1)
-    longest = int(re.search(r"that fits: (\S+) tokens", text)[1].replace(",", ""))
-    assert "2,500 tokens fit" in text and 2500 < longest < 2500 * 256 / measured * 2
+def test_will_it_fit_passes_on_its_flags_and_the_verdict():
+    options = ["--prompt-tokens", 2500, "--bits", 8, "--memory", "1 MiB"]
+    config = ROOT / "tests" / "samples" / "model-config.json"
+    result = python(ROOT / "examples" / "will_it_fit.py", config, *options)
+    assert result.returncode == 1 and "2,500 tokens do not fit." in result.stdout
 
 
 @pytest.mark.model

@@ -102,6 +102,8 @@ def _from_hub(name: str, folder: Path) -> None:
     # In the user's cache, part of a newer revision would hide an older one that is whole.
     api.hf_hub_download = functools.partial(api.hf_hub_download, cache_dir=folder / "cache")
     try:
+        # With no network this fails at once, where a download keeps trying for half a minute.
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, _CONFIG))
         _copy_config(Path(api.hf_hub_download(name, _CONFIG)), folder / _CONFIG)
         with suppress(OSError, hub.errors.EntryNotFoundError):
             _copy_config(Path(api.hf_hub_download(name, _SECOND_CONFIG)), folder / _SECOND_CONFIG)

@@ -8,6 +8,12 @@
 
 constexpr int64_t NEVER = std::numeric_limits<int64_t>::max();
 
+// Not through MLX's `config::get`, which would make the default given here MLX's own.
+inline int64_t from_environment(const char *name, int otherwise) {
+    const char *setting = std::getenv(name);
+    return setting ? std::atoi(setting) : otherwise;
+}
+
 struct Backend {
     int64_t dispatches_in_task, elements_in_task, page;
     int dispatches_to_release;  // The CPU lets go of an operation's buffers in one more.
@@ -37,6 +43,9 @@ struct Gpu : Backend {
           working_set(working_set) {
         size_t number = architecture.find_first_of("0123456789");
         if (number != std::string::npos) generation = std::atoi(&architecture[number]);
+        auto [dispatches, elements] = usual_limits();
+        dispatches_in_task = from_environment("MLX_MAX_OPS_PER_BUFFER", dispatches) + 1;
+        elements_in_task = (from_environment("MLX_MAX_MB_PER_BUFFER", elements) + 1) * (1 << 20);
     }
 
     // As in device.cpp of mlx/backend/metal and mlx/backend/cuda.
@@ -44,11 +53,6 @@ struct Gpu : Backend {
         if (!is_cuda) return is_large() ? Limits{50, 50} : Limits{chip == 'p' ? 20 : 40, 40};
         if (generation == 90 || generation == 100 || generation == 120) return {100, 1000};
         return {20, generation == 80 ? 400 : generation == 121 ? 25 : 100};
-    }
-
-    void commit_past(Limits limits) {
-        dispatches_in_task = limits.dispatches + int64_t{1};
-        elements_in_task = (limits.mebi_elements + int64_t{1}) * (1 << 20);
     }
 
     bool is_large() const { return chip == 's' || chip == 'd'; }

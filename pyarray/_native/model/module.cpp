@@ -103,7 +103,7 @@ PyObject *on_gpu(Arguments arguments) {
     const char *architecture;
     arguments.parse("Os", {"graph", "architecture", nullptr}, &capsule, &architecture);
     Graph graph = graph_in(capsule);
-    graph.gpu = with_users_limits(Gpu(architecture, NEVER, NEVER));
+    graph.gpu = Gpu(architecture, NEVER, NEVER);
     for (Node &node : graph.nodes) node.on_gpu = node.operation;
     return capsule_of(std::move(graph));
 }

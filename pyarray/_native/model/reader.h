@@ -44,12 +44,6 @@ inline bool is_in_transformation() {
     return marked.is_tracer();
 }
 
-inline Gpu with_users_limits(Gpu gpu) {
-    auto [dispatches, elements] = gpu.usual_limits();
-    gpu.commit_past({mx::env::max_ops_per_buffer(dispatches), mx::env::max_mb_per_buffer(elements)});
-    return gpu;
-}
-
 inline Gpu gpu_of(mx::Device device) {
     const auto &facts = mx::device_info(device);
     auto fact = [&]<class T>(const char *name, T otherwise) {
@@ -57,9 +51,8 @@ inline Gpu gpu_of(mx::Device device) {
         const T *value = found == facts.end() ? nullptr : std::get_if<T>(&found->second);
         return value ? *value : otherwise;
     };
-    return with_users_limits(Gpu(fact("architecture", std::string()),
-                                 fact("max_buffer_length", size_t(NEVER)),
-                                 fact("max_recommended_working_set_size", size_t(NEVER))));
+    return Gpu(fact("architecture", std::string()), fact("max_buffer_length", size_t(NEVER)),
+               fact("max_recommended_working_set_size", size_t(NEVER)));
 }
 
 // The indices of the streams whose work no other thread can be taking apart, or nothing for all.

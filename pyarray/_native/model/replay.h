@@ -1,7 +1,6 @@
 // MLX's evaluation with the arithmetic left out: which buffers it allocates, reuses and frees.
 #pragma once
 
-#include <cstdlib>
 #include <deque>
 #include <map>
 #include <utility>
@@ -35,8 +34,7 @@ struct Pace {
 };
 
 inline size_t search_width() {
-    const char *setting = std::getenv("MLX_BFS_MAX_WIDTH");
-    return std::max(1, setting ? std::atoi(setting) : 20);
+    return std::max<int64_t>(1, from_environment("MLX_BFS_MAX_WIDTH", 20));
 }
 
 struct Buffer {
