@@ -14,6 +14,7 @@ GROUPS = [
     "run",
     "beside",
     "peaks",
+    "sizing",
     "fit",
     "batches",
     "serving",

@@ -1,5 +1,6 @@
 """`pyarray estimate` with a name. The Hub is a server of the test's own, on a loopback port."""
 
+import hashlib
 import json
 import re
 import threading
@@ -34,7 +35,7 @@ class Hub(BaseHTTPRequestHandler):
             if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
                 body = body[int(part[1]) : int(part[2]) + 1]
             self.send_response(206 if part else 200)
-            self.send_header("ETag", file)
+            self.send_header("ETag", hashlib.sha1(path.read_bytes()).hexdigest())
         self.send_header("X-Repo-Commit", "0" * 40)
         self.send_header("Content-Length", len(body))
         self.end_headers()

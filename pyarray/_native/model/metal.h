@@ -41,7 +41,7 @@ inline void reduce(Replay &r) {
 inline void fft(Replay &r) {
     from_dense_inputs(r);
     int64_t complex_size = (r.out()->itemsize == 8 ? r.out() : r.in())->size;
-    for (int64_t i = 1; i < std::min<int64_t>(r.settings()[0], 3); i++) r.workspace(complex_size, 8);
+    for (int64_t i = 1; i < r.settings()[0] && i < 3; i++) r.workspace(complex_size, 8);
 }
 
 // Rows longer than one block are merged through two buffers of values and two of indices.
@@ -70,7 +70,8 @@ inline int64_t partial_sums(const Gpu &gpu, int64_t m, int64_t n, int64_t k) {
         if (k < 3 * side && (side > 1024 || k <= 2 * side)) return 0;
         return k <= 4096 ? 2 : parts(k, 4096);
     }
-    if (parts(m, 16) * parts(n, 16) > (gpu.is_large() ? 2048 : 1024) || k < 128 || k < side) return 0;
+    int64_t most_tiles = gpu.is_large() ? 2048 : 1024;
+    if (parts(m, 16) * parts(n, 16) > most_tiles || k < 128 || k < side) return 0;
     uint64_t for_each_tile = k / 16 / (parts(m, 32) * parts(n, 32));
     return std::clamp<int64_t>(std::bit_ceil(for_each_tile), 2, 32);
 }
@@ -198,7 +199,9 @@ inline void convolution(Replay &r) {
         return convolve_with_padded_channels(r);
     }
     from_dense_inputs(r);
-    if (shape.size() == 4 && !is_grouped) return convolve_images(r, {shape, kernel, r.out()->shape});
+    if (shape.size() == 4 && !is_grouped) {
+        return convolve_images(r, {shape, kernel, r.out()->shape});
+    }
     if (is[DILATED_INPUT] || !suits) return unfold(r);
     // One clip is a sum of convolutions of its frames: one for each depth of the kernel, all held.
     if (!is_video || is_grouped || shape[0] > 1 || kernel[1] > 7 || !is[PLAIN_FIRST_AXIS]) return;

@@ -242,7 +242,8 @@ PyObject *stages(Arguments arguments) {
             auto [number, axes, last] = high.first;
             return Py_BuildValue("(iii)L", number, axes, last, high.second);
         };
-        return record({{"highs", list_of(highs, pair)}, {"largest", largest_buffer(replay, older)}});
+        return record({{"highs", list_of(highs, pair)},
+                       {"largest", largest_buffer(replay, older)}});
     });
 }
 

@@ -295,8 +295,8 @@ private:
         tasks.push_back(std::exchange(open_task, {}));
     }
 
-    // MLX waits if too many tasks are out, and for all of them while it is over its limit. It cannot
-    // wait for what is `unclosed`: in no task yet.
+    // MLX waits if too many tasks are out, and for all of them while it is over its limit. It
+    // cannot wait for what is `unclosed`: in no task yet.
     void catch_up(int64_t unclosed) {
         int64_t usual = TASK * (TASKS_AHEAD + (pace.is_cautious && node->on_gpu));
         for (; !tasks.empty(); tasks.pop_front()) {
