@@ -42,7 +42,7 @@ def test_the_readme_shows_what_each_command_prints(line, shown):
 
 def test_will_it_fit_passes_on_its_flags_and_the_verdict():
     options = ["--prompt-tokens", 2500, "--bits", 8, "--memory", "1 MiB"]
-    config = ROOT / "tests" / "samples" / "model-config.json"
+    config = ROOT / "tests" / "samples" / "model.config.json"
     result = python(ROOT / "examples" / "will_it_fit.py", config, *options)
     assert result.returncode == 1 and "2,500 tokens do not fit." in result.stdout
 

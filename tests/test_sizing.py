@@ -18,7 +18,7 @@ from pyarray._sizing import search
 
 pytestmark = pytest.mark.once
 
-SAMPLE = ROOT / "tests" / "samples" / "model-config.json"
+SAMPLE = ROOT / "tests" / "samples" / "model.config.json"
 LLAMA = json.loads(SAMPLE.read_text())
 MAMBA = {
     "model_type": "mamba",
