@@ -28,6 +28,7 @@ from pyarray._peaks import moment
 
 
 def test_it_evaluates_nothing_changes_nothing_and_keeps_nothing():
+    pa.estimate(mx.ones(1))  # At first use the probe tests itself on a few scalars.
     before, x = active(), plain_megabyte(2.0)
     y = mx.square(x) + 1
     counters = active(), mx.get_peak_memory()
@@ -56,10 +57,10 @@ def test_views_and_what_is_evaluated_cost_nothing():
 
 def test_resident_weights_count_once_and_are_no_temporaries():
     model = nn.Linear(1024, 1024, bias=False)
-    y = model(mx.ones((256, 1024)))
+    y = model(mx.ones((1024, 1024)))
     estimate = pa.estimate(y, resident=model)
-    assert estimate.resident_bytes == about(4 * MIB) and estimate.bytes == about(6 * MIB)
-    assert all(row.shape != (1024, 1024) for row in estimate.temporaries)
+    assert estimate.resident_bytes == about(4 * MIB) and estimate.bytes == about(12 * MIB)
+    assert sum(row.bytes for row in estimate.temporaries) == about(8 * MIB)
     assert is_pending(model.weight)
 
 
@@ -129,7 +130,7 @@ OPERATIONS = [
     lambda a, b: a + b,
     lambda a, b: a * b.T,
     lambda a, b: a.T,
-    lambda a, b: a @ b,
+    lambda a, b: (a.reshape(256, 64) @ b.reshape(256, 64)[:64]).reshape(a.shape),
     lambda a, b: mx.softmax(a, axis=-1),
     lambda a, b: a - a.mean(axis=1, keepdims=True),
     lambda a, b: mx.concatenate([a[:64], b[64:]]),
@@ -142,6 +143,7 @@ OPERATIONS = [
 ]
 if not ON_GPU:  # There the working space of these depends on the kernel.
     OPERATIONS += [
+        lambda a, b: a @ b,
         lambda a, b: mx.cumsum(a, axis=0),
         lambda a, b: mx.sort(a),
         lambda a, b: mx.fft.fft(a).real,

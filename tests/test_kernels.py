@@ -46,7 +46,9 @@ def rise(array, architecture=M1):
 
 
 def dense(*shape, dtype=mx.float32):
-    return ready(mx.zeros(shape, dtype))
+    array = ready(mx.zeros(shape, dtype))
+    mx.synchronize()  # Until then a command buffer may hold it too.
+    return array
 
 
 def test_an_operation_with_no_rule_is_named():
@@ -142,6 +144,7 @@ def test_the_users_own_limit_on_operations_is_honoured(monkeypatch):
 
 
 @pytest.mark.skipif(ON_GPU, reason="MLX reads those limits itself")
+@pytest.mark.skipif(not hasattr(mx, "config"), reason="this MLX cannot be asked")
 def test_an_estimate_does_not_set_mlxs_limits():
     """MLX keeps the first default that it is asked with."""
     rise(chain(2, 8))
