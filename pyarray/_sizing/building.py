@@ -93,11 +93,8 @@ def _from_config(folder: Path) -> tuple[Any, dict[str, Any], list[str]]:
     model, config = utils.load_model(
         folder, lazy=True, strict=False, get_model_classes=with_no_weights_to_mend
     )
-    if (dtype := _setting(config, "dtype", "torch_dtype")) not in (
-        "float16",
-        "float32",
-        "bfloat16",
-    ):
+    dtype = _setting(config, "dtype", "torch_dtype")
+    if dtype not in mlx_lm("convert").MODEL_CONVERSION_DTYPES:
         dtype = "bfloat16"
         notes.append("The config gives no dtype, so the weights are taken to be bfloat16.")
     _cast(model, dtype)
