@@ -31,10 +31,11 @@ class Admission:
         evict: Callable[[int], int],
         *,
         fit: bool,
+        chunk: bool,
     ) -> None:
         self._model, self._budget = model, budget
         self._evaluators, self._evict = evaluators, evict
-        self._fitter = Fitter(model, budget, evaluators) if fit else None
+        self._fitter = Fitter(model, budget, evaluators, chunk=chunk) if fit else None
         self._unknown = set[str]()
 
     def admit(self, arrays: list[mx.array], *, log: bool) -> None:
@@ -74,13 +75,13 @@ class Admission:
         if self._room_once_alone() >= rise or not (rest := fitter.evaluate(arrays, graph)):
             return
         turns.end()  # What gives memory back may need a thread that waits for its turn.
-        self._make_room_for(self._model.plan(rest)["rise"])
+        self._make_room_for(self._model.plan(rest, chunk=fitter.chunk)["rise"])
         if rest is graph:  # Fewer of its arrays may be held now.
             rest = graph = self._model.read(arrays) or graph
         self._room_once_alone()
         if not (rest := fitter.evaluate(arrays, rest)):
             return
-        plan, level = self._model.plan(rest), mx.get_active_memory()
+        plan, level = self._model.plan(rest, chunk=fitter.chunk), mx.get_active_memory()
         lowest = self._model.planned(rest, plan["steps"])
         outcome = "It was not started" if rest is graph else "It was stopped, and can be resumed"
         enough = size(with_spare(level + plan["rise"]))

@@ -1,4 +1,4 @@
-"""Evaluating by a plan: in another order, in stages, and with some work repeated."""
+"""Evaluating by a plan: in another order, in stages, with work repeated or in pieces."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,8 +13,11 @@ from pyarray._peaks import gauge
 
 
 class Fitter:
-    def __init__(self, model: Model, budget: int, evaluators: Collection[int]) -> None:
+    def __init__(
+        self, model: Model, budget: int, evaluators: Collection[int], *, chunk: bool
+    ) -> None:
         self._model, self._budget, self._evaluators = model, budget, evaluators
+        self.chunk = chunk
         # By how much plans have been seen to go over. Later ones leave that free, if they can.
         self._error = 0
 
@@ -23,7 +26,7 @@ class Fitter:
         rest: Graph | None = graph
         while rest:
             level = mx.get_active_memory()
-            plan = self._model.plan(rest, room=self._budget - level - self._error)
+            plan = self._model.plan(rest, room=self._budget - level - self._error, chunk=self.chunk)
             if level + plan["rise"] > self._budget:
                 break
             gauge.note(gauge.Followed(rest, plan, level))

@@ -47,9 +47,12 @@ def is_overrun(peak: int, limit: int) -> bool:
 class Guard:
     """What `budget()` returns."""
 
-    def __init__(self, limit: int, on_pressure: Evict | None, *, strict: bool, fit: bool) -> None:
-        self.bytes, self._slack, self._fit = limit, int(limit * _SLACK), fit
-        self._model, self._on_pressure = loader.load() if strict or fit else None, on_pressure
+    def __init__(
+        self, limit: int, on_pressure: Evict | None, *, strict: bool, fit: bool, chunk: bool
+    ) -> None:
+        self.bytes, self._slack = limit, int(limit * _SLACK)
+        self._fit, self._chunk = fit or chunk, chunk
+        self._model, self._on_pressure = loader.load() if strict or self._fit else None, on_pressure
 
     def __enter__(self) -> Self:
         if self in _armed:
@@ -59,7 +62,12 @@ class Guard:
         self._known_peak = self.bytes + self._slack
         self._evaluators = set[int]()
         self._admission = self._model and Admission(
-            self._model, self.bytes, self._evaluators, self._evict_to, fit=self._fit
+            self._model,
+            self.bytes,
+            self._evaluators,
+            self._evict_to,
+            fit=self._fit,
+            chunk=self._chunk,
         )
         probe.make_ready()
         get_logger()  # Its imports are better done before memory is short.
@@ -138,7 +146,9 @@ class Guard:
 def _admit(arrays: list[mx.array], may_be_ignored: bool) -> None:
     """Each strict guard calls this. What the tightest admits is within the others too."""
     strict = [guard for guard in _armed if guard._admission]
-    tightest = min(strict, key=lambda guard: (guard.bytes, not guard._fit), default=None)
+    tightest = min(
+        strict, key=lambda guard: (guard.bytes, not guard._fit, not guard._chunk), default=None
+    )
     if vars(_evaluation).pop("is_new", False) and tightest and tightest._admission:
         turns.end()  # In case an interrupt came between the last one's start and its end.
         tightest._admission.admit(arrays, log=not may_be_ignored)
@@ -150,15 +160,17 @@ def budget(
     strict: bool = False,
     on_pressure: Evict | None = None,
     fit: bool = False,
+    chunk: bool = False,
 ) -> Guard:
     """A `with` block in which a call that leaves MLX's memory over `size` raises.
 
     With no size, it uses the configured budget. With `strict`, an evaluation that would go over it
     is refused before it starts. With `fit`, it is refused only if no other order and no repeated
-    work can keep it within. `on_pressure` is first called with the bytes to give back.
+    work can keep it within. With `chunk` it may also be computed in pieces, which changes values by
+    rounding alone. `on_pressure` is first called with the bytes to give back.
     """
     limit = settings.current().budget_bytes if size is None else parse_budget(size)
     if on_pressure is not None and not callable(on_pressure):
         raise BadTypeError(f"on_pressure must be a function, not a {type(on_pressure).__name__}.")
     probe.check()
-    return Guard(limit, on_pressure, strict=strict, fit=fit)
+    return Guard(limit, on_pressure, strict=strict, fit=fit, chunk=chunk)

@@ -54,9 +54,10 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _budget(options: argparse.Namespace) -> Budget | None:
-    if options.budget is not None or options.fit:
+    fit = options.fit or options.chunk
+    if options.budget is not None or fit:
         size = parse_budget(options.budget) if options.budget else vars(Config.load())
-        return Budget(size, strict=options.strict or options.fit, fit=options.fit)
+        return Budget(size, strict=options.strict or fit, fit=fit, chunk=options.chunk)
     if options.strict:
         raise BadValueError("--strict needs a budget: pyarray run --budget SIZE --strict ...")
     return None

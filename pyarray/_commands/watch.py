@@ -32,6 +32,7 @@ class Budget:
     """In bytes, or else the settings that give it once MLX can be asked about the device."""
     strict: bool
     fit: bool
+    chunk: bool
 
     @property
     def bytes(self) -> int:
@@ -92,7 +93,9 @@ class Watch:
     def _begin_guarding(self, budget: Budget) -> None:
         from pyarray._budget.guard import Guard
 
-        guard = Guard(budget.bytes, on_pressure=None, strict=budget.strict, fit=budget.fit)
+        guard = Guard(
+            budget.bytes, on_pressure=None, strict=budget.strict, fit=budget.fit, chunk=budget.chunk
+        )
         self._guarding.enter_context(guard)
         self._budget = None
 

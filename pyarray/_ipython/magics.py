@@ -35,7 +35,7 @@ from .source import compiled, expressions, value_of
 
 # The shell itself, and this magic's own reference to a value that has no holder.
 _INTERNAL = ("get_ipython()", UNKNOWN[0].text)
-_FIT = re.compile(r"(?:^|\s)--fit(?=\s|$)")
+_PLANNED = re.compile(r"(?:^|\s)--(fit|chunk)(?=\s|$)")
 _RESIDENT = re.compile(r"(?:^|\s)--resident[ =]+(\S+)")
 _untracked = argument("--include-untracked", action="store_true", help="free every plain array too")
 
@@ -113,14 +113,15 @@ class PyArrayMagics(Magics):
     @no_var_expand
     @line_magic
     def estimate(self, line: str) -> Estimate:
-        """%estimate [--fit] [--resident HOLDER] EXPRESSION: what evaluating it would take."""
+        """%estimate [--fit | --chunk] [--resident HOLDER] EXPRESSION: what evaluating it takes."""
         usage = "%estimate EXPRESSION, such as %estimate model(x)"
         resident = [value_of(path, usage) for path in _RESIDENT.findall(line)]
         loader.load()
         try:  # While recording, each operation gets the line and the module that made it.
             sites.start_recording(self, None)
-            expression, fit = _FIT.subn("", _RESIDENT.sub("", line))
-            return estimate(_holder(expression, usage), resident=resident, fit=bool(fit))
+            holder = _holder(_PLANNED.sub("", _RESIDENT.sub("", line)), usage)
+            options = dict.fromkeys(_PLANNED.findall(line), True)
+            return estimate(holder, resident=resident, **options)
         finally:
             probe.unwatch(self)
 

@@ -17,7 +17,7 @@ _LONG_WAIT = 10
 # One step may take a few gradients, as a GAN's does. This many are several steps.
 _MANY_GRADIENTS = 4
 _MANY_BUFFERS = 8
-_OR, _FIT, _LOAD = ". Or ", "pyarray run --fit", "load the weights"
+_OR, _RUN, _LOAD, _BY_HAND = ". Or ", "pyarray run", "load the weights", "chunk or tile"
 _EACH_STEP = "Call mx.eval on the results of each step"
 # What is left of a weight in half precision, and at 4 bits with a scale and a bias for each 64.
 _IN_HALF = {"float32": 1 / 2, "float64": 1 / 4}
@@ -28,7 +28,7 @@ class Advice(NamedTuple):
     step: str
     saving: float
     is_cure: bool = False
-    """Whether it mends a mistake, at no cost. Then it comes before `--fit`."""
+    """Whether it mends a mistake, at no cost. Then it comes before any command."""
 
     def __str__(self) -> str:
         return f"{self.step} (saves up to {size(self.saving)})"
@@ -83,7 +83,7 @@ def _less_work(top: Moment, least: float, trains: bool) -> Advice | None:
     if largest.arrays >= _MANY_BUFFERS and not trains and not top.has_checkpoints:
         ahead = f"MLX ran ahead and held {_named(largest)}"
         return Advice(f"evaluate more often, or chunk the input: {ahead}", total)
-    return Advice(f"chunk or tile the input of {_named(largest)}", total)
+    return Advice(f"{_BY_HAND} the input of {_named(largest)}", total)
 
 
 def on_weights(rows: list[Row], peak: int) -> Advice | None:
@@ -105,7 +105,7 @@ def on_weights(rows: list[Row], peak: int) -> Advice | None:
 def _on_held(parts: list[Part], rest: int) -> Advice:
     if not parts or rest > parts[0].bytes:
         return Advice(
-            f"chunk or tile the work of this line: it took {size(rest)} beyond what was held", rest
+            f"{_BY_HAND} the work of this line: it took {size(rest)} beyond what was held", rest
         )
     name, amount = parts[0].name, parts[0].bytes
     if name.endswith("[*]") and not parts[0].rows[0].is_weights:
@@ -119,7 +119,8 @@ def choose(
     unused: list[Part],
     used: list[Row],
     found: tuple[Advice | None, Advice | None],
-    lowest: Lowest | None,
+    fit: Lowest | None,
+    chunk: Lowest | None,
 ) -> str:
     """`found` is from `on_evaluation` and `on_weights`."""
     on_work, weights = found
@@ -131,18 +132,22 @@ def choose(
         on_work = Advice(step, unused[0].bytes, is_cure=True)
     cures = [str(on_work)] if on_work and on_work.is_cure else []
     other = weights or (None if cures else on_work or _on_held(by_part(used), peak - held))
-    fits = [_fit(peak, lowest)] if lowest else []
-    return _OR.join([*cures, *fits, *([str(other)] if other else [])])
+    if chunk and other and other.step.startswith(_BY_HAND):
+        other = None
+    commands = [_command("--chunk", "results but for rounding", peak, chunk)] if chunk else []
+    commands += [_command("--fit", "results", peak, fit)] if fit else []
+    return _OR.join([*cures, *commands, *([str(other)] if other else [])])
 
 
-def _fit(peak: int, lowest: Lowest) -> str:
-    work = f"{lowest.work:.1f}x"
-    cost = "with the same arithmetic" if work == "1.0x" else f"for {work} the arithmetic"
-    command = f'{_FIT} --budget "{size(lowest.bytes)}"'
-    return f"{command} gives the same results, {cost} (saves {size(peak - lowest.bytes)})"
+def _command(option: str, same: str, peak: int, lowest: Lowest) -> str:
+    work = round(lowest.work, 1)
+    cost = f"with {'the same' if work == 1 else 'less'} arithmetic"
+    cost = f"for {work}x the arithmetic" if work > 1 else cost
+    command = f'{_RUN} {option} --budget "{size(lowest.bytes)}"'
+    return f"{command} gives the same {same}, {cost} (saves {size(peak - lowest.bytes)})"
 
 
 def in_place_of(earlier: str, cure: Advice) -> str:
-    """What `choose` gave, once a finding is known. `--fit` and smaller weights still help."""
-    kept = [each for each in earlier.split(_OR) if each.startswith((_FIT, _LOAD))]
+    """What `choose` gave, once a finding is known. The commands and smaller weights still help."""
+    kept = [each for each in earlier.split(_OR) if each.startswith((_RUN, _LOAD))]
     return _OR.join([str(cure), *kept])

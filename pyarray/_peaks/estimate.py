@@ -16,11 +16,13 @@ from .lowest import work_of
 from .records import Estimate
 
 
-def estimate(*objs: object, resident: object = (), fit: bool = False) -> Estimate:
+def estimate(
+    *objs: object, resident: object = (), fit: bool = False, chunk: bool = False
+) -> Estimate:
     """How far active memory would rise if the arrays under `objs` were evaluated. None is.
 
     The lazy arrays under `resident`, such as weights not yet loaded, count as evaluated first.
-    With `fit`, it is the lowest rise that a budget with `fit` can reach.
+    With `fit` or `chunk`, it is the lowest rise that a budget with that option can reach.
     """
     roots, kept = _arrays(objs), _arrays((resident,))
     probe.refuse_freed([obj for obj in objs if is_array(obj)])
@@ -36,8 +38,8 @@ def estimate(*objs: object, resident: object = (), fit: bool = False) -> Estimat
             "or on an argument inside compile or vmap. Estimate the result of such a function."
         )
     rise, work = top.rise, 1.0
-    if fit and model.can_plan(graph):
-        plan = model.plan(graph)
+    if (fit or chunk) and model.can_plan(graph):
+        plan = model.plan(graph, chunk=chunk)
         graph = model.planned(graph, plan["steps"])
         top, rise = moment.highest(model, graph, room), plan["rise"]
         work = work_of([plan])

@@ -1,10 +1,11 @@
-"""The lowest budget that `--fit` would meet on a run, from the graphs of its highest evaluations.
+"""The lowest budgets that `--fit` and `--chunk` would meet on a run, from its highest graphs.
 
 They are only kept while the program runs, and are planned when the report is made.
 """
 
 import sys
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from pyarray._base.text import rounded_up
@@ -88,16 +89,17 @@ class HighestGraphs:
     def _count_as_it_was(self, each: _Evaluation) -> None:
         self._floor = max(self._floor, self._unplanned(each))
 
-    def lowest(self, *, below: float) -> Lowest | None:
+    def lowest(self, *, below: float, chunk: bool) -> Lowest | None:
+        plan = partial(self._model.plan, chunk=chunk)
         needed, highest = self._floor, [(self._unplanned(each), each) for each in self._all()]
         for unplanned, each in sorted(highest, key=lambda pair: -pair[0]):
             if needed < min(below, unplanned):
-                lowest = each.held + self._model.plan(each.graph)["rise"]
+                lowest = each.held + plan(each.graph)["rise"]
                 needed = max(needed, min(lowest, unplanned))
         if (budget := with_spare(needed)) >= below:
             return None
         over = [each for unplanned, each in highest if unplanned > budget]
-        plans = [self._model.plan(each.graph, room=budget - each.held) for each in over]
+        plans = [plan(each.graph, room=budget - each.held) for each in over]
         return Lowest(budget, work_of(plans)) if plans else None
 
 

@@ -11,9 +11,9 @@ from pyarray._holders.namer import paths_to_modules
 from pyarray._holders.paths import pattern, spelled
 from pyarray._inspection.sites import site_of_stack
 from pyarray._native import probe
-from pyarray._native.model.interface import Graph, Largest, Model
+from pyarray._native.model.interface import Graph, Largest, Model, Plan
 
-from .records import NEGLIGIBLE, Temporary, TooLarge
+from .records import NEGLIGIBLE, Cut, Temporary, TooLarge
 
 # Finding a buffer's line takes 10 us, so of a million only the largest get one.
 _MOST_NAMED = 5000
@@ -25,10 +25,10 @@ class Buffer(NamedTuple):
     shape: list[int]
     dtype: str
     stack: probe.Stack | None
-    wait: int
+    wait: int = 0
     """How many operations run between its making and its last use, or -1 for a result."""
-    is_workspace: bool
-    is_sliced: bool
+    is_workspace: bool = False
+    is_sliced: bool = False
     """Whether at most half of it leads to any result."""
 
     @property
@@ -117,6 +117,18 @@ def temporaries(buffers: Iterable[Buffer]) -> list[Temporary]:
         name = spelled(paths[0]) if len(set(paths)) == 1 else module
         rows.append(Temporary(operation, shape, dtype, line, name or None, len(sizes), sum(sizes)))
     return sorted(rows, key=lambda row: -row.bytes)
+
+
+def cuts(model: Model, graph: Graph, plan: Plan) -> list[Cut]:
+    alike = defaultdict(list)
+    for saving in model.savings(graph, plan["steps"]):
+        how = tuple(saving.pop("axes")), saving.pop("pieces")
+        alike[how].append(Buffer(**saving))
+    return [
+        Cut(**row, axes=axes, pieces=pieces)
+        for (axes, pieces), buffers in alike.items()
+        for row in temporaries(buffers)
+    ]
 
 
 def by_site(buffers: Iterable[Buffer]) -> dict[str | None, list[int]]:

@@ -1,7 +1,7 @@
 """What is said of a peak: plain data that holds no array."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pyarray._base.display import Amount, Fact, Line, Note, Shown, Title
 from pyarray._base.records import Record
@@ -11,7 +11,7 @@ from pyarray._inspection.sums import Held, are_related
 
 IN_THE_GRAPH = "<pending graph>"
 """The holder of the inputs that only the evaluated graph held."""
-ROWS = 6
+ROWS, _CUTS = 6, 3
 # A row below this share of the whole is not worth a line.
 NEGLIGIBLE = 0.01
 # A held row above this share of the peak is worth the line that made it.
@@ -49,6 +49,21 @@ class Temporary(Record):
 
     def _line(self, whole: int) -> Amount:
         return Amount(size(self.bytes), self.bytes / whole, self._what, self._where)
+
+
+@dataclass(slots=True)
+class Cut(Temporary):
+    """Temporaries that were never made whole. `bytes` is what they would have taken."""
+
+    axes: tuple[int, ...]
+    pieces: int
+    """Of each. With one, only the slice that was used was computed."""
+
+    @property
+    def _text(self) -> str:
+        axes = f"{'axes' if self.axes[1:] else 'axis'} {' and '.join(map(str, self.axes))}"
+        how = f"into {self.pieces:,} pieces" if self.pieces > 1 else "to the slice that is used,"
+        return f"{self._what} {how} along {axes}" + (f", {self._where}" if self._where else "")
 
 
 @dataclass(slots=True)
@@ -137,13 +152,13 @@ class Estimate(Record, Shown):
     rules: str
     """`cpu`, or `metal` if any operation is on a GPU."""
     work: float = 1.0
-    """With `fit`, the plan's arithmetic over the graph's own."""
+    """With `fit` or `chunk`, the plan's arithmetic over the graph's own."""
     too_large: TooLarge | None = None
     """The largest buffer, if the device would refuse it."""
 
     def _lines(self) -> list[Line]:
         resident = f", {size(self.resident_bytes)} of it resident" if self.resident_bytes else ""
-        notes = [f"That takes {self.work:.2f}x the arithmetic."] if self.work > 1 else []
+        notes = [f"That takes {self.work:.2f}x the arithmetic."] if self.work != 1 else []
         if self.too_large:
             notes.insert(0, self.too_large._text)
         if size(self.least_bytes) != size(self.bytes):
@@ -157,7 +172,7 @@ class Estimate(Record, Shown):
 
 @dataclass(slots=True)
 class Fitted(Record):
-    """What a budget with `fit` did."""
+    """What a budget with `fit` or `chunk` did."""
 
     evaluations: int
     """How many it planned."""
@@ -165,13 +180,18 @@ class Fitted(Record):
     """The modelled peak of the highest of them, had it been left alone."""
     work: float
     """Their arithmetic over their graphs' own."""
+    cuts: list[Cut] = field(default_factory=list)
+    """Largest first. With none, every result had the same bits."""
 
-    @property
-    def _text(self) -> str:
-        return (
+    def _lines(self, most: int | None) -> list[Line]:
+        fitted = (
             f"{counted(self.evaluations, 'evaluation')} that would have reached "
             f"{size(self.plain_bytes)}, for {self.work:.2f}x the arithmetic"
         )
+        cuts = [cut._text for cut in self.cuts[:most]]
+        if rest := self.cuts[len(cuts) :]:
+            cuts[-1] += f", and {counted(len(rest), 'smaller one')}"
+        return [Fact("fitted", fitted), *(Fact("cut", text) for text in cuts)]
 
 
 @dataclass(slots=True, repr=False)
@@ -192,6 +212,8 @@ class Peak(Record, Shown):
     fit_bytes: int | None = None
     """The lowest budget that `--fit` would meet on this run, or None if that saves little."""
     fitted: Fitted | None = None
+    chunk_bytes: int | None = None
+    """The same as `fit_bytes` for `--chunk`, or None if that saves little more."""
 
     @property
     def _sums(self) -> str:
@@ -214,7 +236,7 @@ class Peak(Record, Shown):
             Title(f"Peak {size(self.bytes)}" + (f", at {self.site}" if self.site else "")),
             Note(f"  {self._sums}"),
             *largest_lines(rows, whole, most),
-            *([Fact("fitted", self.fitted._text)] if self.fitted else []),
+            *(self.fitted._lines(None if in_full else _CUTS) if self.fitted else []),
             Fact("advice", self.advice),
             *(Note(f"  {note}") for note in self.notes),
         ]

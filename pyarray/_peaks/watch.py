@@ -1,7 +1,7 @@
 """Finding a program's highest evaluation as it runs, and explaining it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from pyarray._inspection.sums import by_part
 from pyarray._inspection.survey import Evaluation, Surveyor
 from pyarray._native import probe
 from pyarray._native.model import loader
+from pyarray._native.model.interface import Model
 
 from . import advice, moment
 from .gauge import Followed, Gauge
@@ -25,6 +26,7 @@ from .lowest import HighestGraphs, Lowest, work_ratio
 from .records import (
     IN_THE_GRAPH,
     NEGLIGIBLE,
+    Cut,
     Fitted,
     HeldAtPeak,
     Peak,
@@ -63,17 +65,28 @@ class _Fits:
     plain_bytes: int = 0
     arithmetic: float = 0
     extra_arithmetic: float = 0
+    cuts: dict[tuple[object, ...], Cut] = field(default_factory=dict)
+    """The largest for each operation and line."""
+    named: set[tuple[int, int]] = field(default_factory=set)
+    """The rises of the plans whose cuts are known, since naming those takes a while."""
 
-    def add(self, plans: list[Followed]) -> None:
+    def add(self, model: Model, plans: list[Followed]) -> None:
         _, whole, level = plans[0]
         self.evaluations += 1
         self.plain_bytes = max(self.plain_bytes, level + whole["plain_rise"])
         self.arithmetic += whole["arithmetic"]
-        self.extra_arithmetic += sum(each.plan["extra_arithmetic"] for each in plans)
+        for graph, plan, _ in plans:
+            self.extra_arithmetic += plan["extra_arithmetic"]
+            if plan["is_cut"] and (rises := (plan["plain_rise"], plan["rise"])) not in self.named:
+                self.named.add(rises)
+                for cut in moment.cuts(model, graph, plan):
+                    known = self.cuts.setdefault(key := (cut.operation, cut.site, cut.module), cut)
+                    self.cuts[key] = max(known, cut, key=lambda each: each.bytes)
 
     def record(self) -> Fitted | None:
         work = work_ratio(self.arithmetic, self.extra_arithmetic)
-        return Fitted(self.evaluations, self.plain_bytes, work) if self.evaluations else None
+        cuts = sorted(self.cuts.values(), key=lambda cut: -cut.bytes)[:_MOST_ROWS]
+        return Fitted(self.evaluations, self.plain_bytes, work, cuts) if self.evaluations else None
 
 
 class PeakWatch:
@@ -99,11 +112,11 @@ class PeakWatch:
         peak = gauge.peak_above(self._bytes) if succeeded else None
         # Under the lock, pyarray is halfway through something.
         is_free = not lock._is_owned()  # type: ignore[attr-defined]
-        if self._graphs and is_free:
+        if self._model and self._graphs and is_free:
             with lock:
                 self._graphs.add(gauge.graph, gauge.active, mx.get_active_memory())
                 if succeeded and gauge.plans:
-                    self._fits.add(gauge.plans)
+                    self._fits.add(self._model, gauge.plans)
         if peak and is_free:
             measured = gauge.is_measured
             with lock:
@@ -156,7 +169,7 @@ class PeakWatch:
         with lock:
             return self._by_site[self._site].shares if self._bytes else None
 
-    def peak(self, lowest: Lowest | None = None) -> Peak | None:
+    def peak(self, fit: Lowest | None = None, chunk: Lowest | None = None) -> Peak | None:
         """The highest so far, or None before anything was allocated."""
         with lock:
             if not self._bytes:
@@ -190,18 +203,25 @@ class PeakWatch:
                 held,
                 found.temporaries,
                 round(min(1.0, total / self._bytes), 3),
-                advice.choose(self._bytes, held_bytes, unused, used, found.advice, lowest),
+                advice.choose(self._bytes, held_bytes, unused, used, found.advice, fit, chunk),
                 self._measured,
                 notes,
-                fit_bytes=lowest.bytes if lowest else None,
+                fit_bytes=fit.bytes if fit else None,
                 fitted=self._fits.record(),
+                chunk_bytes=chunk.bytes if chunk else None,
             )
 
     def final_peak(self) -> Peak | None:
-        """The same with what `--fit` could do. Finding that out takes a while."""
+        """The same with what `--fit` and `--chunk` could do. Finding that out takes a while."""
         with lock:
-            worthwhile = (1 - advice.WORTHWHILE) * self._bytes
-            return self.peak(self._graphs.lowest(below=worthwhile) if self._graphs else None)
+            if not self._graphs:
+                return self.peak()
+            share = 1 - advice.WORTHWHILE
+            fit = self._graphs.lowest(below=share * self._bytes, chunk=False)
+            chunk = self._graphs.lowest(
+                below=share * (fit.bytes if fit else self._bytes), chunk=True
+            )
+            return self.peak(fit, chunk)
 
 
 def _inputs(buffers: list[moment.Buffer]) -> list[HeldAtPeak]:

@@ -10,8 +10,7 @@
 #include <vector>
 
 #include "backends.h"
-
-using Dims = std::vector<int64_t>;
+#include "boxes.h"
 
 // How an array lies in its buffer. The fields have MLX's meanings.
 struct Layout {
@@ -23,6 +22,10 @@ struct Layout {
 struct Replay;
 using Rule = void (*)(Replay &);
 
+struct Graph;
+struct Node;
+using Cut = std::optional<Part> (*)(const Graph &, const Node &, const Box &);
+
 struct NamedPrimitive;
 using Settings = std::optional<Dims>;
 using SettingsReader = Settings (*)(const NamedPrimitive &);
@@ -33,12 +36,14 @@ enum class Repeats { always, on_cpu, never, communicates };
 struct Traits {
     double (*products)(const Replay &) = nullptr;  // Its multiply-adds, if they outweigh its data.
     Repeats repeats = Repeats::always;
+    bool writes_last_input = false;  // Into the first, and touches no more than that.
 };
 
 // A class of primitives. Each rule is null if the backend's table lacks it.
 struct Operation {
     std::string name;
     Rule on_cpu = nullptr, on_metal = nullptr;
+    Cut cut = nullptr;                       // Null if it is never cut.
     SettingsReader read_settings = nullptr;  // Null if its rules need none.
     Traits traits = {};
     int number = 0;  // In the order that this process met them.
@@ -60,7 +65,7 @@ struct Node {
     Settings settings;         // What its rule needs of the primitive's state.
     int buffer = -1;           // These two are for leaves.
     Layout layout;
-    int original = -1;  // The node that it repeats, in a graph as a plan would leave it.
+    int original = -1;  // What it repeats or is a piece of, in a graph as a plan would leave it.
 
     int64_t nbytes() const { return size * itemsize; }
 
@@ -91,9 +96,10 @@ struct Graph {
     int64_t pending_bytes = 0;  // Of all its results, as if none were a view.
     uint64_t kinds = 0;         // A bit for each class of operation, though some may share one.
 
-    // For the rest of a plan: the order that ranks have to keep, and what may still be repeated.
+    // For the rest of a plan, or a graph that was cut: the order that ranks have to keep, and what
+    // may still be repeated, or else done in all.
     std::vector<int> communications;
-    std::optional<double> spare_arithmetic;
+    std::optional<double> spare_arithmetic, most_arithmetic;
 
     int first_sibling(int i) const { return nodes[i].outputs.empty() ? i : nodes[i].outputs[0]; }
 

@@ -12,7 +12,7 @@ Steps = NewType("Steps", object)
 
 
 class Plan(TypedDict):
-    """An order for a graph's operations, which of them to repeat, and where to wait."""
+    """What to cut, an order for the operations, which of them to repeat, and where to wait."""
 
     steps: Steps
     rise: int
@@ -21,6 +21,8 @@ class Plan(TypedDict):
     arithmetic: float
     """The graph's own, in multiply-adds."""
     extra_arithmetic: float
+    """Below zero if a slice has saved work."""
+    is_cut: bool
     plain_rise: int
     """With no plan."""
 
@@ -120,8 +122,15 @@ class Model(Protocol):
     def can_plan(self, graph: Graph) -> bool:
         """Not in a transformation, nor if it communicates on several streams."""
 
-    def plan(self, graph: Graph, *, room: int = 0) -> Plan:
-        """The one of least arithmetic that fits the room, or else the lowest."""
+    def plan(self, graph: Graph, *, room: int = 0, chunk: bool = False, pieces_of: int = 0) -> Plan:
+        """The one of least arithmetic that fits the room, or else the lowest.
+
+        With `chunk` it cuts, if nothing else fits. `pieces_of` is to test the rules of cuts: it
+        cuts all that is above so many bytes, whatever that costs.
+        """
+
+    def savings(self, graph: Graph, steps: Steps) -> list[dict[str, Any]]:
+        """For each region that the plan cuts, its largest buffer, with `axes` and `pieces`."""
 
     def planned(self, graph: Graph, steps: Steps) -> Graph:
         """The graph as the plan would rewire it. A replay of that follows the plan."""

@@ -199,7 +199,9 @@ inline void convolution_on_cpu(Replay &r) {
     bool is_plain_1d = x->shape.size() == 3 && !is[FLIPPED];
     if (is[DILATED_KERNEL] || is[DILATED_INPUT] || (is[GROUPS] > 1 && !is_plain_1d)) return;
     int64_t padded = x->shape.front() * x->shape.back();
-    for (size_t i = 1; i + 1 < x->shape.size(); i++) padded *= x->shape[i] + is.at(PADDING + i - 1);
+    for (size_t i = 1; i + 1 < x->shape.size(); i++) {
+        padded *= x->shape[i] + of_axis(is, i - 1, PADDING);
+    }
     r.workspace(std::max<int64_t>(0, padded), 4);
     r.workspace(unfolded(r), 4);
     if (weight->itemsize != 4 || !weight.layout.row || is[GROUPS] > 1 || is[FLIPPED]) {

@@ -7,8 +7,6 @@
 
 namespace rules::metal {
 
-inline int64_t parts(int64_t length, int64_t each) { return (length + each - 1) / each; }
-
 // It never takes its input's buffer.
 inline void scan(Replay &r) {
     if (r.pace.is_cautious) from_dense_inputs(r);
@@ -41,7 +39,7 @@ inline void reduce(Replay &r) {
 inline void fft(Replay &r) {
     from_dense_inputs(r);
     int64_t complex_size = (r.out()->itemsize == 8 ? r.out() : r.in())->size;
-    for (int64_t i = 1; i < r.settings()[0] && i < 3; i++) r.workspace(complex_size, 8);
+    for (size_t i = 1; i < r.settings().size() && i < 3; i++) r.workspace(complex_size, 8);
 }
 
 // Rows longer than one block are merged through two buffers of values and two of indices.
@@ -68,11 +66,11 @@ inline int64_t partial_sums(const Gpu &gpu, int64_t m, int64_t n, int64_t k) {
     int64_t side = std::max(m, n);
     if (gpu.has_neural_accelerators()) {
         if (k < 3 * side && (side > 1024 || k <= 2 * side)) return 0;
-        return k <= 4096 ? 2 : parts(k, 4096);
+        return k <= 4096 ? 2 : divided_up(k, 4096);
     }
     int64_t most_tiles = gpu.is_large() ? 2048 : 1024;
-    if (parts(m, 16) * parts(n, 16) > most_tiles || k < 128 || k < side) return 0;
-    uint64_t for_each_tile = k / 16 / (parts(m, 32) * parts(n, 32));
+    if (divided_up(m, 16) * divided_up(n, 16) > most_tiles || k < 128 || k < side) return 0;
+    uint64_t for_each_tile = k / 16 / (divided_up(m, 32) * divided_up(n, 32));
     return std::clamp<int64_t>(std::bit_ceil(for_each_tile), 2, 32);
 }
 
@@ -136,7 +134,7 @@ struct Images {
 // The kernels that need no unfolding take channels in blocks.
 constexpr int64_t CHANNELS = 16;
 
-inline int64_t in_blocks(int64_t channels) { return parts(channels, CHANNELS) * CHANNELS; }
+inline int64_t in_blocks(int64_t channels) { return divided_up(channels, CHANNELS) * CHANNELS; }
 inline bool suits_as_input(int64_t channels) { return channels <= 4 || channels % CHANNELS == 0; }
 inline bool suits_as_output(int64_t channels) { return channels <= 16 || channels % CHANNELS == 0; }
 
@@ -151,7 +149,8 @@ inline bool try_winograd(Replay &r, const Images &it) {
     if (is[FLIPPED] || is[STRIDED] || is[DILATED_KERNEL] || is[DILATED_INPUT]) return false;
     if (it.kernel_height != 3 || it.kernel_width != 3 || it.from % 32 || it.to % 32) return false;
     if (it.from + it.to < 256 || it.count * it.height * it.width < 4096) return false;
-    int64_t down = parts(it.out_height, 6), across = parts(it.out_width, 6), tiles = down * across;
+    int64_t down = divided_up(it.out_height, 6), across = divided_up(it.out_width, 6);
+    int64_t tiles = down * across;
     int64_t itemsize = r.in()->itemsize, filter = 64 * it.from * it.to;
     int64_t padded = (6 * down + 2) * (6 * across + 2) * it.from;
     int64_t room = r.gpu().working_set / 4 * 3 / itemsize - r.in()->size - r.out()->size - filter;
@@ -249,7 +248,7 @@ inline void attention_gradient(Replay &r) {
     r.workspace(heads * (rows * q[3] + columns * (k[3] + v[3])), itemsize);
     for (size_t i = 0; i < 3; i++) r.workspace(r.in(i)->size, 4);
     constexpr int KERNELS_FOR_A_TILE = 8;
-    r.dispatches += KERNELS_FOR_A_TILE * parts(q[2], TILE) * parts(k[2], TILE);
+    r.dispatches += KERNELS_FOR_A_TILE * divided_up(q[2], TILE) * divided_up(k[2], TILE);
 }
 
 // It sums the gradients of all but the state in float32.

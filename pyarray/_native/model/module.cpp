@@ -3,8 +3,8 @@
 
 #define Py_LIMITED_API 0x030B0000  // One build serves every Python.
 #include "calls.h"
+#include "chunk/making.h"
 #include "fit/cache.h"
-#include "fit/rewiring.h"
 #include "mlx/memory.h"
 #include "origins.h"
 #include "resident.h"
@@ -259,18 +259,23 @@ PyObject *can_plan(Arguments arguments) {
 
 PyObject *plan(Arguments arguments) {
     PyObject *capsule;
-    long long room = 0;
-    arguments.parse("O|$L", {"graph", "room", nullptr}, &capsule, &room);
+    long long room = 0, pieces_of = 0;
+    int chunk = false;
+    arguments.parse("O|$LpL", {"graph", "room", "chunk", "pieces_of", nullptr}, &capsule, &room,
+                    &chunk, &pieces_of);
     const Graph &graph = graph_in(capsule);
     if (!can_be_planned(graph)) throw std::invalid_argument("this graph must not be rewired");
-    SharedPlan found = room > 0 ? plans.within(graph, room) : plans.lowest(graph);
+    SharedPlan found = plans.within(graph, room, chunk);
+    if (pieces_of) found = SearchWithCuts(graph, found).with_limit(pieces_of);
+    bool is_cut = !found->cuts.pieces.empty();
     auto destroy = [](PyObject *each) { delete &plan_in(each); };
     return record({
         {"steps", PyCapsule_New(new SharedPlan(found), PLAN_CAPSULE, destroy)},
         {"rise", PyLong_FromLongLong(found->peak)},
         {"padded_rise", PyLong_FromLongLong(found->padded_peak)},
         {"arithmetic", PyFloat_FromDouble(found->own_cost)},
-        {"extra_arithmetic", PyFloat_FromDouble(std::max(0.0, found->cost - found->own_cost))},
+        {"extra_arithmetic", PyFloat_FromDouble(found->cost - found->own_cost)},
+        {"is_cut", PyBool_FromLong(is_cut)},
         {"plain_rise", PyLong_FromLongLong(found->plain_peak)},
     });
 }
@@ -289,7 +294,9 @@ PyObject *follow(Arguments arguments) {
     const Graph &graph = graph_in(capsule);
     const Plan &plan = *plan_in(steps);
     if (auto handles = handles_of(graph, pending_in(roots))) {
-        carry_out(graph, plan, std::move(*handles), budget);
+        const std::vector<mx::Stream> streams = streams_in(graph, *handles);
+        std::vector<Handles> ends = rewire(plan, make_pieces(plan.cuts, std::move(*handles)));
+        carry_out(plan, std::move(ends), streams, budget);
     }
     Graph rest;
     Reader reader(rest, std::nullopt);
@@ -297,6 +304,29 @@ PyObject *follow(Arguments arguments) {
     rest.spare_arithmetic = std::max(0.0, plan.most_cost - plan.cost);
     rest.communications = communications_left(graph, plan, rest);
     return capsule_of(std::move(rest));
+}
+
+PyObject *savings(Arguments arguments) {
+    PyObject *capsule, *steps;
+    arguments.parse("OO", {"graph", "steps", nullptr}, &capsule, &steps);
+    const Graph &graph = graph_in(capsule);
+    const std::vector<int> order = Replay(graph, {}).order_for(graph.roots);
+    const std::vector<PyObject *> stacks = origins.of(graph, order);
+    int collecting = PyGC_Disable();  // A finalizer could drop the stacks, which are borrowed.
+    PyObject *result = list_of(plan_in(steps)->cuts.savings, [&](const Saving &saving) {
+        const Node &node = graph.nodes[saving.node];
+        return record({
+            {"bytes", PyLong_FromLongLong(saving.bytes)},
+            {"operation", text_of(node.operation->name)},
+            {"shape", list_of(graph.nodes[saving.shown].shape, PyLong_FromLongLong)},
+            {"dtype", PyUnicode_FromString(node.dtype)},
+            {"stack", Py_NewRef(stacks[saving.node] ? stacks[saving.node] : Py_None)},
+            {"axes", list_of(saving.axes, PyLong_FromLongLong)},
+            {"pieces", PyLong_FromLongLong(saving.pieces)},
+        });
+    });
+    if (collecting) PyGC_Enable();
+    return result;
 }
 
 // What is made of each node's result by those that read it.
@@ -467,6 +497,7 @@ PyMethodDef functions[] = {
     method<can_plan>("can_plan"),
     method<plan>("plan"),
     method<planned>("planned"),
+    method<savings>("savings"),
     method<follow>("follow"),
     method<explain>("explain"),
     method<for_each_array<role>>("roles"),

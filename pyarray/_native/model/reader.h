@@ -1,5 +1,5 @@
-// Copying a pending graph out of MLX. Only this file, settings.h and fit/rewiring.h know MLX's
-// classes.
+// Copying a pending graph out of MLX. Only this file, settings.h, fit/rewiring.h and chunk/making.h
+// know MLX's classes.
 #pragma once
 
 #include <Python.h>

@@ -151,6 +151,7 @@ struct Replay {
         for (const Value *input : inputs) {
             elements = std::max(elements, std::min(input->layout.data_size, input->node->size));
         }
+        if (node->operation->traits.writes_last_input) elements = inputs.back()->node->size;
         auto products = node->operation->traits.products;
         return DISPATCH_COST + std::max(ELEMENT_COST * elements, products ? products(*this) : 0);
     }

@@ -3,6 +3,7 @@
 
 #include <sstream>
 
+#include "cuts.h"
 #include "metal.h"
 
 namespace rules {
@@ -34,80 +35,87 @@ constexpr Traits COMMUNICATES = {.repeats = Repeats::communicates};
 struct Row {
     const char *primitives;
     Rule on_cpu, on_metal;  // Null where MLX has no such kernel.
+    Cut cut = nullptr;      // Null for one that is never cut.
     SettingsReader read_settings = nullptr;
     Traits traits = {};
 };
 
 inline const Row TABLE[] = {
-    {"Copy StopGradient Depends", first_inputs, first_inputs},
+    {"Copy StopGradient", first_inputs, first_inputs, cuts::pointwise},
+    {"Depends", first_inputs, first_inputs},
     {"CustomTransforms", last_inputs, last_inputs},
-    {"Broadcast BroadcastAxes", broadcast, broadcast},
-    {"Reshape Flatten Unflatten ExpandDims Squeeze", reshape, reshape},
-    {"Transpose", transpose, transpose, settings::axes},
-    {"Slice", slice, slice, settings::steps},
-    {"Split", split, split},
-    {"AsStrided", as_strided, as_strided, settings::strides},
-    {"View", reinterpret, reinterpret},
-    {"Contiguous", contiguous, contiguous},
+    {"Broadcast BroadcastAxes", broadcast, broadcast, cuts::broadcast},
+    {"Reshape Flatten Unflatten ExpandDims Squeeze", reshape, reshape, cuts::reshape},
+    {"Transpose", transpose, transpose, cuts::transpose, settings::axes},
+    {"Slice", slice, slice, cuts::slice, settings::slice},
+    {"Split", split, split, cuts::split, settings::along},
+    {"AsStrided", as_strided, as_strided, nullptr, settings::strides},
+    {"View", reinterpret, reinterpret, cuts::rows},
+    {"Contiguous", contiguous, contiguous, cuts::pointwise},
     {"Abs ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTanh AsType BitwiseInvert Ceil Conjugate "
      "ConvertFP8 Cos Cosh Erf ErfInv Exp Expm1 Floor Imag Log Log1p LogicalNot Negative Real Round "
      "Sigmoid Sign Sin Sinh Sqrt Square Tan Tanh",
-     unary, unary},
+     unary, unary, cuts::pointwise},
     {"Add ArcTan2 BitwiseBinary DivMod Divide Equal FloorDivide Greater GreaterEqual Less "
      "LessEqual LogAddExp LogicalAnd LogicalOr Maximum Minimum Multiply NotEqual Power Remainder "
      "Select Subtract",
-     elementwise, elementwise},
-    {"Compiled", compiled, compiled},
-    {"Full", full, full},
-    {"Arange ArgReduce DynamicSlice Gather GatherAxis NumberOfElements RandomBits SearchSorted",
-     fresh, fresh},
-    {"Reduce", fresh, metal::reduce, settings::reduced_axes},
-    {"Load", fresh, fresh, nullptr, ONCE},
-    {"Concatenate", concatenate, concatenate},
-    {"Pad", pad, pad},
+     elementwise, elementwise, cuts::pointwise},
+    {"Compiled", compiled, compiled, cuts::pointwise},
+    {"Full", full, full, cuts::pointwise},
+    {"Arange DynamicSlice NumberOfElements RandomBits SearchSorted", fresh, fresh},
+    {"Gather", fresh, fresh, cuts::gather, settings::along},
+    {"ArgReduce GatherAxis", fresh, fresh, cuts::other_axes, settings::along},
+    {"Reduce", fresh, metal::reduce, cuts::reduction, settings::along},
+    {"Load", fresh, fresh, nullptr, nullptr, ONCE},
+    {"Concatenate", concatenate, concatenate, cuts::concatenate, settings::along},
+    {"Pad", pad, pad, cuts::pad, settings::padding},
     {"SliceUpdate DynamicSliceUpdate", slice_update, slice_update},
-    {"Hadamard", in_place, in_place},
-    {"MaskedScatter Scatter ScatterAxis", in_place, in_place, nullptr, ATOMIC_ON_GPU},
-    {"Softmax", along_rows, along_rows},
-    {"LogSumExp", from_dense_rows, from_dense_rows},
-    {"Scan", from_dense_inputs, metal::scan},
-    {"FFT", fresh, metal::fft, settings::fft},
-    {"Sort Partition", sort, metal::sort, settings::sorted_axis},
-    {"ArgSort ArgPartition", fresh, metal::sort, settings::sorted_axis},
-    {"Matmul", matmul_on_cpu, metal::matmul, nullptr, MULTIPLIES},
-    {"AddMM", addmm_on_cpu, metal::matmul, nullptr, MULTIPLIES},
-    {"BlockMaskedMM SegmentedMM", matmul_on_cpu, metal::from_strided_matrices, nullptr, MULTIPLIES},
-    {"GatherMM", matmul_on_cpu, metal::gather_matmul, settings::product, MULTIPLIES},
+    {"Hadamard", in_place, in_place, cuts::rows},
+    {"MaskedScatter Scatter", in_place, in_place, nullptr, nullptr, ATOMIC_ON_GPU},
+    {"ScatterAxis", in_place, in_place, cuts::other_axes, settings::along, ATOMIC_ON_GPU},
+    {"Softmax", along_rows, along_rows, cuts::rows},
+    {"LogSumExp", from_dense_rows, from_dense_rows, cuts::rows},
+    {"Scan", from_dense_inputs, metal::scan, cuts::other_axes, settings::along},
+    {"FFT", fresh, metal::fft, cuts::other_axes, settings::along},
+    {"Sort Partition", sort, metal::sort, cuts::other_axes, settings::along},
+    {"ArgSort ArgPartition", fresh, metal::sort, cuts::other_axes, settings::along},
+    {"Matmul", matmul_on_cpu, metal::matmul, cuts::matmul, nullptr, MULTIPLIES},
+    {"AddMM", addmm_on_cpu, metal::matmul, cuts::matmul, nullptr, MULTIPLIES},
+    {"BlockMaskedMM SegmentedMM", matmul_on_cpu, metal::from_strided_matrices, nullptr, nullptr,
+     MULTIPLIES},
+    {"GatherMM", matmul_on_cpu, metal::gather_matmul, nullptr, settings::product, MULTIPLIES},
     {"Quantize", from_dense_inputs, from_dense_inputs},
     {"QuantizedMatmul", quantized_on_cpu<from_dense_inputs>, metal::quantized_matmul,
+     cuts::quantized_matmul, settings::product, MULTIPLIES},
+    {"GatherQMM", quantized_on_cpu<from_dense_matrices>, metal::gather_quantized, nullptr,
      settings::product, MULTIPLIES},
-    {"GatherQMM", quantized_on_cpu<from_dense_matrices>, metal::gather_quantized,
-     settings::product, MULTIPLIES},
-    {"QQMatmul", both_quantized, both_quantized, nullptr, MULTIPLIES},
-    {"GatherQQMM", nullptr, both_quantized, nullptr, MULTIPLIES},
-    {"Convolution", convolution_on_cpu, metal::convolution, settings::convolution,
-     {.products = convolution_products}},
-    {"Cholesky Inverse", in_place, nullptr, nullptr, MULTIPLIES},
-    {"Eig", eig, nullptr, nullptr, MULTIPLIES},
-    {"Eigh", eigh, nullptr, nullptr, MULTIPLIES},
-    {"LUF", lu, nullptr, nullptr, MULTIPLIES},
-    {"QRF", qr, nullptr, nullptr, MULTIPLIES},
-    {"SVD", svd, nullptr, nullptr, MULTIPLIES},
-    {"AllReduce", in_place, in_place, nullptr, COMMUNICATES},
-    {"AllGather ReduceScatter", from_dense_inputs, from_dense_inputs, nullptr, COMMUNICATES},
-    {"Send", send, send, nullptr, COMMUNICATES},
-    {"Recv", fresh, fresh, nullptr, COMMUNICATES},
-    {"LayerNorm RMSNorm", nullptr, along_rows},
+    {"QQMatmul", both_quantized, both_quantized, nullptr, nullptr, MULTIPLIES},
+    {"GatherQQMM", nullptr, both_quantized, nullptr, nullptr, MULTIPLIES},
+    {"Convolution", convolution_on_cpu, metal::convolution, cuts::convolution,
+     settings::convolution, {.products = convolution_products}},
+    {"Cholesky Inverse", in_place, nullptr, nullptr, nullptr, MULTIPLIES},
+    {"Eig", eig, nullptr, nullptr, nullptr, MULTIPLIES},
+    {"Eigh", eigh, nullptr, nullptr, nullptr, MULTIPLIES},
+    {"LUF", lu, nullptr, nullptr, nullptr, MULTIPLIES},
+    {"QRF", qr, nullptr, nullptr, nullptr, MULTIPLIES},
+    {"SVD", svd, nullptr, nullptr, nullptr, MULTIPLIES},
+    {"AllReduce", in_place, in_place, nullptr, nullptr, COMMUNICATES},
+    {"AllGather ReduceScatter", from_dense_inputs, from_dense_inputs, nullptr, nullptr,
+     COMMUNICATES},
+    {"Send", send, send, nullptr, nullptr, COMMUNICATES},
+    {"Recv", fresh, fresh, nullptr, nullptr, COMMUNICATES},
+    {"LayerNorm RMSNorm", nullptr, along_rows, cuts::rows},
     {"LayerNormVJP", nullptr, metal::layer_norm_gradient},
     {"RMSNormVJP", nullptr, metal::rms_norm_gradient},
     {"RoPE CrossEntropyVJP", nullptr, in_place},
-    {"CrossEntropy GatedDeltaUpdate", nullptr, from_dense_inputs},
-    {"GatedDeltaUpdateVJP", nullptr, metal::gated_delta_gradient, nullptr, ATOMIC_ON_GPU},
-    {"ScaledDotProductAttention", nullptr, metal::attention, nullptr,
+    {"CrossEntropy", nullptr, from_dense_inputs, cuts::row_totals},
+    {"GatedDeltaUpdate", nullptr, from_dense_inputs},
+    {"GatedDeltaUpdateVJP", nullptr, metal::gated_delta_gradient, nullptr, nullptr, ATOMIC_ON_GPU},
+    {"ScaledDotProductAttention", nullptr, metal::attention, nullptr, nullptr,
      {.products = attention_products}},
-    {"ScaledDotProductAttentionVJP", nullptr, metal::attention_gradient, nullptr,
+    {"ScaledDotProductAttentionVJP", nullptr, metal::attention_gradient, nullptr, nullptr,
      {.products = attention_gradient_products}},
-    {"CustomKernel", nullptr, from_dense_inputs, nullptr, ONCE},
+    {"CustomKernel", nullptr, from_dense_inputs, nullptr, nullptr, ONCE},
 };
 
 inline Operation look_up(const std::string &name) {
@@ -115,7 +123,7 @@ inline Operation look_up(const std::string &name) {
         std::istringstream words(row.primitives);
         for (std::string word; words >> word;) {
             if (word != name) continue;
-            return {name, row.on_cpu, row.on_metal, row.read_settings, row.traits};
+            return {name, row.on_cpu, row.on_metal, row.cut, row.read_settings, row.traits};
         }
     }
     return {name};

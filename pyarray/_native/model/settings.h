@@ -33,9 +33,14 @@ inline Settings axes(const NamedPrimitive &named) {
     return std::nullopt;
 }
 
-inline Settings steps(const NamedPrimitive &named) {
-    if (auto *slice = PRIMITIVE_AS(Slice, named)) return dims(std::get<2>(slice->state()));
-    return std::nullopt;
+// A step for each axis, and then where each starts.
+inline Settings slice(const NamedPrimitive &named) {
+    auto *slice = PRIMITIVE_AS(Slice, named);
+    if (!slice) return std::nullopt;
+    auto [starts, stops, steps] = slice->state();
+    Dims found = dims(steps);
+    found.insert(found.end(), starts.begin(), starts.end());
+    return found;
 }
 
 inline Settings strides(const NamedPrimitive &named) {
@@ -43,24 +48,32 @@ inline Settings strides(const NamedPrimitive &named) {
     return std::nullopt;
 }
 
-inline Settings sorted_axis(const NamedPrimitive &named) {
-    if (auto *sort = PRIMITIVE_AS(Sort, named)) return Dims{sort->state()};
-    if (auto *sort = PRIMITIVE_AS(ArgSort, named)) return Dims{sort->state()};
-    if (auto *sort = PRIMITIVE_AS(Partition, named)) return Dims{sort->state().second};
-    if (auto *sort = PRIMITIVE_AS(ArgPartition, named)) return Dims{sort->state().second};
+// The axes that it works along.
+inline Settings along(const NamedPrimitive &named) {
+    if (auto *it = PRIMITIVE_AS(Reduce, named)) return dims(it->state().second);
+    if (auto *it = PRIMITIVE_AS(ArgReduce, named)) return Dims{it->state().second};
+    if (auto *it = PRIMITIVE_AS(Concatenate, named)) return Dims{it->state()};
+    if (auto *it = PRIMITIVE_AS(Split, named)) return Dims{it->state().second};
+    if (auto *it = PRIMITIVE_AS(Gather, named)) return dims(it->state().first);
+    if (auto *it = PRIMITIVE_AS(GatherAxis, named)) return Dims{it->state()};
+    if (auto *it = PRIMITIVE_AS(ScatterAxis, named)) return Dims{it->state().second};
+    if (auto *it = PRIMITIVE_AS(Scan, named)) return Dims{std::get<1>(it->state())};
+    if (auto *it = PRIMITIVE_AS(FFT, named)) return dims(std::get<0>(it->state()));
+    if (auto *it = PRIMITIVE_AS(Sort, named)) return Dims{it->state()};
+    if (auto *it = PRIMITIVE_AS(ArgSort, named)) return Dims{it->state()};
+    if (auto *it = PRIMITIVE_AS(Partition, named)) return Dims{it->state().second};
+    if (auto *it = PRIMITIVE_AS(ArgPartition, named)) return Dims{it->state().second};
     return std::nullopt;
 }
 
-inline Settings reduced_axes(const NamedPrimitive &named) {
-    if (auto *reduce = PRIMITIVE_AS(Reduce, named)) return dims(reduce->state().second);
-    return std::nullopt;
-}
-
-// How many axes it transforms.
-inline Settings fft(const NamedPrimitive &named) {
-    auto *fft = PRIMITIVE_AS(FFT, named);
-    if (!fft) return std::nullopt;
-    return Dims{int64_t(std::get<0>(fft->state()).size())};
+// Pairs of an axis and what goes before it.
+inline Settings padding(const NamedPrimitive &named) {
+    auto *pad = PRIMITIVE_AS(Pad, named);
+    if (!pad) return std::nullopt;
+    auto [axes, before, after] = pad->state();
+    Dims found;
+    for (size_t i = 0; i < axes.size(); i++) found.insert(found.end(), {axes[i], before.at(i)});
+    return found;
 }
 
 // Whether the weights are transposed, and whether the indices into them are sorted.
@@ -77,10 +90,15 @@ inline Settings product(const NamedPrimitive &named) {
     return std::nullopt;
 }
 
-// The places of a convolution's settings. There is a padding for each axis.
+// The places of a convolution's settings: those of the whole, and then those of each axis.
 namespace of_convolution {
-enum { GROUPS, FLIPPED, STRIDED, DILATED_KERNEL, DILATED_INPUT, PLAIN_FIRST_AXIS, PADDING };
+enum { GROUPS, FLIPPED, STRIDED, DILATED_KERNEL, DILATED_INPUT, PLAIN_FIRST_AXIS, OF_WHOLE };
+enum { BEFORE, PADDING, STRIDE, DILATION, SPACING, OF_AXIS };
+
+inline int64_t of_axis(const Dims &settings, size_t axis, int place) {
+    return settings.at(OF_WHOLE + axis * OF_AXIS + place);
 }
+}  // namespace of_convolution
 
 inline Settings convolution(const NamedPrimitive &named) {
     auto *convolution = PRIMITIVE_AS(Convolution, named);
@@ -91,7 +109,10 @@ inline Settings convolution(const NamedPrimitive &named) {
     };
     Dims found = {groups, flipped, any_above_one(strides), any_above_one(kernel),
                   any_above_one(input), strides.at(0) == 1 && kernel.at(0) == 1 && !before.at(0)};
-    for (size_t i = 0; i < before.size(); i++) found.push_back(before[i] + after.at(i));
+    for (size_t i = 0; i < before.size(); i++) {
+        int padding = before[i] + after.at(i);
+        found.insert(found.end(), {before[i], padding, strides.at(i), kernel.at(i), input.at(i)});
+    }
     return found;
 }
 

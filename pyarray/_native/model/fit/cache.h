@@ -3,10 +3,10 @@
 
 #include <list>
 
-#include "search.h"
+#include "../chunk/search.h"
 
 // All that a plan depends on. It is compared whole: a plan for another graph would change values.
-inline std::string structure_of(const Graph &graph) {
+inline std::string structure_of(const Graph &graph, bool for_cuts) {
     std::string text;
     auto put = [&](uint64_t number) {
         for (; number > 127; number >>= 7) text.push_back(char(number | 128));
@@ -16,6 +16,7 @@ inline std::string structure_of(const Graph &graph) {
         put(numbers.size());
         for (int64_t number : numbers) put(number);
     };
+    put(for_cuts);
     put(graph.nodes.size());
     for (const Node &node : graph.nodes) {
         put(reinterpret_cast<uintptr_t>(node.operation));
@@ -26,7 +27,11 @@ inline std::string structure_of(const Graph &graph) {
             put(node.on_gpu);
             put_all(node.inputs);
             put_all(node.outputs);
-            node.settings ? put_all(*node.settings) : put(0);
+            // Each batch of a data set starts elsewhere. That counts only if the slice can move.
+            bool is_fixed = node.operation->cut == cuts::slice &&
+                            (!for_cuts || !graph.nodes[node.inputs.at(0)].operation);
+            auto settings = node.settings ? std::span(*node.settings) : std::span<const int64_t>();
+            put_all(is_fixed ? settings.first(settings.size() / 2) : settings);
         } else {
             put(node.buffer);
             put(node.layout.data_size);
@@ -45,25 +50,25 @@ inline std::string structure_of(const Graph &graph) {
 
 class Plans {
 public:
-    // The one of least arithmetic that fits, or else the lowest, which may not fit.
-    SharedPlan within(const Graph &graph, int64_t room) {
-        Entry &entry = entry_for(graph);
-        bool has_more_room = room - room / (SPARE_PART / 2) > entry.room;
-        bool was_lowest = entry.plan == entry.lowest && room <= entry.room;
-        if (!entry.plan || has_more_room || (entry.plan->peak > room && !was_lowest)) {
+    // The one of least arithmetic that fits, or else the lowest, which may not fit. With no room
+    // it is the lowest. It has cuts only if it may, and no plan without them fits.
+    SharedPlan within(const Graph &graph, int64_t room, bool may_cut) {
+        SharedPlan uncut = remembered(graph, room, false, [&](const Entry &entry) {
             Search search(graph);
-            SharedPlan plan = search.within(room);
-            if (!plan && !entry.lowest) entry.lowest = search.lowest();
-            entry.plan = plan ? plan : entry.lowest;
-            entry.room = room;
-        }
-        return trimmed(entry.plan);
-    }
-
-    SharedPlan lowest(const Graph &graph) {
-        Entry &entry = entry_for(graph);
-        if (!entry.lowest) entry.lowest = Search(graph).lowest();
-        return trimmed(entry.lowest);
+            std::shared_ptr<Plan> plan = room > 0 ? search.within(room) : nullptr;
+            if (!plan && entry.lowest) return std::pair(entry.lowest, true);
+            bool is_lowest = !plan;
+            if (is_lowest) plan = search.lowest();
+            Replay plain(graph, {});
+            plain.evaluate();
+            plan->plain_peak = plain.peak;
+            return std::pair(SharedPlan(plan), is_lowest);
+        });
+        if (!may_cut || (room > 0 && uncut->peak <= room)) return uncut;
+        return remembered(graph, room, true, [&](const Entry &) {
+            SharedPlan plan = SearchWithCuts(graph, uncut).within(room);
+            return std::pair(plan, plan->peak > room);
+        });
     }
 
 private:
@@ -73,7 +78,10 @@ private:
         SharedPlan plan = nullptr, lowest = nullptr;
 
         size_t steps() const {
-            return 1 + (plan ? plan->steps.size() : 0) + (lowest ? lowest->steps.size() : 0);
+            auto count = [](const SharedPlan &it) {
+                return it ? it->steps.size() + it->cuts.pieces.size() : 0;
+            };
+            return 1 + count(plan) + count(lowest);
         }
     };
 
@@ -81,8 +89,25 @@ private:
     static constexpr size_t MOST_STEPS = 500'000, MOST_ENTRIES = 256;
     std::list<Entry> entries;  // The latest first.
 
-    Entry &entry_for(const Graph &graph) {
-        std::string structure = structure_of(graph);
+    // `search` gives a plan, and whether that is the lowest.
+    SharedPlan remembered(const Graph &graph, int64_t room, bool for_cuts, auto search) {
+        Entry &entry = entry_for(structure_of(graph, for_cuts));
+        if (room <= 0) {
+            if (!entry.lowest) entry.lowest = search(entry).first;
+            return trimmed(entry.lowest);
+        }
+        bool has_more_room = room - room / (SPARE_PART / 2) > entry.room;
+        bool was_lowest = entry.plan == entry.lowest && room <= entry.room;
+        if (!entry.plan || has_more_room || (entry.plan->peak > room && !was_lowest)) {
+            auto [plan, is_lowest] = search(entry);
+            entry.plan = plan;
+            entry.room = room;
+            if (is_lowest) entry.lowest = plan;
+        }
+        return trimmed(entry.plan);
+    }
+
+    Entry &entry_for(std::string structure) {
         auto found = std::ranges::find(entries, structure, &Entry::structure);
         if (found == entries.end()) found = entries.insert(found, {std::move(structure)});
         entries.splice(entries.begin(), entries, found);

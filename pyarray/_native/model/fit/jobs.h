@@ -58,6 +58,7 @@ public:
         keep_communications_in_order();
         measure_depths();
         most_cost = cost + graph.spare_arithmetic.value_or((MOST_WORK - 1) * cost);
+        most_cost = graph.most_arithmetic.value_or(most_cost);
     }
 
     bool is_temporary(int b) const { return blocks[b].maker >= 0 && !blocks[b].is_held; }

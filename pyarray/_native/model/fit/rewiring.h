@@ -34,39 +34,46 @@ inline std::optional<Handles> handles_of(const Graph &graph, const Arrays &roots
     return handles;
 }
 
+inline Handles handles_at(const Handles &handles, const std::vector<int> &nodes) {
+    Handles found;
+    found.reserve(nodes.size());
+    for (int i : nodes) found.push_back(handles[i]);
+    return found;
+}
+
+inline bool reads(const mx::array &array, const Handles &inputs) {
+    return std::ranges::equal(array.inputs(), inputs, {}, &mx::array::id, &mx::array::id);
+}
+
 // New outputs of the same primitive. A random one has the same key, and so gives the same numbers.
-inline Handles again(const mx::array &original, const Handles &inputs) {
+inline Handles again(const mx::array &original, const Handles &inputs,
+                     const std::optional<mx::Shape> &shape = {}) {
     std::vector<mx::Shape> shapes;
     std::vector<mx::Dtype> dtypes;
     for (const mx::array &output : original.outputs()) {
-        shapes.push_back(output.shape());
+        shapes.push_back(shape.value_or(output.shape()));
         dtypes.push_back(output.dtype());
     }
     return mx::array::make_arrays(std::move(shapes), dtypes, original.primitive_ptr(), inputs);
 }
 
 // Returns each stage's ends. Any other handle would keep a buffer.
-inline std::vector<Handles> rewire(const Graph &graph, const Plan &plan, Handles handles) {
-    size_t own = graph.nodes.size();
+inline std::vector<Handles> rewire(const Plan &plan, Handles handles) {
+    size_t own = handles.size();
     // A copy that the plan went on to leave out is never made, and keeps a stand-in.
     handles.resize(own + plan.originals.size(), mx::array({}, mx::bool_, nullptr, {}));
-    auto at = [&](const std::vector<int> &nodes) {
-        Handles found;
-        found.reserve(nodes.size());
-        for (int i : nodes) found.push_back(handles[i]);
-        return found;
-    };
     for (const Step &step : plan.steps) {
+        const Handles inputs = handles_at(handles, step.inputs);
         if (size_t(step.node) >= own) {
-            Handles copies = again(handles[plan.originals[step.node - own]], at(step.inputs));
+            Handles copies = again(handles[plan.originals[step.node - own]], inputs);
             std::move(copies.begin(), copies.end(), handles.begin() + step.node);
-        } else if (step.inputs != graph.nodes[step.node].inputs) {
+        } else if (!reads(handles[step.node], inputs)) {
             // Each sibling has its own list, and MLX reads that of whichever it meets.
-            for (int i : graph.outputs(step.node)) handles[i].inputs() = at(step.inputs);
+            for (mx::array &output : handles[step.node].outputs()) output.inputs() = inputs;
         }
     }
     std::vector<Handles> ends;
-    for (const Stage &stage : plan.stages) ends.push_back(at(stage.ends));
+    for (const Stage &stage : plan.stages) ends.push_back(handles_at(handles, stage.ends));
     return ends;
 }
 
@@ -95,9 +102,8 @@ inline std::vector<mx::Stream> streams_in(const Graph &graph, const Handles &han
 }
 
 // Evaluates stage after stage, until MLX's counters show that the model was wrong.
-inline void carry_out(const Graph &graph, const Plan &plan, Handles handles, int64_t budget) {
-    const std::vector<mx::Stream> streams = streams_in(graph, handles);
-    std::vector<Handles> ends = rewire(graph, plan, std::move(handles));
+inline void carry_out(const Plan &plan, std::vector<Handles> ends,
+                      const std::vector<mx::Stream> &streams, int64_t budget) {
     size_t highest = std::max<size_t>(budget, mx::get_peak_memory());
     for (size_t i = 0; i < ends.size(); i++) {
         if (PyErr_CheckSignals() < 0) throw PythonError{};

@@ -27,7 +27,7 @@ public:
     explicit Search(const Graph &graph) : all(graph), orders(orders_to_try(all)) {}
 
     // Null if it finds none.
-    SharedPlan within(int64_t room) {
+    std::shared_ptr<Plan> within(int64_t room) {
         int64_t limit = room - room / SPARE_PART;
         for (int tries = 0; tries <= RETRIES; tries++) {
             auto schedule = cheapest(limit);
@@ -42,18 +42,23 @@ public:
         return nullptr;
     }
 
-    SharedPlan lowest() {
-        Schedule best = *cheapest(NEVER);
+    // Null if it finds none that is `below`.
+    std::shared_ptr<Plan> lowest(int64_t below = NEVER) {
+        std::optional<Schedule> best = cheapest(NEVER);
+        if (!best) return nullptr;
         for (const Order &order : orders) {
             int64_t failed = 0;
-            for (int64_t limit = just_below(best.peak); failed < limit;) {
+            auto highest = [&] { return just_below(std::min(best->peak, below)); };
+            for (int64_t limit = highest(); failed < limit;) {
                 auto schedule = Recomputation(all, order, limit).schedule();
-                if (schedule) best = std::move(*schedule);
                 if (!schedule) failed = limit;
-                limit = std::min((failed + best.peak) / 2, just_below(best.peak));
+                if (schedule) best = std::move(schedule);
+                limit = std::min((failed + best->peak) / 2, highest());
             }
         }
-        return std::make_shared<Plan>(staged(all, best, best.peak));
+        if (best->peak >= below) return nullptr;
+        auto plan = std::make_shared<Plan>(staged(all, *best, best->peak));
+        return plan->peak < below ? plan : nullptr;
     }
 
 private:

@@ -2,6 +2,7 @@
 // the longest run that fits even if nothing in it is freed. It ends in a wait.
 #pragma once
 
+#include "../chunk/pieces.h"
 #include "steps.h"
 
 struct Stage {
@@ -11,11 +12,13 @@ struct Stage {
 };
 
 struct Plan : Steps {
+    Cuts cuts;  // The steps are those of the graph with these.
     std::vector<Stage> stages;
     std::vector<int> communications;
     int64_t peak = 0, padded_peak = 0;  // As in `Replay`.
     int64_t plain_peak = 0;             // With no plan.
     double cost = 0, own_cost = 0, most_cost = 0;
+    bool repeats = false;  // Much of the work of a graph that was cut.
 };
 
 inline void find_ends(const Graph &graph, std::span<const Step> steps, std::vector<int> &read_in,
@@ -29,19 +32,12 @@ inline void find_ends(const Graph &graph, std::span<const Step> steps, std::vect
     }
 }
 
-inline int64_t plain_peak(const Graph &graph) {
-    Replay replay(graph, {});
-    replay.evaluate();
-    return replay.peak;
-}
-
 // A step that is over the limit by itself gets a stage of its own. A communication ends its stage,
 // since MLX could put two in either order.
 inline Plan staged(const Jobs &all, const Schedule &schedule, int64_t limit) {
     Plan plan;
     static_cast<Steps &>(plan) = StepWriter(all, schedule).steps();
     plan.communications = all.communications;
-    plan.plain_peak = plain_peak(all.graph);
     plan.own_cost = all.cost;
     plan.most_cost = all.most_cost;
     const Graph graph = rewired(all.graph, plan);
@@ -72,7 +68,7 @@ inline Plan staged(const Jobs &all, const Schedule &schedule, int64_t limit) {
 
 // The graph whose replay follows the plan.
 inline Graph as_planned(const Graph &graph, const Plan &plan) {
-    Graph result = rewired(graph, plan);
+    Graph result = rewired(with_cuts(graph, plan.cuts), plan);
     for (const Stage &stage : plan.stages) {
         for (int i : result.stages.emplace_back(stage.ends)) result.nodes[i].uses++;
     }

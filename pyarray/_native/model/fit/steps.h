@@ -128,7 +128,7 @@ inline Graph rewired(const Graph &graph, const Steps &steps) {
     for (int original : steps.originals) {
         int index = nodes.size();
         Node &copy = nodes.emplace_back(graph.nodes[original]);
-        copy.original = original;
+        if (copy.original < 0) copy.original = original;
         copy.uses = 0;
         copy.inputs.clear();
         auto place = std::find(copy.outputs.begin(), copy.outputs.end(), original);

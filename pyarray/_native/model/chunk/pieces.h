@@ -1,0 +1,100 @@
+// The nodes that cutting adds to a graph, as plain data. They hold for any graph of its structure.
+#pragma once
+
+#include "../rules.h"
+
+struct Piece {
+    int node;      // Past the graph's own, with its siblings after it, or else the one it replaces.
+    int original;  // Whose stream and line it has, and whose primitive if it is made `again`.
+    Making making;
+    Dims shape;
+    std::vector<int> inputs;
+    Settings settings = {};  // As its operation's rule reads them. A join has where it writes.
+};
+
+// The largest thing that a region no longer makes whole.
+struct Saving {
+    int node, shown;  // The second has its shape as Python saw it.
+    int64_t bytes, pieces;
+    Dims axes;
+};
+
+struct Cuts {
+    std::vector<Piece> pieces;
+    std::vector<Saving> savings;
+};
+
+inline const Operation &operation_of(Making making) {
+    static const std::map<Making, Operation> operations = {
+        {Making::slice, rules::look_up("Slice")},
+        {Making::reshape, rules::look_up("Reshape")},
+        {Making::broadcast, rules::look_up("Broadcast")},
+        {Making::gather, rules::look_up("Gather")},
+        {Making::contiguous, rules::look_up("Contiguous")},
+        {Making::join,
+         {.name = "Joined pieces",
+          .on_cpu = rules::slice_update,
+          .on_metal = rules::slice_update,
+          .traits = {.writes_last_input = true}}},
+    };
+    return operations.at(making);
+}
+
+// The nodes that nothing refers to let go of their inputs, as MLX's do. They stay in the list.
+inline void drop_unused(Graph &graph) {
+    std::vector<bool> is_dropped(graph.nodes.size());
+    std::vector<int> unread(graph.nodes.size());
+    std::iota(unread.begin(), unread.end(), 0);
+    while (!unread.empty()) {
+        int first = graph.first_sibling(unread.back());
+        unread.pop_back();
+        auto is_used = [&](int i) { return graph.nodes[i].uses > 0; };
+        if (is_dropped[first] || std::ranges::any_of(graph.outputs(first), is_used)) continue;
+        is_dropped[first] = true;
+        for (int i : graph.outputs(first)) {
+            for (int input : graph.nodes[i].inputs) {
+                if (!--graph.nodes[input].uses) unread.push_back(input);
+            }
+        }
+    }
+}
+
+inline Node node_of(const Piece &piece, Node like, const Node &input) {
+    like.shape = piece.shape;
+    like.size = size_of(whole(piece.shape));
+    like.inputs = piece.inputs;
+    if (piece.making == Making::again) {
+        std::iota(like.outputs.begin(), like.outputs.end(), piece.node);
+        return like;
+    }
+    like.operation = &operation_of(piece.making);
+    like.settings = piece.settings;
+    like.outputs.clear();
+    like.dtype = input.dtype;
+    like.itemsize = input.itemsize;
+    return like;
+}
+
+inline Graph with_cuts(const Graph &graph, const Cuts &cuts) {
+    Graph result = graph;
+    std::vector<Node> &nodes = result.nodes;
+    nodes.reserve(nodes.size() + cuts.pieces.size());
+    for (const Piece &piece : cuts.pieces) {
+        bool has_siblings = piece.making == Making::again;
+        for (int i : has_siblings ? graph.outputs(piece.original) : std::span(&piece.original, 1)) {
+            Node made = node_of(piece, graph.nodes[i], nodes[piece.inputs.at(0)]);
+            for (int input : made.inputs) nodes[input].uses++;
+            if (size_t(piece.node) < graph.nodes.size()) {
+                for (int input : nodes[i].inputs) nodes[input].uses--;
+                made.uses = nodes[i].uses;
+                nodes[i] = std::move(made);
+            } else {
+                made.uses = 0;
+                made.original = i;
+                nodes.push_back(std::move(made));
+            }
+        }
+    }
+    if (!cuts.pieces.empty()) drop_unused(result);
+    return result;
+}
