@@ -16,6 +16,7 @@ GROUPS = [
     "peaks",
     "sizing",
     "fit",
+    "chunk",
     "batches",
     "serving",
     "report",

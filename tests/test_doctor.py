@@ -50,6 +50,9 @@ sweep.level = lambda: sweep.Level(0, False)
     assert failed.pop("the counters add up").startswith("It crashed")
     assert "C++ compiler" in failed.pop("an estimate matches a measured peak")
     assert "C++ compiler" in failed.pop("a fitted gradient has the same bits, and meets its budget")
+    assert "C++ compiler" in failed.pop(
+        "a loss in pieces has the same values, and meets its budget"
+    )
     assert list(failed) == ["the guards hold"]
 
 

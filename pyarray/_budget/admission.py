@@ -12,6 +12,7 @@ from pyarray._holders import work
 from pyarray._inspection.sites import running_site
 from pyarray._native.model.interface import Graph, Model
 from pyarray._peaks import moment
+from pyarray._peaks.advice import WORTHWHILE
 from pyarray._peaks.lowest import with_spare
 from pyarray._peaks.records import temporary_lines
 
@@ -86,7 +87,22 @@ class Admission:
         outcome = "It was not started" if rest is graph else "It was stopped, and can be resumed"
         enough = size(with_spare(level + plan["rise"]))
         advice = f'Hold less, or make them smaller. It would fit a budget of "{enough}".'
+        least = WORTHWHILE * (level + plan["rise"])
+        if fitter.chunk:
+            advice += self._on_what_stays_whole(lowest, least)
+        elif plan["rise"] - (cut := self._model.plan(rest, chunk=True)["rise"]) >= least:
+            enough = size(with_spare(level + cut))
+            advice += f" With `chunk`, which can change rounding, it would fit {enough}."
         raise self._refusal(lowest, plan["rise"], level, outcome, advice, log=log)
+
+    def _on_what_stays_whole(self, planned: Graph, least: float) -> str:
+        made = moment.highest(self._model, planned, 0, "longest").made
+        if not any(buffer.is_result and buffer.bytes >= least for buffer in made):
+            return ""
+        return (
+            " An array that a variable refers to is always made whole: `del` any large one that "
+            "you do not need before you evaluate."
+        )
 
     def _room_once_alone(self) -> int:
         turns.begin_alone(self._budget)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
 from pyarray._base.errors import InUseError, PyArrayError
@@ -145,6 +146,22 @@ def _fitting() -> None:
     _expect(bytes(fitted) == bytes(plain), "It differs from the plain gradient.")
 
 
+def _chunking() -> None:
+    def loss() -> mx.array:
+        logits = mx.fast.rms_norm(states, None, 1e-5) @ weights
+        return nn.losses.cross_entropy(logits, mx.arange(_SIDE))
+
+    states, weights = mx.random.normal((_SIDE, 8)), mx.random.normal((8, _LAYERS * _SIDE))
+    mx.eval(plain := loss())
+    limit = _active() + _LAYERS // 4 * _MATRIX
+    mx.reset_peak_memory()
+    with budget(limit, chunk=True):
+        mx.eval(chunked := loss())
+    peak = mx.get_peak_memory()
+    _expect(peak <= limit, f"Its peak is {size(peak)}, over the budget of {size(limit)}.")
+    _expect(bool(mx.allclose(chunked, plain, 1e-3, 1e-3)), "It differs by more than rounding.")
+
+
 def _process() -> None:
     matrices, before = [_matrix()], probe.process_bytes()
     matrices += [_matrix() for _ in range(16)]
@@ -177,6 +194,7 @@ def for_this_machine() -> dict[str, Callable[[], None]]:
     return checks | {
         ESTIMATES: _estimates,
         "a fitted gradient has the same bits, and meets its budget": _fitting,
+        "a loss in pieces has the same values, and meets its budget": _chunking,
     }
 
 

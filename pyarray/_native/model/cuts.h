@@ -47,9 +47,16 @@ inline Found other_axes(const Graph &graph, const Node &node, const Box &box) {
     return aligned(graph, node, box, *node.settings);
 }
 
-// The results of parts of its axes can also be reduced again. See `chunk/regions.h`.
 inline Found reduction(const Graph &graph, const Node &node, const Box &box) {
-    return other_axes(graph, node, box);
+    return aligned(graph, node, box, settings::reduced_axes(*node.settings));
+}
+
+// Whether it is a reduction that gives the same when applied to parts of its axes and then to their
+// results. A sum of floats does not: on the CPU, one of ten million terms would move by 1%.
+inline bool reduces_in_any_order(const Node &node) {
+    std::string_view dtype = node.dtype;
+    bool is_exact = dtype.find("int") != dtype.npos;
+    return node.operation->cut == reduction && (is_exact || !node.settings->back());
 }
 
 // One result for each row of the first input.

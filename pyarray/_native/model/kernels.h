@@ -202,7 +202,7 @@ inline void convolution_on_cpu(Replay &r) {
     for (size_t i = 1; i + 1 < x->shape.size(); i++) {
         padded *= x->shape[i] + of_axis(is, i - 1, PADDING);
     }
-    r.workspace(std::max<int64_t>(0, padded), 4);
+    r.workspace(std::max<int64_t>(0, padded) + 1, 4);  // With the zero that it is padded with.
     r.workspace(unfolded(r), 4);
     if (weight->itemsize != 4 || !weight.layout.row || is[GROUPS] > 1 || is[FLIPPED]) {
         r.workspace(weight->size, 4);

@@ -32,7 +32,8 @@ inline bool can_reduce(const Value &x, const Dims &axes) {
 
 inline void reduce(Replay &r) {
     fresh(r);
-    copy_unless(r, r.in(), r.out()->size == r.in()->size || can_reduce(r.in(), r.settings()));
+    const Dims axes = settings::reduced_axes(r.settings());
+    copy_unless(r, r.in(), r.out()->size == r.in()->size || can_reduce(r.in(), axes));
 }
 
 // Several axes are transformed one by one, through one or two complex arrays.

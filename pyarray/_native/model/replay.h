@@ -30,7 +30,7 @@ struct Pace {
     // Metal's rules are unmeasured, so a plan leaves room for the copies of operands that the CPU
     // would make.
     bool is_cautious = false;
-    bool donates = true;  // If not, what could have been donated is noted in `Replay::offered`.
+    bool donates = true;
 };
 
 inline size_t search_width() {
@@ -85,7 +85,7 @@ struct Replay {
     // The operation that a rule is called for.
     const Node *node = nullptr;
     std::vector<Value *> inputs, outputs;
-    std::vector<const Value *> offered;
+    std::vector<const Value *> offered;  // The inputs whose buffers it would take, were they free.
     int dispatches = 0;
 
     // It stands before the graph's first operation, with what is resident evaluated.
@@ -141,6 +141,7 @@ struct Replay {
         finish(open_task);
         for (Task &task : tasks) finish(task);
         tasks.clear();
+        for (auto [from, to] : std::exchange(chances, {})) inherit(buffers[from], buffers[to]);
     }
 
     // Of the operation that was performed last.
@@ -182,7 +183,7 @@ struct Replay {
 
     // Ask this last, of an input whose buffer will be taken if so.
     bool is_only_use(const Value &input) {
-        if (!pace.donates) offered.push_back(&input);
+        offered.push_back(&input);
         return pace.donates && input.uses == 1 && buffers[input.buffer].uses == 1;
     }
 
@@ -215,6 +216,7 @@ private:
     const Backend *backend = &CPU;
     Task open_task;
     std::deque<Task> tasks;
+    std::vector<std::pair<int, int>> chances;  // Since the last wait: see `inherit`.
     int64_t step = 0;
     int64_t handed_out = 0;  // A whole task of any backend counts as `TASK`.
     static constexpr int64_t TASK = CPU.dispatches_in_task;
@@ -271,7 +273,10 @@ private:
         }
         open_task.dispatches += dispatches + backend->dispatches_to_release;
         if (pace.lag == Lag::none) return finish(open_task);
-        if (pace.lag == Lag::until_wait) return;
+        if (pace.lag == Lag::until_wait) {
+            for (const Value *input : offered) chances.emplace_back(input->buffer, out().buffer);
+            return;
+        }
         // The CPU's count goes on from earlier work, so a task can end with any operation.
         bool ends_anywhere = pace.lag == Lag::longest && backend == &CPU;
         if (ends_anywhere) {
@@ -283,6 +288,14 @@ private:
             if (backend == &CPU) open_task.dispatches = spare;
         }
         catch_up(ends_anywhere ? TASK - 1 : 0);
+    }
+
+    // If a buffer's other readers finish early, the last takes it over, though it may have read
+    // only a slice. Its result then keeps all of that buffer.
+    void inherit(const Buffer &from, Buffer &to) {
+        if (from.uses || from.bytes <= to.bytes) return;
+        if (to.uses) level += from.bytes - to.bytes;
+        to.bytes = from.bytes;
     }
 
     // Metal counts each buffer once in a task, and CUDA each input every time.

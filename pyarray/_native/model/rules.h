@@ -65,7 +65,7 @@ inline const Row TABLE[] = {
     {"Arange DynamicSlice NumberOfElements RandomBits SearchSorted", fresh, fresh},
     {"Gather", fresh, fresh, cuts::gather, settings::along},
     {"ArgReduce GatherAxis", fresh, fresh, cuts::other_axes, settings::along},
-    {"Reduce", fresh, metal::reduce, cuts::reduction, settings::along},
+    {"Reduce", fresh, metal::reduce, cuts::reduction, settings::reduction},
     {"Load", fresh, fresh, nullptr, nullptr, ONCE},
     {"Concatenate", concatenate, concatenate, cuts::concatenate, settings::along},
     {"Pad", pad, pad, cuts::pad, settings::padding},

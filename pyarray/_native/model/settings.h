@@ -50,7 +50,6 @@ inline Settings strides(const NamedPrimitive &named) {
 
 // The axes that it works along.
 inline Settings along(const NamedPrimitive &named) {
-    if (auto *it = PRIMITIVE_AS(Reduce, named)) return dims(it->state().second);
     if (auto *it = PRIMITIVE_AS(ArgReduce, named)) return Dims{it->state().second};
     if (auto *it = PRIMITIVE_AS(Concatenate, named)) return Dims{it->state()};
     if (auto *it = PRIMITIVE_AS(Split, named)) return Dims{it->state().second};
@@ -65,6 +64,18 @@ inline Settings along(const NamedPrimitive &named) {
     if (auto *it = PRIMITIVE_AS(ArgPartition, named)) return Dims{it->state().second};
     return std::nullopt;
 }
+
+// Its axes, and last whether it adds or multiplies.
+inline Settings reduction(const NamedPrimitive &named) {
+    auto *reduce = PRIMITIVE_AS(Reduce, named);
+    if (!reduce) return std::nullopt;
+    auto [kind, axes] = reduce->state();
+    Dims found = dims(axes);
+    found.push_back(kind == mx::Reduce::Sum || kind == mx::Reduce::Prod);
+    return found;
+}
+
+inline Dims reduced_axes(const Dims &settings) { return {settings.begin(), settings.end() - 1}; }
 
 // Pairs of an axis and what goes before it.
 inline Settings padding(const NamedPrimitive &named) {

@@ -148,7 +148,8 @@ private:
         for (const std::optional<Box> &box : largest.boxes) saving.pieces += box.has_value();
         for (size_t k = 0; k < shape.size(); k++) {
             auto is_cut = [&](const auto &box) { return box && (*box)[k].length() < shape[k]; };
-            if (std::ranges::any_of(shown->boxes, is_cut)) saving.axes.push_back(k);
+            bool is_tiled = shown == &region.members.back() && region.counts[k] > 1;
+            if (is_tiled || std::ranges::any_of(shown->boxes, is_cut)) saving.axes.push_back(k);
         }
         found.savings.push_back(std::move(saving));
     }

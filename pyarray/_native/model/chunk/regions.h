@@ -15,7 +15,7 @@ struct Member {
 
 struct Region {
     Dims counts;                  // Of tiles along each axis.
-    std::vector<Box> tiles;       // Of the end, or of its input if the end is a reduction.
+    std::vector<Box> tiles;       // Of the end, or of its input if it reduces in any order.
     std::vector<Box> places;      // Where each tile's result goes.
     Dims joined;                  // The shape of all those. A reduction's can still need reducing.
     std::vector<Member> members;  // Each after its inputs.
@@ -75,7 +75,7 @@ private:
     int64_t limit, effort = 0;
     std::vector<int64_t> stakes;
 
-    bool reduces(int end) const { return graph.nodes[end].operation->cut == cuts::reduction; }
+    bool reduces(int end) const { return cuts::reduces_in_any_order(graph.nodes[end]); }
 
     const Dims &tiled_shape(int end) const {
         return graph.nodes[reduces(end) ? graph.nodes[end].inputs[0] : end].shape;

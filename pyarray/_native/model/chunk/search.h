@@ -19,10 +19,10 @@ public:
         int misses = 0;
         for (int64_t limit = survey.largest; limit > least && misses < MOST_MISSES;) {
             int64_t too_large = std::exchange(limit, std::max(least, limit / STEP));
-            int64_t worthwhile = lowest->peak - (lowest->peak + inputs) / WORTHWHILE_PART;
+            int64_t gain = std::max(lowest->peak / RISE_PART, inputs / INPUTS_PART);
             Attempt attempt(*this, limit);
             SharedPlan plan = attempt.within(room);
-            if (!plan) plan = attempt.lowest(worthwhile);
+            if (!plan) plan = attempt.lowest(lowest->peak - gain);
             if (plan && plan->peak <= room) return refined(plan, room, limit, too_large);
             misses = plan ? 0 : misses + 1;
             if (plan) lowest = plan;
@@ -39,9 +39,9 @@ public:
 private:
     // Smaller pieces take more time to start than to compute, and more of them too long to plan.
     static constexpr int64_t LEAST_BYTES = 64 << 10, MOST_PARTS = 1024;
-    // Each try has pieces this many times smaller, and is a miss unless it saves this part of all
-    // that the evaluation reads and makes. One can miss because a shared node is still whole.
-    static constexpr int64_t STEP = 4, WORTHWHILE_PART = 16;
+    // Each try has pieces this many times smaller. It is a miss unless it saves these parts of the
+    // rise and of the graph's inputs. One can miss because a shared node is still whole.
+    static constexpr int64_t STEP = 4, RISE_PART = 16, INPUTS_PART = 256;
     static constexpr int MOST_MISSES = 2, BISECTIONS = 3;
     // Plans whose arithmetic differs by less than this are taken to be as fast.
     static constexpr double AS_CHEAP = 1.03;

@@ -20,7 +20,7 @@ inline std::string structure_of(const Graph &graph, bool for_cuts) {
     put(graph.nodes.size());
     for (const Node &node : graph.nodes) {
         put(reinterpret_cast<uintptr_t>(node.operation));
-        put(node.itemsize);
+        put(reinterpret_cast<uintptr_t>(node.dtype));
         put(node.uses);
         put_all(node.shape);
         if (node.operation) {
