@@ -1,17 +1,14 @@
 """A budget with `fit`. `test_random_graphs.py` has its property tests."""
 
-import _thread
-import functools
 import re
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from conftest import MIB, about, active, bits, is_pending, plain_megabyte, ready
+from planning import between_stages, fitting
 from training_cases import CASES, dropout
 
 import pyarray as pa
@@ -35,37 +32,6 @@ def chain(links=40, scale=1.0):
         return sines(first[0], links - 1).sum()
 
     return mx.grad(loss)(ready(mx.linspace(0, scale, BLOCK // 4))), first[0]
-
-
-@contextmanager
-def fitting(room, **options):
-    """Asserts that MLX's peak counter stays within the budget."""
-    limit = active() + int(room)
-    mx.reset_peak_memory()
-    with pa.record() as recording, pa.budget(limit, fit=True, **options):
-        yield recording
-    assert mx.get_peak_memory() <= limit
-
-
-@contextmanager
-def between_stages(action, *, after, before):
-    """Call `action` once, as a signal's handler, when one array is computed and another is not."""
-
-    class Again:  # Dropped once the handler has returned, so the signal is always pending.
-        __del__ = staticmethod(functools.partial(_thread.interrupt_main, signal.SIGUSR2))
-
-    def handle(*_):
-        if not is_pending(after) and is_pending(before):
-            return action()
-        return Again()
-
-    earlier = signal.signal(signal.SIGUSR2, handle)
-    try:
-        Again()
-        yield
-    finally:
-        signal.signal(signal.SIGUSR2, lambda *_: None)
-        signal.signal(signal.SIGUSR2, earlier)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -174,6 +174,12 @@ def test_estimate_with_fit_gives_the_lowest_rise(run):
     assert run("%estimate total").bytes > 8 * MIB
 
 
+def test_estimate_with_chunk_gives_a_lower_one(run):
+    run("points = mx.arange(2048.0)")
+    assert run("%estimate --chunk (points[:, None] - points).min(1)").bytes < MIB
+    assert run("%estimate --fit (points[:, None] - points).min(1)").bytes > 16 * MIB
+
+
 def test_estimate_names_the_layer_and_evaluates_nothing(run):
     run("import mlx.nn as nn; layers = [nn.Linear(8, 1024)]; x = mx.ones((1024, 8)); mx.eval(x)")
     run("for layer in layers:\n    pass")

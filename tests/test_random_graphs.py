@@ -1,12 +1,14 @@
-"""Random graphs under a budget with `fit`: the same bits, and within the budget or refused."""
+"""Random graphs under `fit` and `chunk`: the same values, and within the budget or refused."""
 
 import functools
 import os
 import random
 
 import mlx.core as mx
+import numpy as np
 import pytest
-from conftest import active, bits
+from conftest import active, bits, ready
+from mlx.utils import tree_flatten
 
 import pyarray as pa
 
@@ -99,9 +101,9 @@ def plain_bits(seed):
     return bits([results, held])
 
 
-def peak_within(limit, results):
+def peak_within(limit, results, **options):
     mx.reset_peak_memory()
-    with pa.budget(limit, fit=True):
+    with pa.budget(limit, fit=True, **options):
         mx.eval(results)
     return mx.get_peak_memory()
 
@@ -130,3 +132,18 @@ def test_any_budget_is_met_or_refused_with_nothing_done(seed):
         assert room < lowest
         assert settled() == before and pa.estimate(results).bytes == plain
     assert bits([results, held]) == expected
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_with_chunk_the_lowest_estimate_is_met_and_values_move_little(seed, monkeypatch):
+    def values(tree):
+        return [np.array(array) for _, array in tree_flatten(tree)]
+
+    monkeypatch.setitem(globals(), "SIDE", 192)  # Large enough to be cut.
+    expected, (results, held) = values(ready(build(seed))), build(seed)
+    before, lowest = settled(), pa.estimate(results, chunk=True)
+    assert lowest.bytes <= pa.estimate(results, fit=True).bytes and lowest.work <= 2
+    assert peak_within(before + lowest.bytes, results, chunk=True) <= before + lowest.bytes
+    for found, wanted in zip(values([results, held]), expected, strict=True):
+        # Some of the operations round to 4 or 16 bits, and so amplify any rounding before them.
+        np.testing.assert_allclose(found, wanted, 0, 5e-3 * np.abs(wanted).max())

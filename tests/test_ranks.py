@@ -125,3 +125,25 @@ for budgets in [(99, 3), (3, 9)]:
 def test_ranks_with_different_budgets_keep_their_collectives_in_one_order(tmp_path):
     result = on_two_ranks(tmp_path, UNEQUAL)
     assert result.stdout.count("same True") == 4, result.stderr
+
+
+ONE_CUTS = """
+import mlx.core as mx, pyarray as pa
+rank = mx.distributed.init().rank()
+def step():
+    x, sums = mx.arange(1024) + rank, []
+    for i in range(6):
+        x = mx.distributed.all_sum((x[:, None] * x % (97 + i)).max(1) + x % 7)
+        sums.append(mx.distributed.all_sum(mx.arange(1024) * i))
+    return mx.stack([x, *sums]).tolist()
+expected = step()
+for budgets in [(99, 1), (1, 2)]:
+    mx.reset_peak_memory()
+    with pa.budget(budgets[rank] << 20, chunk=True):
+        print("same", step() == expected and mx.get_peak_memory() <= budgets[rank] << 20)
+"""
+
+
+def test_ranks_that_cut_differently_keep_their_collectives_in_one_order(tmp_path):
+    result = on_two_ranks(tmp_path, ONE_CUTS)
+    assert result.stdout.count("same True") == 4, result.stderr

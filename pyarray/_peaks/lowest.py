@@ -94,7 +94,7 @@ class HighestGraphs:
         needed, highest = self._floor, [(self._unplanned(each), each) for each in self._all()]
         for unplanned, each in sorted(highest, key=lambda pair: -pair[0]):
             if needed < min(below, unplanned):
-                lowest = each.held + plan(each.graph)["rise"]
+                lowest = each.held + plan(each.graph, room=needed - each.held)["rise"]
                 needed = max(needed, min(lowest, unplanned))
         if (budget := with_spare(needed)) >= below:
             return None

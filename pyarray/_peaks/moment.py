@@ -122,11 +122,11 @@ def temporaries(buffers: Iterable[Buffer]) -> list[Temporary]:
 def cuts(model: Model, graph: Graph, plan: Plan) -> list[Cut]:
     alike = defaultdict(list)
     for saving in model.savings(graph, plan["steps"]):
-        how = tuple(saving.pop("axes")), saving.pop("pieces")
+        how = tuple(saving.pop("axes")), saving.pop("pieces"), saving["is_sliced"]
         alike[how].append(Buffer(**saving))
     return [
-        Cut(**row, axes=axes, pieces=pieces)
-        for (axes, pieces), buffers in alike.items()
+        Cut(**row, axes=axes, pieces=pieces, sliced=sliced)
+        for (axes, pieces, sliced), buffers in alike.items()
         for row in temporaries(buffers)
     ]
 

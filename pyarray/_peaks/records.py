@@ -57,13 +57,17 @@ class Cut(Temporary):
 
     axes: tuple[int, ...]
     pieces: int
-    """Of each. With one, only the slice that was used was computed."""
+    """Of each."""
+    sliced: bool
+    """Whether only a slice of it was used, and the rest was never computed."""
 
     @property
     def _text(self) -> str:
         axes = f"{'axes' if self.axes[1:] else 'axis'} {' and '.join(map(str, self.axes))}"
-        how = f"into {self.pieces:,} pieces" if self.pieces > 1 else "to the slice that is used,"
-        return f"{self._what} {how} along {axes}" + (f", {self._where}" if self._where else "")
+        how = ["to the slice that is used"] * self.sliced
+        how += [f"into {self.pieces:,} pieces"] * (self.pieces > 1)
+        text = f"{self._what} {' and '.join(how)} along {axes}"
+        return f"{text}, {self._where}" if self._where else text
 
 
 @dataclass(slots=True)
@@ -180,7 +184,7 @@ class Fitted(Record):
     """The modelled peak of the highest of them, had it been left alone."""
     work: float
     """Their arithmetic over their graphs' own."""
-    cuts: list[Cut] = field(default_factory=list)
+    cuts: list[Cut] = field(default_factory=list, metadata={"if_missing": []})
     """Largest first. With none, every result had the same bits."""
 
     def _lines(self, most: int | None) -> list[Line]:

@@ -322,6 +322,7 @@ PyObject *savings(Arguments arguments) {
             {"dtype", PyUnicode_FromString(node.dtype)},
             {"stack", Py_NewRef(stacks[saving.node] ? stacks[saving.node] : Py_None)},
             {"axes", list_of(saving.axes, PyLong_FromLongLong)},
+            {"is_sliced", PyBool_FromLong(saving.is_sliced)},
             {"pieces", PyLong_FromLongLong(saving.pieces)},
         });
     });

@@ -9,8 +9,8 @@ public:
     Cutter(const Survey &survey, int64_t limit)
         : survey(survey), graph(survey.graph), regions(survey, limit), next(graph.nodes.size()) {}
 
-    // None, if they would be too many, or would leave out what plain evaluation is seen to do.
-    Cuts cuts() {
+    // Nothing if they would be too many, or would leave out what plain evaluation is seen to do.
+    std::optional<Cuts> cuts() {
         for (int root : graph.roots) regions.is_whole[root] = true;
         for (auto i = survey.order.rbegin(); i != survey.order.rend(); i++) {
             const Node &node = graph.nodes[*i];
@@ -144,8 +144,9 @@ private:
             if (is_batch && graph.nodes[largest.node].operation->traits.products) shown = &member;
         }
         const Dims &shape = graph.nodes[shown->node].shape;
-        Saving saving = {largest.node, shown->node, its.bytes + its.workspace, 0, {}};
+        Saving saving = {largest.node, shown->node, its.bytes + its.workspace};
         for (const std::optional<Box> &box : largest.boxes) saving.pieces += box.has_value();
+        saving.is_sliced = saving.pieces == 1 || largest.computed <= 0.5;
         for (size_t k = 0; k < shape.size(); k++) {
             auto is_cut = [&](const auto &box) { return box && (*box)[k].length() < shape[k]; };
             bool is_tiled = shown == &region.members.back() && region.counts[k] > 1;

@@ -15,8 +15,9 @@ struct Piece {
 // The largest thing that a region no longer makes whole.
 struct Saving {
     int node, shown;  // The second has its shape as Python saw it.
-    int64_t bytes, pieces;
-    Dims axes;
+    int64_t bytes, pieces = 0;
+    Dims axes = {};
+    bool is_sliced = false;  // Whether much of it is in no piece.
 };
 
 struct Cuts {

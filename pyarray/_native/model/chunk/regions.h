@@ -11,6 +11,7 @@ struct Member {
     std::vector<std::optional<Box>> boxes;   // For each tile, if it needs any.
     std::vector<std::optional<Part>> parts;  // How to compute those.
     int64_t piece = 0;                       // The bytes of the largest, with its workspace.
+    double wanted = 0, computed = 0;         // All its boxes and all its parts, over its size.
 };
 
 struct Region {
@@ -55,7 +56,7 @@ public:
             }
             now = std::move(next);
         }
-        return best;
+        return best ? row_by_row(end, std::move(*best)) : best;
     }
 
 private:
@@ -66,6 +67,8 @@ private:
     // What is also read outside a region may be computed again there. That is worth it only for
     // a buffer of this many times the limit.
     static constexpr int64_t SHARED_TIMES = 4;
+    // More tiles than this are not worth having to save arithmetic alone.
+    static constexpr int64_t MOST_ROWS = 256;
     // The parts that it may work out for one graph, at about a microsecond each.
     static constexpr int64_t MOST_EFFORT = 1'000'000;
 
@@ -101,6 +104,23 @@ private:
         return best;
     }
 
+    // A slice of each row of a flattened batch is no box, so it needs all that lies between. With a
+    // tile for each row, only the slice is computed.
+    Region row_by_row(int end, Region region) {
+        auto is_widened = [](const Member &it) { return it.computed > 2 * it.wanted; };
+        if (std::ranges::none_of(region.members, is_widened)) return region;
+        Dims counts = region.counts;
+        for (size_t k = 0; k < counts.size(); k++) {
+            counts[k] = tiled_shape(end)[k];
+            if (size_of(whole(counts)) > MOST_ROWS) break;
+            std::optional<Region> found = grown(end, counts);
+            if (!found || found->largest < 0 || found->forced > region.forced) break;
+            auto work = [](const Region &it) { return it.members[it.largest].computed; };
+            if (2 * work(*found) < work(region)) return std::move(*found);
+        }
+        return region;
+    }
+
     Region tiled(int end, const Dims &counts) const {
         Region region;
         region.tiles = region.places = {{}};
@@ -128,7 +148,7 @@ private:
         Region region = tiled(end, counts);
         Member last = {end, {region.places.begin(), region.places.end()}, {}};
         if (!(reduces(end) ? reduce_tiles(last, region) : find_parts(last))) return {};
-        if (overlap(last) > MOST_OVERLAP && !reduces(end)) return {};
+        if (last.computed > MOST_OVERLAP) return {};
         std::map<int, Member> waiting;  // By place.
         std::set<int> inside;
         auto enter = [&](Member member) {
@@ -143,7 +163,7 @@ private:
             bool is_shared = !std::ranges::all_of(its.readers, is_inside);
             if ((is_shared && its.weight / SHARED_TIMES <= limit) || !find_parts(member)) continue;
             bool is_smaller = member.piece < its.bytes + its.workspace;
-            if (!its.bytes || (is_smaller && overlap(member) <= MOST_OVERLAP)) {
+            if (!its.bytes || (is_smaller && member.computed <= MOST_OVERLAP)) {
                 enter(std::move(member));
             } else if (its.weight > limit) {
                 region.forced = std::max(region.forced, its.weight);
@@ -162,6 +182,8 @@ private:
             effort++;
             if (!(part = node.operation->cut(graph, node, *box))) return false;
             double share = double(size_of(part->box)) / node.size;
+            member.wanted += double(size_of(*box)) / node.size;
+            member.computed += share;
             member.piece = std::max<int64_t>(member.piece, share * (its.bytes + its.workspace));
         }
         return true;
@@ -176,17 +198,12 @@ private:
             if (read == made) return false;
             end.parts.push_back(Part{region.places[t], {region.tiles[t]}});
             double share = double(read) / graph.nodes[node.inputs[0]].size;
+            end.computed += share;
             end.piece = std::max<int64_t>(end.piece, made * node.itemsize + share * its.workspace);
         }
         int64_t results = size_of(whole(region.joined));
         if (results > node.size) region.forced = results * node.itemsize;
         return true;
-    }
-
-    double overlap(const Member &member) const {
-        double total = 0;
-        for (const std::optional<Part> &part : member.parts) total += part ? size_of(part->box) : 0;
-        return total / graph.nodes[member.node].size;
     }
 
     void ask_for_inputs(const Member &reader, std::map<int, Member> &waiting) const {

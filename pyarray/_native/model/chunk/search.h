@@ -14,13 +14,16 @@ public:
     // and gives up at the same size whatever the room.
     SharedPlan within(int64_t room) {
         SharedPlan lowest = uncut;
-        int64_t inputs = 0, least = std::max(LEAST_BYTES, survey.largest / MOST_PARTS);
+        int64_t least = std::max(LEAST_BYTES, survey.largest / MOST_PARTS);
+        int64_t inputs = survey.resident_bytes;
         for (const LeafBuffer &buffer : graph.buffers) inputs += buffer.bytes;
         int misses = 0;
         for (int64_t limit = survey.largest; limit > least && misses < MOST_MISSES;) {
             int64_t too_large = std::exchange(limit, std::max(least, limit / STEP));
-            int64_t gain = std::max(lowest->peak / RISE_PART, inputs / INPUTS_PART);
+            int64_t rise = lowest->peak - survey.resident_bytes;
+            int64_t gain = std::max(rise / RISE_PART, inputs / INPUTS_PART);
             Attempt attempt(*this, limit);
+            if (attempt.has_given_up()) break;
             SharedPlan plan = attempt.within(room);
             if (!plan) plan = attempt.lowest(lowest->peak - gain);
             if (plan && plan->peak <= room) return refined(plan, room, limit, too_large);
@@ -54,12 +57,14 @@ private:
     public:
         Attempt(const SearchWithCuts &outer, int64_t limit, std::optional<double> most_cost = {})
             : uncut(*outer.uncut), cuts(Cutter(outer.survey, limit).cuts()) {
-            if (cuts.pieces.empty()) return;
-            graph = with_cuts(outer.graph, cuts);
+            if (!cuts || cuts->pieces.empty()) return;
+            graph = with_cuts(outer.graph, *cuts);
             graph.communications = uncut.communications;
             graph.most_arithmetic = most_cost.value_or(uncut.most_cost);
             search.emplace(graph);
         }
+
+        bool has_given_up() const { return !cuts; }
 
         SharedPlan within(int64_t room) {
             return search && room > 0 ? with_its_cuts(search->within(room)) : nullptr;
@@ -71,13 +76,13 @@ private:
 
     private:
         const Plan &uncut;
-        Cuts cuts;
+        std::optional<Cuts> cuts;
         Graph graph;
         std::optional<Search> search;
 
         SharedPlan with_its_cuts(std::shared_ptr<Plan> plan) {
             if (!plan) return nullptr;
-            plan->cuts = std::move(cuts);
+            plan->cuts = std::move(*cuts);
             plan->repeats = plan->cost > AS_CHEAP * plan->own_cost;
             plan->own_cost = uncut.own_cost;
             plan->plain_peak = uncut.plain_peak;

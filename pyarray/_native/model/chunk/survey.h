@@ -22,9 +22,11 @@ public:
     std::vector<Facts> facts;
     std::vector<int> order;  // Of the nodes that the evaluation computes.
     int64_t largest = 0;     // The most that cutting one node could save.
+    int64_t resident_bytes;
 
     explicit Survey(const Graph &graph) : graph(graph), facts(graph.nodes.size()) {
         Replay replay(graph, {.lag = Lag::none, .is_cautious = true});
+        resident_bytes = replay.resident_bytes;
         for (int root : graph.roots) replay.values[root].uses++;
         for (int i : replay.order_for(graph.roots)) add(replay, i);
         for (int i : order) {
