@@ -17,6 +17,8 @@ _LONG_WAIT = 10
 # One step may take a few gradients, as a GAN's does. This many are several steps.
 _MANY_GRADIENTS = 4
 _MANY_BUFFERS = 8
+# `--fit` changes no bit, so it comes first unless `--chunk` needs this many times less.
+_FAR_LOWER = 2
 _OR, _RUN, _LOAD, _BY_HAND = ". Or ", "pyarray run", "load the weights", "chunk or tile"
 _EACH_STEP = "Call mx.eval on the results of each step"
 # What is left of a weight in half precision, and at 4 bits with a scale and a bias for each 64.
@@ -134,8 +136,10 @@ def choose(
     other = weights or (None if cures else on_work or _on_held(by_part(used), peak - held))
     if chunk and other and other.step.startswith(_BY_HAND):
         other = None
-    commands = [_command("--chunk", "results but for rounding", peak, chunk)] if chunk else []
-    commands += [_command("--fit", "results", peak, fit)] if fit else []
+    commands = [_command("--fit", "results", peak, fit)] if fit else []
+    if chunk:
+        place = 1 if fit and fit.bytes < _FAR_LOWER * chunk.bytes else 0
+        commands.insert(place, _command("--chunk", "results but for rounding", peak, chunk))
     return _OR.join([*cures, *commands, *([str(other)] if other else [])])
 
 
