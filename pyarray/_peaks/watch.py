@@ -18,7 +18,7 @@ from pyarray._inspection.sums import by_part
 from pyarray._inspection.survey import Evaluation, Surveyor
 from pyarray._native import probe
 from pyarray._native.model import loader
-from pyarray._native.model.interface import Model
+from pyarray._native.model.interface import Graph, Model, Plan
 
 from . import advice, moment
 from .gauge import Followed, Gauge
@@ -67,8 +67,8 @@ class _Fits:
     extra_arithmetic: float = 0
     cuts: dict[tuple[object, ...], Cut] = field(default_factory=dict)
     """The largest for each operation and line."""
-    named: set[tuple[int, int]] = field(default_factory=set)
-    """The rises of the plans whose cuts are known, since naming those takes a while."""
+    named: set[tuple[object, ...]] = field(default_factory=set)
+    """The lines and rises of the plans whose cuts are known, since naming those takes a while."""
 
     def add(self, model: Model, plans: list[Followed]) -> None:
         _, whole, level = plans[0]
@@ -77,11 +77,16 @@ class _Fits:
         self.arithmetic += whole["arithmetic"]
         for graph, plan, _ in plans:
             self.extra_arithmetic += plan["extra_arithmetic"]
-            if plan["is_cut"] and (rises := (plan["plain_rise"], plan["rise"])) not in self.named:
-                self.named.add(rises)
-                for cut in moment.cuts(model, graph, plan):
-                    known = self.cuts.setdefault(key := (cut.operation, cut.site, cut.module), cut)
-                    self.cuts[key] = max(known, cut, key=lambda each: each.bytes)
+            if plan["is_cut"]:
+                self._add_cuts(model, graph, plan)
+
+    def _add_cuts(self, model: Model, graph: Graph, plan: Plan) -> None:
+        if (evaluation := (running_site(), plan["plain_rise"], plan["rise"])) in self.named:
+            return
+        self.named.add(evaluation)
+        for cut in moment.cuts(model, graph, plan):
+            key = cut.operation, cut.site, cut.module
+            self.cuts[key] = max(self.cuts.get(key, cut), cut, key=lambda each: each.bytes)
 
     def record(self) -> Fitted | None:
         work = work_ratio(self.arithmetic, self.extra_arithmetic)

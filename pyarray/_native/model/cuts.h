@@ -52,7 +52,7 @@ inline Found reduction(const Graph &graph, const Node &node, const Box &box) {
 }
 
 // Whether it is a reduction that gives the same when applied to parts of its axes and then to their
-// results. A sum of floats does not: on the CPU, one of ten million terms would move by 1%.
+// results. A sum of floats does not: on the CPU, one of ten million terms can move by 1%.
 inline bool reduces_in_any_order(const Node &node) {
     std::string_view dtype = node.dtype;
     bool is_exact = dtype.find("int") != dtype.npos;

@@ -43,7 +43,7 @@ private:
     Regions regions;
     Cuts found;
     int next;
-    // Regions with the same tiles share their pieces, and tiles the slices of what is whole.
+    // Regions with the same tiles share their pieces.
     std::map<std::pair<int, Box>, int> written;
 
     int add(int original, Making making, const Box &box, std::vector<int> inputs,
