@@ -48,6 +48,14 @@ inline Settings strides(const NamedPrimitive &named) {
     return std::nullopt;
 }
 
+inline Settings sorted_axis(const NamedPrimitive &named) {
+    if (auto *sort = PRIMITIVE_AS(Sort, named)) return Dims{sort->state()};
+    if (auto *sort = PRIMITIVE_AS(ArgSort, named)) return Dims{sort->state()};
+    if (auto *sort = PRIMITIVE_AS(Partition, named)) return Dims{sort->state().second};
+    if (auto *sort = PRIMITIVE_AS(ArgPartition, named)) return Dims{sort->state().second};
+    return std::nullopt;
+}
+
 // The axes that it works along.
 inline Settings along(const NamedPrimitive &named) {
     if (auto *it = PRIMITIVE_AS(ArgReduce, named)) return Dims{it->state().second};
@@ -58,10 +66,6 @@ inline Settings along(const NamedPrimitive &named) {
     if (auto *it = PRIMITIVE_AS(ScatterAxis, named)) return Dims{it->state().second};
     if (auto *it = PRIMITIVE_AS(Scan, named)) return Dims{std::get<1>(it->state())};
     if (auto *it = PRIMITIVE_AS(FFT, named)) return dims(std::get<0>(it->state()));
-    if (auto *it = PRIMITIVE_AS(Sort, named)) return Dims{it->state()};
-    if (auto *it = PRIMITIVE_AS(ArgSort, named)) return Dims{it->state()};
-    if (auto *it = PRIMITIVE_AS(Partition, named)) return Dims{it->state().second};
-    if (auto *it = PRIMITIVE_AS(ArgPartition, named)) return Dims{it->state().second};
     return std::nullopt;
 }
 
