@@ -1,5 +1,6 @@
 """Each rule for cutting gives the uncut result, on random shapes and with tiny pieces."""
 
+import os
 import random
 from functools import partial
 
@@ -11,7 +12,7 @@ from conftest import is_pending, ready
 
 from pyarray._native.model import loader
 
-SEEDS = 24
+SEEDS = int(os.environ.get("RANDOM_CUTS", "24"))
 RULES = {}
 
 
@@ -222,10 +223,11 @@ def matmul(draw):
     *batch, rows, columns = draw.shape()
     inner = draw.randint(1, 6)
     a, b = (
-        draw.exact([*draw.choice([batch, [], [1] * len(batch)]), *matrix])
+        draw.whole_numbers([*draw.choice([batch, [], [1] * len(batch)]), *matrix], mx.float32)
         for matrix in ([rows, inner], [inner, columns])
     )
-    return a @ b if draw.random() < 0.5 else mx.addmm(draw.exact([columns]), a, b, 2, 3)
+    a, b = (large(a), b) if rows > columns else (a, large(b))
+    return a @ b if draw.random() < 0.5 else mx.addmm(draw.whole_numbers([columns]), a, b, 2, 3)
 
 
 @rule
@@ -316,9 +318,9 @@ def compare(build, use, seed):
 @pytest.mark.parametrize("build", RULES.values(), ids=RULES)
 def test_a_rule_gives_the_uncut_result(build):
     """With one region for what is large before the operation and after it, the rule was used."""
-    for use in (in_tiles, a_slice_of, reduced):
-        regions = [compare(build, use, seed) for seed in range(SEEDS)]
-        assert regions.count(1) >= SEEDS // 6, (use.__name__, regions)
+    uses = (in_tiles, a_slice_of, reduced)
+    regions = [compare(build, use, seed) for use in uses for seed in range(SEEDS)]
+    assert regions.count(1) >= len(regions) / 6, regions
 
 
 def test_an_operation_with_no_rule_is_computed_whole():

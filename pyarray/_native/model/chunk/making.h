@@ -53,7 +53,7 @@ inline Handles make_pieces(const Cuts &cuts, Handles handles) {
     for (const Piece &piece : cuts.pieces) {
         const Handles inputs = handles_at(handles, piece.inputs);
         for (mx::array &array : made(piece, handles[piece.original], inputs)) {
-            if (array.shape() != as_shape(piece.shape) || !reads(array, inputs)) {
+            if (array.shape() != as_shape(piece.shape) || !reads(array, handles, piece.inputs)) {
                 throw std::runtime_error(
                     "This version of MLX builds an operation in a way that pyarray does not know, "
                     "so nothing was cut. Upgrade pyarray, or use `fit` in place of `chunk`.");

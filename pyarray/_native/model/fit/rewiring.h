@@ -41,8 +41,9 @@ inline Handles handles_at(const Handles &handles, const std::vector<int> &nodes)
     return found;
 }
 
-inline bool reads(const mx::array &array, const Handles &inputs) {
-    return std::ranges::equal(array.inputs(), inputs, {}, &mx::array::id, &mx::array::id);
+inline bool reads(const mx::array &array, const Handles &handles, const std::vector<int> &nodes) {
+    auto is_same = [&](const mx::array &input, int i) { return input.id() == handles[i].id(); };
+    return std::ranges::equal(array.inputs(), nodes, is_same);
 }
 
 // New outputs of the same primitive. A random one has the same key, and so gives the same numbers.
@@ -63,13 +64,15 @@ inline std::vector<Handles> rewire(const Plan &plan, Handles handles) {
     // A copy that the plan went on to leave out is never made, and keeps a stand-in.
     handles.resize(own + plan.originals.size(), mx::array({}, mx::bool_, nullptr, {}));
     for (const Step &step : plan.steps) {
-        const Handles inputs = handles_at(handles, step.inputs);
         if (size_t(step.node) >= own) {
-            Handles copies = again(handles[plan.originals[step.node - own]], inputs);
+            const mx::array &original = handles[plan.originals[step.node - own]];
+            Handles copies = again(original, handles_at(handles, step.inputs));
             std::move(copies.begin(), copies.end(), handles.begin() + step.node);
-        } else if (!reads(handles[step.node], inputs)) {
+        } else if (!reads(handles[step.node], handles, step.inputs)) {
             // Each sibling has its own list, and MLX reads that of whichever it meets.
-            for (mx::array &output : handles[step.node].outputs()) output.inputs() = inputs;
+            for (mx::array &output : handles[step.node].outputs()) {
+                output.inputs() = handles_at(handles, step.inputs);
+            }
         }
     }
     std::vector<Handles> ends;
