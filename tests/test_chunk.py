@@ -272,6 +272,17 @@ def test_slicing_first_is_advised_before_the_command():
     assert first.startswith("slice first") and "--chunk" in second and "less arithmetic" in second
 
 
+def test_a_result_that_is_a_slice_does_not_count_as_the_whole_that_it_keeps():
+    def program():
+        return ready(build()).tolist()
+
+    build, before = last_logits(), active()
+    lowest = peak_of(program).chunk_bytes - before
+    assert lowest < MIB
+    with chunking(lowest):
+        program()
+
+
 def test_there_is_no_advice_to_chunk_where_fit_does_as_well():
     def program():
         mx.eval(sum(mx.arange(MIB // 4) for _ in range(40)))

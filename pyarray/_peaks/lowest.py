@@ -57,8 +57,10 @@ class HighestGraphs:
 
     def add(self, graph: Graph | None, before: int, after: int) -> None:
         """Call this on the evaluation's thread, with what was active before and after it."""
-        self._floor = max(self._floor, after)
+        # A plan knows what its evaluation leaves. The counter can show more: Metal lets go late,
+        # and a slice keeps all that it was cut from.
         if not graph:
+            self._floor = max(self._floor, after if after > before else 0)
             return
         outline = nodes, pending_bytes, kinds = self._model.outline(graph)
         if self._most_held.get(outline, -1) >= before:
