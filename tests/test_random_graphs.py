@@ -139,11 +139,13 @@ def test_with_chunk_the_lowest_estimate_is_met_and_values_move_little(seed, monk
     def values(tree):
         return [np.array(array) for _, array in tree_flatten(tree)]
 
+    jumps = {"argmax", "where", "divmod", "float16", "quantize"}  # They would amplify rounding.
+    smooth = [each for each in OPERATIONS if jumps.isdisjoint(each.__code__.co_names)]
+    monkeypatch.setitem(globals(), "OPERATIONS", smooth)
     monkeypatch.setitem(globals(), "SIDE", 192)  # Large enough to be cut.
     expected, (results, held) = values(ready(build(seed))), build(seed)
     before, lowest = settled(), pa.estimate(results, chunk=True)
     assert lowest.bytes <= pa.estimate(results, fit=True).bytes and lowest.work <= 2
     assert peak_within(before + lowest.bytes, results, chunk=True) <= before + lowest.bytes
     for found, wanted in zip(values([results, held]), expected, strict=True):
-        # Some of the operations round to 4 or 16 bits, and so amplify any rounding before them.
-        np.testing.assert_allclose(found, wanted, 0, 5e-3 * np.abs(wanted).max())
+        np.testing.assert_allclose(found, wanted, 0, 2e-4 * np.abs(wanted).max())
