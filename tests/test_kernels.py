@@ -1,6 +1,7 @@
 """The rules of single operations. A GPU's are held to what MLX's source allocates."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -158,3 +159,11 @@ def test_lapacks_workspace_is_counted(name):
     estimate = pa.estimate(results)
     assert estimate.unknown == []
     assert 0.95 < estimate.bytes / measured_rise(results) < 1.3
+
+
+@pytest.mark.parametrize(
+    "operation", [partial(mx.softmax, axis=1), mx.hadamard_transform, mx.exp, mx.sort]
+)
+def test_only_some_operations_take_over_the_whole_buffer_of_a_slice(operation):
+    result = operation(ready(dense(1024, 512)[:512]))
+    assert pa.estimate(result).bytes == about(measured_rise(result))

@@ -11,9 +11,12 @@ inline void fresh(Replay &r) {
     for (Value *output : r.outputs) r.allocate(*output);
 }
 
+// Which free buffer a kernel takes over. With any, its result keeps all that a slice was cut from.
+enum class Takes { its_size, any_size };
+
 // The output lies as the input does, and in its buffer if that is free. Returns whether it was.
-inline bool follow(Replay &r, Value &input) {
-    bool donated = r.can_donate(input, r.out());
+inline bool follow(Replay &r, Value &input, Takes takes = Takes::its_size) {
+    bool donated = takes == Takes::any_size ? r.is_only_use(input) : r.can_donate(input, r.out());
     if (donated) {
         r.share(r.out(), input, input.layout);
     } else {
@@ -23,8 +26,8 @@ inline bool follow(Replay &r, Value &input) {
 }
 
 // The output starts as a copy of the input, and is then worked on in place.
-inline void start_from(Replay &r, Value &input, bool keeps_layout) {
-    if (!keeps_layout || !follow(r, input)) r.dispatches++;
+inline void start_from(Replay &r, Value &input, bool keeps_layout, Takes takes = Takes::its_size) {
+    if (!keeps_layout || !follow(r, input, takes)) r.dispatches++;
 }
 
 inline void copy_unless(Replay &r, const Value &input, bool is_usable) {
@@ -90,8 +93,12 @@ inline void compiled(Replay &r) {
     for (; alike && next < r.outputs.size(); next++) r.allocate(r.out(next), vectors[0]->layout);
 }
 
-inline void along_rows(Replay &r) { start_from(r, r.in(), has_dense_rows(r.in())); }
+inline void along_rows(Replay &r) {
+    start_from(r, r.in(), has_dense_rows(r.in()), Takes::any_size);
+}
+
 inline void in_place(Replay &r) { start_from(r, r.in(), r.in().layout.row); }
+inline void in_any_buffer(Replay &r) { start_from(r, r.in(), r.in().layout.row, Takes::any_size); }
 inline void sort(Replay &r) { start_from(r, r.in(), r.in().layout.contiguous); }
 
 inline void slice_update(Replay &r) {
