@@ -167,3 +167,19 @@ def test_lapacks_workspace_is_counted(name):
 def test_only_some_operations_take_over_the_whole_buffer_of_a_slice(operation):
     result = operation(ready(dense(1024, 512)[:512]))
     assert pa.estimate(result).bytes == about(measured_rise(result))
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda x: x[:1],
+        lambda x: x[:1, :1],
+        lambda x: mx.split(x, 2)[0],
+        lambda x: x[:1, ::-1, ::-1][:, ::-1, ::-1],
+    ],
+)
+@pytest.mark.parametrize("columns", [MIB // 8, MIB // 4])
+def test_a_part_of_an_array_with_gaps_is_dense_only_in_rows_or_columns(part, columns):
+    repeated = mx.broadcast_to(dense(2, 1, MIB // 4)[..., :columns], (2, 8, columns))
+    result = mx.square(part(repeated))
+    assert pa.estimate(result).bytes == about(measured_rise(result))

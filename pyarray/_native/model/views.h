@@ -25,6 +25,13 @@ inline Layout strided(const Dims &shape, Dims strides) {
     return layout;
 }
 
+// MLX takes a part of an array with gaps to have gaps too, unless it lies in rows or columns.
+inline Layout part_of(const Value &whole, const Value &part, Dims strides) {
+    Layout layout = strided(part->shape, std::move(strides));
+    layout.contiguous &= whole.layout.contiguous || layout.row || layout.column;
+    return layout;
+}
+
 inline void view(Replay &r, Layout layout) {
     r.share(r.out(), r.in(), std::move(layout));
     r.dispatches = 0;
@@ -72,17 +79,17 @@ inline void transpose(Replay &r) {
 inline void slice(Replay &r) {
     Dims strides = r.in().layout.strides;
     for (size_t i = 0; i < strides.size(); i++) strides[i] *= r.settings().at(i);
-    view(r, strided(r.out()->shape, std::move(strides)));
+    view(r, part_of(r.in(), r.out(), std::move(strides)));
 }
 
 inline void split(Replay &r) {
     for (Value *part : r.outputs) {
-        r.share(*part, r.in(), strided(part->node->shape, r.in().layout.strides));
+        r.share(*part, r.in(), part_of(r.in(), *part, r.in().layout.strides));
     }
     r.dispatches = 0;
 }
 
-inline void as_strided(Replay &r) { view(r, strided(r.out()->shape, r.settings())); }
+inline void as_strided(Replay &r) { view(r, part_of(r.in(), r.out(), r.settings())); }
 
 // A view if strides can express the new shape, and otherwise a copy.
 inline void reshape(Replay &r) {
