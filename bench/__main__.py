@@ -12,6 +12,7 @@ GROUPS = [
     "scopes",
     "decode",
     "run",
+    "tokens",
     "beside",
     "peaks",
     "sizing",

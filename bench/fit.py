@@ -92,7 +92,7 @@ def planning(layers: int, lengths: Iterator[int]) -> Callable[[], float]:
         def plan() -> None:
             graph = model.read(roots)
             steps = model.plan(graph, room=model.highest_rise(graph) // 4)["steps"]
-            model.follow(graph, steps, roots, 0)
+            model.begin_plan(graph, steps, roots, [])
 
         # With no room, `follow` rewires, stops, and reads what is left. Normally nothing is.
         return timed(plan)() - timed(partial(model.read, roots))()

@@ -1,6 +1,5 @@
 import gc
 import os
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -15,7 +14,6 @@ from conftest import (
     active,
     has_data,
     on_thread,
-    paused_thread,
     plain_megabyte,
     pyarray,
     run_code,
@@ -23,7 +21,6 @@ from conftest import (
 from structlog.testing import capture_logs
 
 import pyarray as pa
-from pyarray._budget import turns
 
 LEAK = """\
 import sys, mlx.core as mx
@@ -253,28 +250,6 @@ def test_strict_slows_mlx_down_for_what_fits_only_so():
         assert mx.get_peak_memory() <= limit == mx.get_memory_limit()
 
 
-def test_evaluations_that_do_not_fit_together_take_turns(monkeypatch):
-    order, limit = [], active() + 8 * MIB
-    waiting, wait = threading.Event(), turns._changed.wait
-    monkeypatch.setattr(turns._changed, "wait", lambda: waiting.set() or wait())
-
-    def first(pause):
-        assert turns.begin_beside_others(6 * MIB, limit)
-        pause()
-        order.append("first ends")
-        turns.end()
-
-    def second():
-        order.append(turns.begin_beside_others(6 * MIB, limit))
-        turns.end()
-
-    with paused_thread(first):
-        (thread := threading.Thread(target=second)).start()
-        assert waiting.wait(30)
-    thread.join()
-    assert order == ["first ends", True]
-
-
 @pytest.mark.parametrize("size", [0, -1, "lots", True])
 def test_a_bad_size_is_refused(size):
     with pytest.raises(ValueError, match=r"GiB|MiB"):
@@ -325,4 +300,3 @@ def test_run_reports_a_peak_over_its_budget_and_strict_refuses_it(tmp_path):
     strict = pyarray("run", "--budget", "8 MiB", "--strict", "job.py", cwd=tmp_path)
     assert (strict.returncode, strict.stdout) == (1, "")
     assert "The evaluation at job.py:2 needs 40.0 MiB" in strict.stderr
-    assert "--strict needs a budget" in pyarray("run", "--strict", "job.py", cwd=tmp_path).stderr

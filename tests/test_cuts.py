@@ -298,7 +298,10 @@ def cut_and_evaluated(result, pieces_of):
     graph = model.read([result])
     steps = model.plan(graph, pieces_of=pieces_of)["steps"]
     regions = len(model.savings(graph, steps))
-    assert model.follow(graph, steps, [result], 1 << 60) is None and not is_pending(result)
+    progress = model.begin_plan(graph, steps, [result], [])
+    while model.rise_ahead(progress) is not None:
+        model.evaluate_stage(progress)
+    assert not is_pending(result)
     return regions
 
 

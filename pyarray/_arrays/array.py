@@ -14,6 +14,7 @@ from pyarray._base.dtypes import dtype_name, stream_for
 from pyarray._base.errors import BadValueError, InUseError
 from pyarray._base.files import replacing
 from pyarray._base.markup import Html, tag
+from pyarray._base.privacy import unless_redacted
 from pyarray._base.text import Bytes, counted, format_shape, size
 from pyarray._cpython.frames import package_of
 from pyarray._native import probe
@@ -120,7 +121,7 @@ class Array(Signatures):
 
     def __structlog__(self) -> dict[str, Any]:
         return {
-            "name": self.name,
+            "name": unless_redacted(self.name, None),
             "pins": self.pins,
             "dtype": dtype_name(self.dtype),
             "shape": self.shape,

@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from pyarray._base.dtypes import dtype_name
 from pyarray._base.errors import FreedArrayError
+from pyarray._base.privacy import unless_redacted
 from pyarray._base.text import format_shape
 from pyarray._holders.namer import holder_of
 from pyarray._holders.paths import type_name
@@ -34,7 +35,7 @@ def is_freed(array: mx.array) -> bool:
 
 
 def describe(array: mx.array) -> str:
-    name = registry.names.get(array)
+    name = unless_redacted(registry.names.get(array), None)
     label = repr(name) if name else "an unnamed array"
     return f"{label} ({dtype_name(array.dtype)}, {format_shape(array.shape)})"
 

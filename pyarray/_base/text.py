@@ -63,7 +63,7 @@ def parse_bytes(size: object) -> int:
     """A number of bytes, or text such as `8 GiB` or `512mb`. MB is 10^6 and MiB is 2^20."""
     shown = "A number that large" if isinstance(size, int) and abs(size) >> 70 else None
     text = "" if shown else str(size).strip().lower()
-    match = re.fullmatch(r"(\d{1,20}\.?\d{0,20})\s{0,20}([a-z]{0,3})", text)
+    match = re.fullmatch(r"(\d{1,20}\.?\d{0,20}|\.\d{1,20})\s{0,20}([a-z]{0,3})", text)
     if not match or match[2] not in _UNITS:
         raise BadValueError(
             f"{shown or reprlib.repr(size)} is not a size. Give a number of bytes, or text such as "

@@ -1,126 +1,152 @@
-"""Deciding, before an evaluation starts, whether and how it can keep within a strict budget."""
+"""Deciding, before an evaluation starts, whether and how it can keep within a budget."""
 
-from collections.abc import Callable, Collection
-from contextlib import suppress
+import math
+from functools import partial
 
 import mlx.core as mx
 
-from pyarray._base.display import as_text
-from pyarray._base.logger import emit
-from pyarray._base.text import size
 from pyarray._holders import work
 from pyarray._inspection.sites import running_site
-from pyarray._native.model.interface import Graph, Model
+from pyarray._native import probe
+from pyarray._native.model.interface import Graph, Model, Plan, Progress
 from pyarray._peaks import moment
-from pyarray._peaks.advice import WORTHWHILE
-from pyarray._peaks.lowest import with_spare
-from pyarray._peaks.records import temporary_lines
+from pyarray._peaks.budgets import Limit
+from pyarray._peaks.evaluation import Evaluation
 
-from . import turns
+from . import refusals
 from .fitting import Fitter
-from .overrun import MemoryBudgetError, make_room, over_budget
+from .overrun import warn
+from .pressure import WORTH_A_PLAN, Pressure
+from .turns import Turn
+
+# A copy into MLX can turn each byte into a float32.
+_MOST_WIDENING = 4
 
 
 class Admission:
-    """`evict` brings memory down to a level if it can, and returns the level reached."""
+    """It runs with the probe's hooks on, so that it also admits what a signal's handler evaluates.
 
-    def __init__(
-        self,
-        model: Model,
-        budget: int,
-        evaluators: Collection[int],
-        evict: Callable[[int], int],
-        *,
-        fit: bool,
-        chunk: bool,
-    ) -> None:
-        self._model, self._budget = model, budget
-        self._evaluators, self._evict = evaluators, evict
-        self._fitter = Fitter(model, budget, evaluators, chunk=chunk) if fit else None
+    Its methods return False only if the budget is soft and the evaluation would go over `ceiling`,
+    the size of a larger budget that is not. That budget then decides.
+    """
+
+    def __init__(self, model: Model, limit: Limit, pressure: Pressure) -> None:
+        self._model, self.limit, self._pressure = model, limit, pressure
+        self._budget = limit.bytes
+        self._fitter = Fitter(model, limit.bytes, pressure.evaluators, chunk=limit.chunk)
         self._unknown = set[str]()
 
-    def admit(self, arrays: list[mx.array], *, log: bool) -> None:
-        """Raise unless the evaluation fits. If it needs a plan, it is done when this returns."""
-        if not (graph := self._model.read(arrays)):
-            return
+    def admit(self, evaluation: Evaluation, turn: Turn, ceiling: float = math.inf) -> bool:
+        """Wait for the turn, or raise. If it needs a plan, it has been evaluated on return."""
+        allowed = int(min(self._pressure.allowed(), ceiling))
+        if evaluation.is_copy:
+            if not turn.begin_beside_others(_most_copied(evaluation.source), allowed):
+                turn.begin_alone()
+            return True
+        if not (outline := evaluation.read(self._model)):
+            return True
+        interrupted = self._fitter.unfinished() if self.limit.fit else []
+        bound = None if interrupted else outline["bound"]
+        if bound is not None and (not bound or turn.begin_if_free(bound, allowed)):
+            return True
+        graph = evaluation.graph
+        needed = [each for each in interrupted if graph and self._model.shares_work(each, graph)]
+        if needed:
+            graph = self._after_finishing(needed, evaluation, turn, ceiling)
+        if not graph:
+            return True
         self._warn_of_unknown(graph)
-        if self._fitter and self._model.can_plan(graph):
-            self._fit(self._fitter, arrays, graph, log=log)
-        else:
-            self._admit_as_it_is(graph, log=log)
+        if self.limit.fit and self._model.can_plan(graph):
+            rise = self._model.highest_rise(graph)
+            return self._fits_as_it_is(turn, rise, allowed) or self._fit(
+                evaluation, turn, graph, ceiling
+            )
+        rise = self._model.rise(graph, headroom=moment.headroom(), lag="longest")
+        return self._fits_as_it_is(turn, rise, allowed) or self._slow_down(
+            evaluation, turn, graph, rise, ceiling
+        )
 
     def _warn_of_unknown(self, graph: Graph) -> None:
         if new := [name for name in self._model.unknown(graph) if name not in self._unknown]:
             self._unknown.update(new)
             risk = "each is taken to allocate only its outputs, so the budget may be exceeded"
-            with suppress(Exception):
-                emit("warning", "pyarray.no_rule", operations=new, site=running_site(), risk=risk)
+            warn("pyarray.no_rule", operations=new, site=running_site(), risk=risk)
 
-    def _admit_as_it_is(self, graph: Graph, *, log: bool) -> None:
-        """If need be, with MLX waiting for each of its tasks."""
-        rise = self._model.rise(graph, headroom=moment.headroom(), lag="longest")
-        if not rise or turns.begin_beside_others(rise, self._budget):
-            return
+    def _fits_as_it_is(self, turn: Turn, rise: int, allowed: int) -> bool:
+        if not rise:
+            turn.end()
+        return not rise or turn.begin_beside_others(rise, allowed)
+
+    def _slow_down(
+        self, evaluation: Evaluation, turn: Turn, graph: Graph, rise: int, ceiling: float
+    ) -> bool:
+        """Have MLX wait for each of its tasks, which lowers the rise with no plan."""
         least = min(rise, self._model.rise(graph, headroom=0, lag="longest"))
         level = self._make_room_for(least)
-        if level + least > self._budget:
-            advice = "Evaluate in smaller pieces, hold less, or raise the budget."
-            raise self._refusal(graph, least, level, "It was not started", advice, log=log)
-        turns.begin_alone(least)
-        turns.hold_back()
+        is_over = level + least > self._budget
+        if is_over and not self.limit.soft:
+            raise refusals.without_a_plan(self._model, evaluation, self.limit, graph, least, level)
+        if level + least > ceiling:
+            return False
+        turn.begin_alone()
+        if not is_over or _is_worth_it(level + least, level + rise, ceiling):
+            turn.hold_back()
+        return True
 
-    def _fit(self, fitter: Fitter, arrays: list[mx.array], graph: Graph, *, log: bool) -> None:
-        rise = self._model.highest_rise(graph)
-        if not rise or turns.begin_beside_others(rise, self._budget):
-            return
-        if self._room_once_alone() >= rise or not (rest := fitter.evaluate(arrays, graph)):
-            return
-        turns.end()  # What gives memory back may need a thread that waits for its turn.
-        self._make_room_for(self._model.plan(rest, chunk=fitter.chunk)["rise"])
-        if rest is graph:  # Fewer of its arrays may be held now.
-            rest = graph = self._model.read(arrays) or graph
-        self._room_once_alone()
-        if not (rest := fitter.evaluate(arrays, rest)):
-            return
-        plan, level = self._model.plan(rest, chunk=fitter.chunk), mx.get_active_memory()
-        lowest = self._model.planned(rest, plan["steps"])
-        outcome = "It was not started" if rest is graph else "It was stopped, and can be resumed"
-        enough = size(with_spare(level + plan["rise"]))
-        advice = f'Hold less, or make them smaller. It would fit a budget of "{enough}".'
-        least = WORTHWHILE * (level + plan["rise"])
-        if fitter.chunk:
-            advice += self._on_what_stays_whole(lowest, least)
-        elif plan["rise"] - (cut := self._model.plan(rest, chunk=True)["rise"]) >= least:
-            enough = size(with_spare(level + cut))
-            advice += f" With `chunk`, which can change rounding, it would fit {enough}."
-        raise self._refusal(lowest, plan["rise"], level, outcome, advice, log=log)
+    def _fit(self, evaluation: Evaluation, turn: Turn, graph: Graph, ceiling: float) -> bool:
+        fitter, model = self._fitter, self._model
+        if self._room_once_alone(turn) >= model.highest_rise(graph):
+            return True
+        rest = fitter.evaluate(evaluation, turn, graph)
+        if rest and (interrupted := fitter.unfinished()):  # Their temporaries are in the way.
+            rest = self._after_finishing(interrupted, evaluation, turn, ceiling)
+        if not rest:
+            return True
+        level = mx.get_active_memory()
+        has_evicted = self._make_room_for(model.plan(rest, chunk=fitter.chunk)["rise"]) < level
+        if not evaluation.plans and (has_evicted or not self.limit.soft):
+            rest = model.read(evaluation.arrays)  # Fewer of its arrays may be held now.
+        self._room_once_alone(turn)
+        if not rest or not (rest := fitter.evaluate(evaluation, turn, rest)):
+            return True
+        lowest = model.plan(rest, chunk=fitter.chunk)
+        if not self.limit.soft:
+            raise refusals.with_a_plan(model, evaluation, self.limit, rest, lowest)
+        return self._go_over(evaluation, turn, rest, lowest, ceiling)
 
-    def _on_what_stays_whole(self, planned: Graph, least: float) -> str:
-        made = moment.highest(self._model, planned, 0, "longest").made
-        if not any(buffer.is_result and buffer.bytes >= least for buffer in made):
-            return ""
-        return (
-            " An array that a variable refers to is always made whole: `del` any large one that "
-            "you do not need before you evaluate."
-        )
+    def _go_over(
+        self, evaluation: Evaluation, turn: Turn, graph: Graph, lowest: Plan, ceiling: float
+    ) -> bool:
+        level = mx.get_active_memory()
+        if level + lowest["rise"] > ceiling:
+            return False
+        is_unsafe = ceiling < math.inf and level + self._model.highest_rise(graph) > ceiling
+        if is_unsafe or _is_worth_it(level + lowest["rise"], level + lowest["plain_rise"], ceiling):
+            return not self._fitter.follow(evaluation, turn, graph, lowest, ceiling)
+        return True
 
-    def _room_once_alone(self) -> int:
-        turns.begin_alone(self._budget)
-        work.wait(self._evaluators)
+    def _after_finishing(
+        self, plans: list[Progress], evaluation: Evaluation, turn: Turn, ceiling: float
+    ) -> Graph | None:
+        """Finish interrupted plans. Returns what is then left of the evaluation."""
+        self._room_once_alone(turn)
+        self._fitter.finish(plans, turn, ceiling if self.limit.soft else self._budget)
+        return self._model.read(evaluation.arrays)
+
+    def _room_once_alone(self, turn: Turn) -> int:
+        turn.begin_alone()
+        work.wait(self._pressure.evaluators)
         return self._budget - mx.get_active_memory()
 
     def _make_room_for(self, rise: int) -> int:
-        if rise > self._budget:  # No eviction could be enough.
-            return make_room(self._budget, self._evaluators)
-        return self._evict(self._budget - rise)
+        return probe.quietly(partial(self._pressure.make_room_for, rise))
 
-    def _refusal(
-        self, graph: Graph, rise: int, level: int, outcome: str, advice: str, *, log: bool
-    ) -> MemoryBudgetError:
-        problem = (
-            f"The evaluation at {running_site()} needs {size(rise)}, and {size(level)} of the "
-            f"budget of {size(self._budget)} is in use. {outcome}. Its largest temporaries:"
-        )
-        made = moment.temporaries(moment.highest(self._model, graph, 0, "longest").made)
-        problem = "\n".join([problem, as_text(temporary_lines(made)), "The largest holders:"])
-        return over_budget(problem, self._budget, advice, log=log)
+
+def _is_worth_it(lowered_peak: int, plain_peak: int, ceiling: float) -> bool:
+    return lowered_peak <= (1 - WORTH_A_PLAN) * plain_peak or plain_peak > ceiling
+
+
+def _most_copied(source: object) -> int:
+    """A list counts as small, since it is many times larger in Python than in MLX."""
+    with_size = hasattr(type(source), "nbytes")
+    return _MOST_WIDENING * int(source.nbytes) if with_size else 0  # type: ignore[attr-defined]

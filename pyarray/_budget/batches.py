@@ -25,7 +25,8 @@ from pyarray._lifetime.scope import scope
 from pyarray._native.probe import arrays_under, call_on
 
 from . import guard
-from .overrun import make_room, over_budget
+from .overrun import over_budget
+from .pressure import make_room
 
 Progress = Callable[[int, int], object]
 
@@ -83,8 +84,8 @@ class _Joined:
             self.tree = result
             return
         if self.tree is None:
-            needed, budget = sum(part.nbytes for _, part in parts) * self._rows, guard.in_force()
-            if make_room(budget - needed) + needed > budget:
+            needed, budget = sum(part.nbytes for _, part in parts) * self._rows, guard.hard_limit()
+            if budget and make_room(budget - needed) + needed > budget:
                 problem = (
                     f"The result needs {size(needed)}, too much for a budget of {size(budget)}."
                 )
@@ -150,17 +151,18 @@ class _Job:
         """The rows of each batch, once its result is in the list."""
         per_row, sizes = 0.0, [min(1, self.rows)]
         while not per_row or self.done < self.rows:
-            budget = guard.in_force()
+            budget, limit = guard.in_force(), guard.hard_limit()
             work.wait()
             before = make_room(budget - int(2 * per_row))
             if per_row:
                 sizes = self._plan(budget - before, per_row, sum(sizes))
-            if not sizes:
-                raise self._no_room(int(per_row), before, budget)
+            if not sizes and limit and before + per_row > limit:
+                raise self._no_room(int(per_row), before, limit)
+            sizes = sizes or [1]
             needed = self._round(results, sizes, before, budget)
-            if sum(sizes) == 1 and before + needed > budget:
+            if sum(sizes) == 1 and limit and before + needed > limit:
                 results.clear()
-                raise self._no_room(needed, before, budget)
+                raise self._no_room(needed, before, limit)
             if not per_row:
                 # What stays, such as weights that were loaded on first use, is no cost of a row.
                 returned = mx.get_array_buffer_size(arrays_under(results))
@@ -187,7 +189,7 @@ class _Job:
         mx.reset_peak_memory()
         try:
             # Below its limit MLX allocates ahead of its work, which hides what one row needs.
-            ahead = (budget - before) // 2 if sum(sizes) > 1 else 0
+            ahead = max(0, budget - before) // 2 if sum(sizes) > 1 else 0
             limits.cap(self, before + ahead)
             for rows, stream in zip(sizes, streams, strict=True):
                 endings = events.begin("batch", self._name)

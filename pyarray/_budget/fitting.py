@@ -1,18 +1,28 @@
 """Evaluating by a plan: in another order, in stages, with work repeated or in pieces."""
 
+import threading
+from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
 import mlx.core as mx
 
 from pyarray._holders import work
 from pyarray._native import probe
-from pyarray._native.model.interface import Graph, Model
-from pyarray._peaks import gauge
+from pyarray._native.model.interface import Graph, Model, Plan, Progress
+from pyarray._peaks.evaluation import Evaluation, Followed
+
+from .turns import Turn
+
+# Each thread's plans that a signal's handler has paused, or that its error has stopped. The rest of
+# such a plan is followed as it was made, since the planner may not find it again.
+_unfinished: defaultdict[int, list[Progress]] = defaultdict(list)
 
 
 class Fitter:
+    """Its methods need the turn to be alone."""
+
     def __init__(
         self, model: Model, budget: int, evaluators: Collection[int], *, chunk: bool
     ) -> None:
@@ -21,30 +31,61 @@ class Fitter:
         # By how much plans have been seen to go over. Later ones leave that free, if they can.
         self._error = 0
 
-    def evaluate(self, arrays: list[mx.array], graph: Graph) -> Graph | None:
-        """Call this with no other evaluation running. Returns what it could not fit, if any."""
+    def evaluate(self, evaluation: Evaluation, turn: Turn, graph: Graph) -> Graph | None:
+        """Evaluate within the budget. Returns what it could not fit, if any."""
         rest: Graph | None = graph
         while rest:
             level = mx.get_active_memory()
             plan = self._model.plan(rest, room=self._budget - level - self._error, chunk=self.chunk)
             if level + plan["rise"] > self._budget:
                 break
-            gauge.note(gauge.Followed(rest, plan, level))
             highest = max(self._budget, mx.get_peak_memory())
-            follow = partial(self._model.follow, rest, plan["steps"], arrays, self._budget)
-            is_tight = level + plan["padded_rise"] > self._budget
-            with self._without_cache() if is_tight else nullcontext():
-                rest = probe.call_as_evaluation(follow)
+            rest = self.follow(evaluation, turn, rest, plan, self._budget)
             if mx.get_peak_memory() > highest:
                 self._error += mx.get_peak_memory() - self._budget
         return rest
+
+    def follow(
+        self, evaluation: Evaluation, turn: Turn, graph: Graph, plan: Plan, limit: float
+    ) -> Graph | None:
+        """Returns what is left, if MLX's counters showed that the plan would go over `limit`."""
+        level, steps = mx.get_active_memory(), plan["steps"]
+        evaluation.plans.append(Followed(graph, plan, level))
+        is_tight = level + plan["padded_rise"] > self._budget
+        with self._without_cache() if is_tight else nullcontext():
+            unfinished = _unfinished[threading.get_ident()]
+            progress = self._model.begin_plan(graph, steps, evaluation.arrays, unfinished)
+            self._run_stages(progress, turn, limit)
+        return self._model.rest_of(graph, steps, evaluation.arrays)
+
+    def unfinished(self) -> list[Progress]:
+        """This thread's plans that were interrupted, and whose results something still needs."""
+        if plans := _unfinished.get(threading.get_ident()):
+            plans[:] = [each for each in plans if self._model.rise_ahead(each) is not None]
+        return list(plans or ())
+
+    def finish(self, plans: list[Progress], turn: Turn, limit: float) -> None:
+        with self._without_cache():
+            for progress in reversed(plans):
+                self._run_stages(progress, turn, limit)
+
+    def _run_stages(self, progress: Progress, turn: Turn, limit: float) -> None:
+        highest = max(limit, mx.get_peak_memory())
+        evaluate_stage = partial(self._model.evaluate_stage, progress)
+        while (ahead := self._model.rise_ahead(progress)) is not None:
+            turn.begin_alone()
+            if mx.get_active_memory() + ahead > limit or mx.get_peak_memory() > highest:
+                break
+            probe.call_as_evaluation(evaluate_stage)
+        with suppress(ValueError):  # A handler's evaluation has finished it.
+            _unfinished[threading.get_ident()].remove(progress)
 
     @contextmanager
     def _without_cache(self) -> Iterator[None]:
         """A buffer from MLX's cache can be larger than what was asked for."""
         limit = mx.set_cache_limit(0)
         try:
-            mx.clear_cache()
+            probe.quietly(mx.clear_cache)
             yield
         finally:
             with work.waited_for(self._evaluators):

@@ -1,134 +1,143 @@
 """A budget that holds. It is checked around each call that makes MLX allocate, on that thread."""
 
+import math
 import threading
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Self
 
 import mlx.core as mx
 
 from pyarray._base.errors import BadTypeError, BadValueError
-from pyarray._base.logger import emit, get_logger
+from pyarray._base.logger import get_logger
 from pyarray._base.text import size
 from pyarray._config import limits, settings
-from pyarray._config.config import parse_budget
-from pyarray._cpython.locking import lock
+from pyarray._config.config import is_soft, parse_budget
 from pyarray._inspection.sites import running_site, start_recording
 from pyarray._native import probe
 from pyarray._native.model import loader
-from pyarray._peaks.gauge import Gauge
+from pyarray._peaks import evaluation as evaluations
+from pyarray._peaks.budgets import Limit
+from pyarray._peaks.evaluation import Ending, Evaluation
 
-from . import turns
 from .admission import Admission
 from .buffer_count import BufferWatch
-from .overrun import make_room, over_budget
+from .overrun import over_budget, warn
+from .pressure import Evict, Pressure
+from .turns import Turn
 
-Evict = Callable[[int], object]
-
-# An overrun is reported again once it has grown by this share of the budget.
-_SLACK = 0.05
+# An overrun is reported again once it has grown by the first share of the budget. A soft budget's
+# must also have grown by the second share of itself, since it can come to many times the budget.
+_SLACK, _SOFT_GROWTH = 0.05, 0.25
 # A call that adds no more than this may be a handler's clean-up, and not growth.
 _SMALL_BYTES = 16 << 10
 
 _armed: list["Guard"] = []
-_evaluation = threading.local()
+"""The one that decides comes first."""
 
 
 def in_force() -> int:
-    """The smallest armed budget, or else the configured one."""
-    return min((guard.bytes for guard in _armed), default=0) or settings.current().budget_bytes
+    """The memory to plan for: that of the smallest armed budget, or else the configured budget."""
+    sizes = [guard._pressure.allowed() for guard in _armed]
+    return min(sizes, default=0) or settings.current().budget_bytes
 
 
-def is_overrun(peak: int, limit: int) -> bool:
-    return peak > limit + int(limit * _SLACK)
+def hard_limit() -> int | None:
+    """The same for raising an error. There is none if every armed budget is soft."""
+    if not _armed:
+        return in_force()
+    return min((guard.bytes for guard in _armed if not guard._limit.soft), default=None)
 
 
 class Guard:
     """What `budget()` returns."""
 
     def __init__(
-        self, limit: int, on_pressure: Evict | None, *, strict: bool, fit: bool, chunk: bool
+        self,
+        size: int,
+        on_pressure: Evict | None,
+        *,
+        strict: bool,
+        fit: bool,
+        chunk: bool,
+        soft: bool,
     ) -> None:
-        self.bytes, self._slack = limit, int(limit * _SLACK)
-        self._fit, self._chunk = fit or chunk, chunk
-        self._model, self._on_pressure = loader.load() if strict or self._fit else None, on_pressure
+        self.bytes, self._slack, self._on_pressure = size, int(size * _SLACK), on_pressure
+        fit = fit or chunk
+        self._limit = Limit(size, (strict or fit) and not soft, soft, fit, chunk)
+        self._model = loader.load() if strict or fit else None
 
     def __enter__(self) -> Self:
         if self in _armed:
             raise BadValueError("This budget is already armed. Call budget() again for another.")
         # What is let pass after the first error, and after the latest, so that clean-up can run.
         self._ceiling = self._tolerated = self.bytes
-        self._known_peak = self.bytes + self._slack
-        self._evaluators = set[int]()
-        self._admission = self._model and Admission(
-            self._model,
-            self.bytes,
-            self._evaluators,
-            self._evict_to,
-            fit=self._fit,
-            chunk=self._chunk,
-        )
+        self._known_peak = self.bytes + (1 if self._limit.soft else self._slack)
+        self._pressure = Pressure(self._limit, self._on_pressure)
+        self._admission = self._model and Admission(self._model, self._limit, self._pressure)
         probe.make_ready()
         get_logger()  # Its imports are better done before memory is short.
-        self._check_level(self.bytes)
+        if (level := self._check_level(self.bytes)) >= self._known_peak and self._limit.soft:
+            self._warn_of(level)
         _armed.append(self)
-        limits.cap(self, self.bytes)
+        _armed.sort(key=Guard._rank)
+        # Over its limit MLX spins while it waits, and a soft budget may well be exceeded.
+        if not self._limit.soft:
+            limits.cap(self, self.bytes)
+        evaluations.watch(self, self._before)
         if self._model:  # To name the lines of temporaries.
-            start_recording(self, BufferWatch().on_moment, self._before, _admit)
+            start_recording(self, BufferWatch().on_moment)
         else:
-            probe.watch(self, callback=BufferWatch().on_moment, before=self._before)
+            probe.watch(self, callback=BufferWatch().on_moment)
         return self
 
     def __exit__(self, kind: object, *exc_info: object) -> None:
         probe.unwatch(self)
+        evaluations.unwatch(self)
         _armed.remove(self)
         limits.cap(self, None)
         if kind is None:
             self._check_level(self._tolerated)
 
-    def _before(
-        self, arrays: list[mx.array], may_be_ignored: bool
-    ) -> Callable[[bool], None] | None:
-        # Under the lock, pyarray is halfway through something.
-        if lock._is_owned():  # type: ignore[attr-defined]
-            return None
-        self._evaluators.add(threading.get_ident())
-        _evaluation.is_new = True
+    def _rank(self) -> tuple[int, bool, bool, bool]:
+        return self.bytes, self._limit.soft, not self._limit.fit, not self._limit.chunk
+
+    def _before(self, evaluation: Evaluation) -> Ending:
+        self._pressure.evaluators.add(threading.get_ident())
+        if not evaluation.limit or self.bytes < evaluation.limit.bytes:
+            evaluation.limit = self._limit
+        turn = None
+        if self._model and not evaluation.admit:
+            turn = Turn(evaluation.call)
+            evaluation.admit = partial(_admit, turn)
         # The counter cannot show a peak that is below an earlier one.
         is_blind = not self._model and mx.get_peak_memory() > self._known_peak + self._slack
-        gauge = Gauge(loader.load_if_possible() if is_blind else None, arrays)
-        return partial(self._after, gauge, may_be_ignored)
+        if is_blind and (model := loader.load_if_possible()):
+            evaluation.read(model)
+        return partial(self._after, evaluation, turn)
 
-    def _after(self, gauge: Gauge, may_be_ignored: bool, succeeded: bool) -> None:
-        turns.end()
+    def _after(self, evaluation: Evaluation, turn: Turn | None, succeeded: bool) -> None:
+        if turn:
+            turn.end()
         if not succeeded:
             return
-        peak = gauge.peak_above(self._known_peak)
-        is_small = mx.get_active_memory() - gauge.active <= _SMALL_BYTES
-        self._check_level(self._tolerated if is_small else self._ceiling, may_be_ignored)
+        peak = evaluation.peak_above(self._known_peak)
+        is_small = mx.get_active_memory() - evaluation.level <= _SMALL_BYTES
+        self._check_level(self._tolerated if is_small else self._ceiling, evaluation.may_be_ignored)
         if peak:
-            self._known_peak = peak + self._slack
-            facts = {"peak_bytes": peak, "budget_bytes": self.bytes, "site": running_site()}
-            with suppress(Exception):
-                emit("warning", "pyarray.peak", **facts)
+            self._warn_of(peak)
 
-    def _level_after_evicting(self, limit: int, target: int) -> int:
-        level = make_room(limit, self._evaluators)
-        if level > limit and self._on_pressure:
-            self._on_pressure(level - target)
-            level = make_room(limit, self._evaluators)
-        return level
+    def _warn_of(self, peak: int) -> None:
+        growth = int(_SOFT_GROWTH * (peak - self.bytes)) if self._limit.soft else 0
+        self._known_peak = peak + max(1, self._slack, growth)
+        warn("pyarray.peak", peak_bytes=peak, budget_bytes=self.bytes, site=running_site())
 
-    def _evict_to(self, level: int) -> int:
-        return self._level_after_evicting(level, level)
-
-    def _check_level(self, limit: int, may_be_ignored: bool = False) -> None:
-        level = self._level_after_evicting(limit, self.bytes)
+    def _check_level(self, limit: int, may_be_ignored: bool = False) -> int:
+        """Returns the memory in use, or raises if that stays over `limit`."""
+        level = self._pressure.relieve(limit)
         if level <= self.bytes:
             self._ceiling = self._tolerated = self.bytes
-        if level <= limit:
-            return
+        if level <= limit or self._limit.soft:
+            return level
         if not may_be_ignored:
             self._tolerated = level + self._slack
             if self._ceiling == self.bytes:  # Or else each failed request would let in one more.
@@ -137,21 +146,20 @@ class Guard:
         raise over_budget(
             f"MLX holds {size(level)}, over the budget of {size(self.bytes)}. Nothing was freed.",
             self.bytes,
-            "Hold less, split the work with pa.map_batches, or raise the budget. "
-            "`pyarray run` explains growth.",
+            "Hold less, split the work with pa.map_batches, or raise the budget. With --soft, a "
+            "budget only warns. `pyarray run` explains growth.",
             log=not may_be_ignored,
         )
 
 
-def _admit(arrays: list[mx.array], may_be_ignored: bool) -> None:
-    """Each strict guard calls this. What the tightest admits is within the others too."""
-    strict = [guard for guard in _armed if guard._admission]
-    tightest = min(
-        strict, key=lambda guard: (guard.bytes, not guard._fit, not guard._chunk), default=None
-    )
-    if vars(_evaluation).pop("is_new", False) and tightest and tightest._admission:
-        turns.end()  # In case an interrupt came between the last one's start and its end.
-        tightest._admission.admit(arrays, log=not may_be_ignored)
+def _admit(turn: Turn, evaluation: Evaluation) -> None:
+    """The smallest budget decides. If that is soft, the smallest strict one still holds."""
+    admissions = [guard._admission for guard in _armed if guard._admission]
+    strict = next((each for each in admissions if each.limit.strict), None)
+    ceiling = strict.limit.bytes if strict else math.inf
+    has_soft = admissions and admissions[0] is not strict
+    if not (has_soft and admissions[0].admit(evaluation, turn, ceiling)) and strict:
+        strict.admit(evaluation, turn)
 
 
 def budget(
@@ -161,6 +169,7 @@ def budget(
     on_pressure: Evict | None = None,
     fit: bool = False,
     chunk: bool = False,
+    soft: bool = False,
 ) -> Guard:
     """A `with` block in which a call that leaves MLX's memory over `size` raises.
 
@@ -168,9 +177,13 @@ def budget(
     is refused before it starts. With `fit`, it is refused only if no other order and no repeated
     work can keep it within. With `chunk` it may also be computed in pieces, which changes values by
     rounding alone. `on_pressure` is first called with the bytes to give back.
+
+    With `soft` it never raises: it goes over by as little as it can, and warns. `fit` and `chunk`
+    with no size are soft, unless `strict` is given.
     """
-    limit = settings.current().budget_bytes if size is None else parse_budget(size)
+    soft = is_soft(has_size=size is not None, strict=strict, fit=fit or chunk, soft=soft)
+    limit = settings.applied_or_loaded().budget_bytes if size is None else parse_budget(size)
     if on_pressure is not None and not callable(on_pressure):
         raise BadTypeError(f"on_pressure must be a function, not a {type(on_pressure).__name__}.")
     probe.check()
-    return Guard(limit, on_pressure, strict=strict, fit=fit, chunk=chunk)
+    return Guard(limit, on_pressure, strict=strict, fit=fit, chunk=chunk, soft=soft)

@@ -59,8 +59,11 @@ def expand(paths: list[str]) -> list[str]:
 
 
 def read_all(paths: list[str], ignore: list[str]) -> Snapshot | LeakReport | Cluster | Comparison:
+    return combined([read(path, ignore) for path in paths])
+
+
+def combined(contents: list[Snapshot | LeakReport]) -> Snapshot | LeakReport | Cluster | Comparison:
     """One file, the files of all ranks, or an earlier and a later one."""
-    contents = [read(path, ignore) for path in paths]
     ranks = {c.rank: c for c in contents if isinstance(c, LeakReport) and c.rank is not None}
     if len(contents) == 1:
         return contents[0]

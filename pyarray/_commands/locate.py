@@ -16,7 +16,7 @@ _SHEBANG = re.compile(
 _START_BYTES = 4096
 
 
-def script_for(target: str) -> str:
+def script_for(target: str, *, may_be_a_size: bool = False) -> str:
     """The target itself if it exists, as for `python`, or else the command of that name."""
     if os.path.exists(target) or os.sep in target:
         os.stat(target)
@@ -24,10 +24,10 @@ def script_for(target: str) -> str:
     # The environment that pyarray is in need not be activated.
     command = shutil.which(target) or shutil.which(target, path=sysconfig.get_path("scripts"))
     if not command:
-        raise BadValueError(
-            f"There is no file {target!r}, and no such command on PATH. For a module, write "
-            "pyarray run -m MODULE."
-        )
+        problem = f"There is no file {target!r}, and no such command on PATH."
+        if may_be_a_size:
+            problem += " Nor is it a size for --budget, such as '8 GiB'."
+        raise BadValueError(f"{problem} For a module, write pyarray run -m MODULE.")
     with open(command, "rb") as file:
         shebang = _SHEBANG.match(file.read(_START_BYTES))
     if not shebang:

@@ -2,6 +2,9 @@
 
 import argparse
 import os
+import re
+
+_NO_SIZE = "\0"  # No argument of a process can be this.
 
 
 class _Version(argparse.Action):
@@ -85,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--budget",
         nargs="?",
-        const="",
+        const=True,
         metavar="SIZE",
         help="raise in a call that goes over SIZE, or the configured budget",
     )
@@ -93,7 +96,14 @@ def _parser() -> argparse.ArgumentParser:
         "--strict", action="store_true", help="refuse an evaluation that would go over the budget"
     )
     run.add_argument(
-        "--fit", action="store_true", help="keep each evaluation within the budget: same results"
+        "--soft",
+        action="store_true",
+        help="never raise: go over the budget by as little as can be, and warn",
+    )
+    run.add_argument(
+        "--fit",
+        action="store_true",
+        help="keep each evaluation within the budget: same results. Soft if there is no SIZE",
     )
     run.add_argument(
         "--chunk",
@@ -118,15 +128,23 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _is_meant_as_a_size(word: str | None) -> bool:
+    """A number, a negative one or nothing at all, unless a file has that name."""
+    is_like_one = word is not None and re.match(r"\s*([-+]?\.?\d|$)", word)
+    return bool(is_like_one) and not os.path.exists(word or "")
+
+
 def parse(given: list[str]) -> argparse.Namespace:
     """What follows `--budget` is its size only if it looks like one, and is not the program."""
-    arguments = [
-        "--budget="
-        if word == "--budget" and (not after[:1].isdigit() or os.path.exists(after))
-        else word
-        for word, after in zip(given, [*given[1:], ""], strict=False)
-    ]
+    arguments = given.copy()
+    for i, (word, after) in enumerate(zip(given, [*given[1:], None], strict=False)):
+        if word == "--budget" and not _is_meant_as_a_size(after):
+            arguments[i] = f"--budget={_NO_SIZE}"
+        elif word == "--budget":  # As two words, a negative size would be taken for an option.
+            arguments[i] = arguments[i + 1] = f"--budget={after}"
     options = _parser().parse_args(arguments)
+    if getattr(options, "budget", None) == _NO_SIZE:
+        options.budget = True
     if "program" in options:
         options.program = given[len(given) - len(options.program) :]
     return options

@@ -3,17 +3,19 @@
 import argparse
 import os
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 from pyarray._base import forks, imports
-from pyarray._base.errors import BadValueError
+from pyarray._base.errors import BadValueError, NoModelError
 from pyarray._base.text import printable
-from pyarray._config.config import Config, parse_budget
+from pyarray._config.config import Config, is_soft, parse_budget
 from pyarray._cpython import collector, endings, observers
 from pyarray._diagnosis.recording.writer import Writer
 from pyarray._native.extension import compiled
@@ -34,7 +36,7 @@ def main(options: argparse.Namespace) -> int:
         raise BadValueError("Name a program: pyarray run script.py, or pyarray run -m module.")
     target, *arguments = program
     if not options.is_module and target != "-":
-        target = script_for(target)
+        target = script_for(target, may_be_a_size=options.budget is True)
         refuse_to_overwrite([target], options.output, "recording", "script")
     budget = _budget(options)
     with imports.apart():
@@ -54,13 +56,25 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _budget(options: argparse.Namespace) -> Budget | None:
-    fit = options.fit or options.chunk
-    if options.budget is not None or fit:
-        size = parse_budget(options.budget) if options.budget else vars(Config.load())
-        return Budget(size, strict=options.strict or fit, fit=fit, chunk=options.chunk)
-    if options.strict:
-        raise BadValueError("--strict needs a budget: pyarray run --budget SIZE --strict ...")
-    return None
+    has_size, strict, fit = isinstance(options.budget, str), options.strict, options.fit
+    fit = fit or options.chunk
+    if options.budget is None and not (strict or fit or options.soft):
+        return None
+    soft = is_soft(has_size=has_size, strict=strict, fit=fit, soft=options.soft)
+    size = parse_budget(options.budget) if has_size else vars(Config.load())
+    if strict or fit:
+        _check_the_model()
+    return Budget(size, strict=strict, fit=fit, chunk=options.chunk, soft=soft)
+
+
+def _check_the_model() -> None:
+    """Raise if it cannot be compiled. Another process tries, since that has to import MLX."""
+    code = "from pyarray._native.model import loader; print(loader.problem() or '', end='')"
+    package = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r})"
+    command = [sys.executable, "-P", "-c", f"{package}; import pyarray; del sys.path[0]; {code}"]
+    check = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False)
+    if check.stdout:
+        raise NoModelError(os.fsdecode(check.stdout))
 
 
 class _Run:
@@ -68,7 +82,7 @@ class _Run:
 
     def __init__(self, options: argparse.Namespace, budget: Budget | None) -> None:
         self.has_findings, self._reporting = False, threading.Lock()
-        self._options, self._budget, self._pid = options, budget, os.getpid()
+        self._options, self._pid = options, os.getpid()
         writer = Writer(options.output) if options.output is not None else None
         if writer:
             os.register_at_fork(after_in_child=writer.close)
@@ -93,13 +107,7 @@ class _Run:
             with imports.apart():
                 from pyarray._reporters.log import log_now
 
-                log_now(
-                    limit=20,
-                    min_bytes=0,
-                    holders=True,
-                    in_flight=compiled.in_flight(),
-                    redact=self._options.redact,
-                )
+                log_now(limit=20, min_bytes=0, holders=True, in_flight=compiled.in_flight())
                 if os.getpid() == self._pid:
                     self._print(running=True)
 
@@ -128,7 +136,7 @@ class _Run:
             own.notes.append(f"Memory grew in child {', '.join(growing)}: see above.")
         if not running:
             self.has_findings = bool(own.findings or growing)
-        texts = (summary.text(report, self._options, self._budget) for report in (*children, own))
+        texts = (summary.text(report, self._options) for report in (*children, own))
         write_aside("".join(f"{text}\n" for text in texts))
 
 

@@ -5,26 +5,35 @@ import sys
 from contextlib import nullcontext, suppress
 
 from pyarray._base.errors import BadValueError
-from pyarray._diagnosis.cluster import Cluster
+from pyarray._base.text import printable
+from pyarray._diagnosis.comparison import Comparison
 from pyarray._diagnosis.report import LeakReport
+from pyarray._inspection.snapshot import Snapshot
 from pyarray._reporters import live
 
 from . import follow
-from .inputs import expand, read_all
+from .inputs import combined, expand, read
 from .output import render
 
 
 def main(options: argparse.Namespace) -> int:
+    contents: list[Snapshot | LeakReport]
     if options.follow:
-        content: object = _follow(options)
+        paths, contents = options.files, [report] if (report := _follow(options)) else []
     else:
-        content = read_all(expand(options.files), options.ignore)
-    if content:
-        print(render(content, options.json, options.verbose))
-    reports = content.ranks if isinstance(content, Cluster) else [content]
-    return int(
-        options.fail_on_leak and any(isinstance(r, LeakReport) and r.findings for r in reports)
-    )
+        paths = expand(options.files)
+        contents = [read(path, options.ignore) for path in paths]
+    if not contents:
+        return 0
+    print(render(shown := combined(contents), options.json, options.verbose))
+    leaks = [
+        (path, content)
+        for path, content in zip(paths, contents, strict=True)
+        if options.fail_on_leak and isinstance(content, LeakReport) and content.findings
+    ]
+    for path, report in leaks if isinstance(shown, Comparison) else ():  # It shows no findings.
+        print(printable(f"pyarray: {path} has a finding: {report._summary}"), file=sys.stderr)
+    return int(bool(leaks))
 
 
 def _follow(options: argparse.Namespace) -> LeakReport | None:

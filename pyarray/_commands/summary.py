@@ -2,19 +2,12 @@
 
 import argparse
 
-from pyarray._base.text import size
-from pyarray._budget.guard import is_overrun
 from pyarray._diagnosis.report import LeakReport
 
 from .output import render
-from .watch import Budget
 
 
-def text(report: LeakReport, options: argparse.Namespace, budget: Budget | None) -> str:
-    if budget and report.peak and is_overrun(report.peak.bytes, budget.bytes):
-        note = f"The peak of {size(report.peak.bytes)} was over the budget of {size(budget.bytes)}."
-        hint = "" if budget.strict else " --strict refuses such an evaluation, and --fit plans it."
-        report.notes.append(note + hint)
+def text(report: LeakReport, options: argparse.Namespace) -> str:
     if options.json:
         return render(report, True)
     labels = ["pyarray"]

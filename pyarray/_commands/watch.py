@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from pyarray._base import imports
+from pyarray._base import imports, privacy
 from pyarray._config.config import Config
 from pyarray._diagnosis.recording.writer import Writer
 from pyarray._native.extension import compiled
@@ -33,6 +33,7 @@ class Budget:
     strict: bool
     fit: bool
     chunk: bool
+    soft: bool
 
     @property
     def bytes(self) -> int:
@@ -42,7 +43,9 @@ class Budget:
 class Watch:
     def __init__(self, budget: Budget | None, ignore: list[str], *, redact: bool) -> None:
         self.recorder: Recorder | None = None
-        self._budget, self._ignore, self._redact = budget, ignore, redact
+        if redact:
+            privacy.redact()
+        self._budget, self._ignore = budget, ignore
         self._open_writer: Callable[[], Writer | None] | None = None
         self._beginning, self._is_armed, self._guarding = _new_lock(), False, ExitStack()
         os.register_at_fork(after_in_child=self._forget_recording)
@@ -84,7 +87,7 @@ class Watch:
     def _begin_recording(self, open_writer: Callable[[], Writer | None]) -> None:
         from pyarray._diagnosis.recording.recorder import Recorder
 
-        recorder = Recorder(open_writer, self._ignore, redact=self._redact, notes=self._notes)
+        recorder = Recorder(open_writer, self._ignore, redact=False, notes=self._notes)
         try:
             self.recorder = recorder._begin(knows_every_array=True)
         except OSError:
@@ -93,9 +96,8 @@ class Watch:
     def _begin_guarding(self, budget: Budget) -> None:
         from pyarray._budget.guard import Guard
 
-        guard = Guard(
-            budget.bytes, on_pressure=None, strict=budget.strict, fit=budget.fit, chunk=budget.chunk
-        )
+        options = {name: value for name, value in vars(budget).items() if name != "size"}
+        guard = Guard(budget.bytes, on_pressure=None, **options)
         self._guarding.enter_context(guard)
         self._budget = None
 

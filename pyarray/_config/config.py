@@ -105,6 +105,16 @@ def parse_budget(size: object) -> int:
     return limit
 
 
+def is_soft(*, has_size: bool, strict: bool, fit: bool, soft: bool) -> bool:
+    """Whether a budget with these options only warns. A limit that nobody chose stops nothing."""
+    if soft and strict:
+        raise BadValueError(
+            "A budget cannot be both soft and strict: a soft one goes over and warns, and a strict "
+            "one refuses. Leave one of them out."
+        )
+    return soft or (fit and not has_size and not strict)
+
+
 def checked(
     pairs: Iterable[tuple[str, Any]], where: str = "", spell: Callable[[str], str] = str
 ) -> dict[str, Any]:

@@ -5,26 +5,28 @@ import mlx.core as mx
 from pyarray._cpython.locking import lock
 
 _caps: dict[object, int] = {}
-_lasting: list[int] = []
+_lasting = _applied = 0
 
 
 def lasting() -> int:
-    """The limit when nothing lowers it."""
-    return _lasting[0] if _caps else mx.get_memory_limit()
+    """The limit when nothing lowers it. Any that pyarray did not set is the program's own."""
+    now = mx.get_memory_limit()
+    return _lasting if _caps and now == _applied else now
 
 
 def set_lasting(limit: int) -> None:
+    global _lasting, _applied
     with lock:
-        _lasting[:] = [limit]
-        mx.set_memory_limit(min([limit, *_caps.values()]))
+        _lasting, _applied = limit, min([limit, *_caps.values()])
+        mx.set_memory_limit(_applied)
 
 
 def cap(owner: object, limit: int | None) -> None:
     """Hold the limit at or below this, or with None stop."""
     with lock:
-        _lasting[:] = [lasting()]
+        set_lasting(lasting())
         if limit is None:
             _caps.pop(owner, None)
         else:
             _caps[owner] = limit
-        set_lasting(_lasting[0])
+        set_lasting(_lasting)

@@ -46,6 +46,11 @@ def current() -> Config:
     return _state.config
 
 
+def applied_or_loaded() -> Config:
+    """What `configure` has applied, or else the settings in the file and the environment."""
+    return _state.config if _state.unforced else Config.load()
+
+
 def _install(state: _State, wanted: _Mlx) -> None:
     global _state
     mx.set_default_device(wanted.device)

@@ -71,6 +71,12 @@ def judge(recording: Recording, ignore: Iterable[str] = ()) -> LeakReport:
     findings = sorted((finding for finding, _ in found), key=lambda finding: -finding.bytes)
     shown, end = recording.latest_work, None if recording.running else recording.end
     notes = [claim.verdict for claim in claims if isinstance(claim.verdict, str)]
+    peak = recording.peak and _agreeing(recording.peak, findings)
+    budget, refusal = recording.budget, recording.refusal
+    if peak and refusal and refusal._needed > peak.bytes:  # A lower peak would not have helped.
+        peak = replace(peak, advice=refusal.advice)
+    if budget and (budget.over_bytes or not refusal):
+        notes.append(budget._note(peak))
     return LeakReport(
         findings=findings,
         transient=[] if evidence.standard.step_is_named else _transient(evidence, findings),
@@ -80,9 +86,11 @@ def judge(recording: Recording, ignore: Iterable[str] = ()) -> LeakReport:
         notes=notes + unread_notes(evidence.final.rows) + recording.notes,
         rank=recording.rank,
         at_exit=[h for h in sums.by_container(end.rows if end else []) if h.bytes >= LEAST_HELD],
-        peak=recording.peak and _agreeing(recording.peak, findings),
+        peak=peak,
         running=recording.running,
         idle=[held for held in recording.idle if not names_any(ignored, held.holder)],
+        budget=budget,
+        refusal=refusal,
         _recording=recording,
         _evidence=evidence,
         _blamed=[suspect for _, claim in found for suspect in claim.suspects],

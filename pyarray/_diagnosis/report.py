@@ -11,6 +11,7 @@ from pyarray._base.text import counted, size
 from pyarray._inspection.ledger import Figures, Memory
 from pyarray._inspection.stacks import Call, chain
 from pyarray._inspection.sums import Held, Holder, are_related, by_part, holder_lines
+from pyarray._peaks.budgets import BudgetUse, Refusal
 from pyarray._peaks.records import NEGLIGIBLE, ROWS, Peak
 
 from .evidence import Evidence
@@ -107,6 +108,10 @@ class LeakReport(Plotted):
     """The process id, in the report of a child under `pyarray run --children`."""
     idle: list[Held] = field(default_factory=list)
     """What was never used again, after an unload or while the program went on."""
+    budget: BudgetUse | None = None
+    """None if no budget was in force."""
+    refusal: Refusal | None = None
+    """Of the evaluations that a budget refused, the one that needed the most."""
     _recording: Recording = field(compare=False, kw_only=True)
     _evidence: Evidence = field(compare=False, kw_only=True)
     _blamed: list[Suspect] = field(compare=False, kw_only=True)
@@ -135,7 +140,7 @@ class LeakReport(Plotted):
         """Unless it is `in_full`, each holder comes once."""
         holders = [f.holder for f in self.findings] + [held.holder for held in self.idle]
         named = [] if in_full else list(filter(None, holders))
-        lines: list[Line] = [Block(self.peak._lines(most, named, in_full))] if self.peak else []
+        lines = self._peak_lines(most, named, in_full)
         if in_full and self.transient:
             lines.append(
                 Block([Title("Transient, given back"), *holder_lines(self.transient, most)])
@@ -143,11 +148,22 @@ class LeakReport(Plotted):
         if in_full:
             title = Title(f"Largest holders, after {self._shown_period}")
             lines.append(Block([title, *holder_lines(self.holders, most), Figures(self.totals)]))
-        elif self.peak:
+        elif self.peak and not self._is_about_a_refusal:
             named += [row.holder for row in self.peak.held]
         left_out = [] if in_full or most is None else self._on_holders[most // 2 :]
         notes = (Note(note) for note in self.notes if note not in left_out)
         return [*lines, *self._ending(most, named, in_full), *notes]
+
+    @property
+    def _is_about_a_refusal(self) -> bool:
+        return bool(self.refusal and self.refusal._needed > (self.peak.bytes if self.peak else 0))
+
+    def _peak_lines(self, most: int | None, named: list[str], in_full: bool) -> list[Line]:
+        """A refused evaluation that needed more than the peak takes its place, unless `in_full`."""
+        peak = self.peak if in_full or not self._is_about_a_refusal else None
+        refusal = self.refusal if in_full or self._is_about_a_refusal else None
+        lines: list[Line] = [Block(refusal._lines(most, with_advice=not peak))] if refusal else []
+        return lines + ([Block(peak._lines(most, named, in_full))] if peak else [])
 
     def _ending(self, most: int | None, named: list[str], in_full: bool) -> list[Line]:
         last = self._recording.ledgers[-1]

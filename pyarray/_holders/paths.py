@@ -19,6 +19,7 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+from pyarray._base.privacy import unless_redacted
 from pyarray._cpython.collector import referents
 from pyarray._native.probe import variables
 
@@ -93,7 +94,8 @@ def _item(key: object) -> Step:
     is_field = (
         type(key) is str and key.isidentifier() and len(key) < 32 and key.strip(digits) == key
     )
-    return Step(key if type(key) is str else text, f"[{text}]", "" if is_field else "[*]", "dict")
+    shown, general = unless_redacted((f"[{text}]", "" if is_field else "[*]"), ("[*]", "[*]"))
+    return Step(key if type(key) is str else text, shown, general, "dict")
 
 
 class _Layout(NamedTuple):

@@ -1,4 +1,7 @@
-"""Leaving out what may be secret: dict keys, which can be prompts or API keys, and source lines."""
+"""A copy of a record with no dict keys, names of arrays or source lines, for one file to share.
+
+`pyarray run --redact` needs none of this: under `_base/privacy.py`, no record has them at all.
+"""
 
 import dataclasses
 import re

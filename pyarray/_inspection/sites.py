@@ -13,8 +13,6 @@ from pyarray._native import probe
 from .ledger import CALLED_FROM, Request
 from .stacks import Calls, Stacks
 
-Before = Callable[[list[mx.array], bool], Callable[[bool], None] | None]
-
 _MOST_REQUESTS = 32
 
 
@@ -28,8 +26,6 @@ class Site(NamedTuple):
 def start_recording(
     token: Hashable,
     callback: Callable[[bool], int | None] | None,
-    before: Before | None = None,
-    last: Callable[[list[mx.array], bool], None] | None = None,
     cleared: Callable[[bool], None] | None = None,
 ) -> None:
     """Have the probe note stacks and uses, until `probe.unwatch(token)`."""
@@ -37,7 +33,7 @@ def start_recording(
     probe.watch(token, recording=True)
     for array in probe.instances(mx.array):
         probe.remember(array)
-    probe.watch(token, recording=True, callback=callback, before=before, last=last, cleared=cleared)
+    probe.watch(token, recording=True, callback=callback, cleared=cleared)
 
 
 def site_of_calls(calls: Calls) -> Site:

@@ -10,6 +10,7 @@ from itertools import islice
 from types import CodeType
 
 from pyarray._base.markup import Html, tag
+from pyarray._base.privacy import unless_redacted
 from pyarray._base.sources import cite, is_command, is_ours, is_users
 from pyarray._cpython.locking import lock
 from pyarray._native import probe
@@ -72,8 +73,8 @@ class Stacks:
         return number
 
     def _add(self, caller: int, file: str, function: str, line: int) -> int:
-        number, source = len(self.calls) + 1, _source(file, line).strip()[:_MOST_SOURCE]
-        site = cite(file, line)
+        number, site = len(self.calls) + 1, cite(file, line)
+        source = unless_redacted(_source(file, line).strip()[:_MOST_SOURCE], "")
         self.calls[number] = Call(number, caller, function, site, source, not is_users(file))
         return number
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from pyarray._base.display import Amount, Line
@@ -90,6 +90,11 @@ def by_container(rows: Iterable[Row]) -> list[Held]:
 
 def holders(rows: Iterable[Row]) -> list[Holder]:
     return [Holder(held.holder, held.arrays, held.bytes) for held in by_container(rows)]
+
+
+def holders_with_graphs(rows: Iterable[Row]) -> list[Holder]:
+    """As `holders`, but each also has the buffers that only its pending graphs keep."""
+    return holders(replace(row, buffer_bytes=row.kept_bytes) for row in rows)
 
 
 class Part(NamedTuple):

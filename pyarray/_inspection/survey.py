@@ -35,8 +35,8 @@ _MOST_NODES = 100_000
 _LEAST_UNEXPLAINED = 64 << 10
 
 
-class Evaluation(NamedTuple):
-    """One that has just ended."""
+class Ended(NamedTuple):
+    """An evaluation that has just ended."""
 
     model: Model | None
     graph: Graph | None
@@ -72,7 +72,7 @@ class Surveyor:
         first: Roots | None = None,
         hurry: Hurry | None = None,
         *,
-        after: Evaluation | None = None,
+        after: Ended | None = None,
         with_rows: bool = True,
     ) -> Survey:
         """With a `hurry`, it lists only the arrays that the probe knows, and looks where usual.
@@ -89,7 +89,7 @@ class Surveyor:
         young: list[Any],
         first: Roots,
         hurry: Hurry | None,
-        after: Evaluation | None,
+        after: Ended | None,
         rows: bool,
     ) -> Survey:
         host = process.host_bytes()

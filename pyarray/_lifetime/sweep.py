@@ -20,6 +20,7 @@ from pyarray._base import events
 from pyarray._base.display import Amount, Folded, Line, Note, Shown, Title
 from pyarray._base.dtypes import DTYPES, dtype_name
 from pyarray._base.errors import InUseError
+from pyarray._base.privacy import unless_redacted
 from pyarray._base.text import Bytes, counted, format_shape, size
 from pyarray._base.wrapping import fitted
 from pyarray._cpython import collector
@@ -172,7 +173,7 @@ def records(arrays: list[mx.array], model: Model | None = None) -> list[Swept]:
         found = map({i: known[kind(arrays[i])] for i in set(firsts)}.__getitem__, firsts)
     else:
         found = map(known.__getitem__, map(kind, arrays))
-    if not any(names := registry.names.get_all(arrays)):
+    if not any(names := unless_redacted(registry.names.get_all(arrays), [])):
         return list(found)
     return [Swept(name, *r[1:]) if name else r for name, r in zip(names, found, strict=True)]
 

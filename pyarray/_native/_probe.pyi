@@ -118,8 +118,6 @@ def watch(
     token: Hashable,
     recording: bool = False,
     callback: Callable[[bool], int | None] | None = None,
-    before: Callable[[list[mx.array], bool], Callable[[bool], None] | None] | None = None,
-    last: Callable[[list[mx.array], bool], None] | None = None,
     cleared: Callable[[bool], None] | None = None,
 ) -> None:
     """Arm the probe. For a recording it also notes stacks, uses and traces.
@@ -128,16 +126,22 @@ def watch(
     or allocation, and after a birth at the tick that it last returned. An error comes from the
     program's call.
 
-    `before` gets the arrays that are about to be evaluated, or none if data is about to be copied
-    into MLX, and whether the caller may ignore an error and try another way. What it returns is
-    called afterwards, with whether the call succeeded. `last` gets the same after every watcher's
-    `before`, so it alone may evaluate them.
-
     `cleared` gets True after `gc.collect()`, and False after `mx.clear_cache()`.
     """
 
 def unwatch(token: Hashable, /) -> None:
     """May be called again."""
+
+def before_allocations(
+    callback: Callable[[list[mx.array], object, bool, list[Callable[[bool], None]]], None] | None,
+    /,
+) -> None:
+    """While something watches, call this before each evaluation and each copy of data into MLX.
+
+    It gets the arrays to evaluate, the data to copy, whether the caller may ignore an error and try
+    another way, and a list. What it appends there is called afterwards, with whether the call
+    succeeded. Unlike the other callbacks, it is not itself called `quietly`.
+    """
 
 def note_moment() -> int:
     """Advance the clock, so that each earlier use is before the tick returned, and no later one."""

@@ -87,9 +87,9 @@ static inline Py_ssize_t count_of(size_t flags, PyObject *names) {
 }
 
 // Calls what copies data into MLX.
-static PyObject *call_copying(vectorcallfunc call, PyObject *function, PyObject *const *args,
-                              size_t count, PyObject *names) {
-    PyObject *endings = begin_allocation(args, 0, false);
+static PyObject *call_copying(vectorcallfunc call, PyObject *source, PyObject *function,
+                              PyObject *const *args, size_t count, PyObject *names) {
+    PyObject *endings = begin_allocation(args, 0, source, false);
     if (!endings) return NULL;
     PyObject *result = call(function, args, count, names);
     if (end_allocation(endings, result ? 0 : -1) < 0) Py_CLEAR(result);
@@ -179,11 +179,12 @@ static PyObject *on_construction(PyObject *function, PyObject *const *args, size
     if (!data || PyLong_Check(data) || PyFloat_Check(data) || is_array(data)) {
         return construct(function, args, count, names);
     }
-    return call_copying(construct, function, args, count, names);
+    return call_copying(construct, data, function, args, count, names);
 }
 
 static PyObject *on_copy(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
-    return call_copying(on_call, function, args, count, names);
+    PyObject *data = count_of(count, names) ? args[0] : NULL;
+    return call_copying(on_call, data, function, args, count, names);
 }
 
 static PyObject *on_update(PyObject *function, PyObject *const *args, size_t count,
@@ -286,7 +287,7 @@ static PyObject *evaluate(PyObject *function, PyObject *const *args, size_t flag
                           bool is_async) {
     Py_ssize_t count = count_of(flags, names);
     if (raise_if_ignored() < 0) return NULL;
-    PyObject *endings = begin_allocation(args, count, false), *result = NULL;
+    PyObject *endings = begin_allocation(args, count, NULL, false), *result = NULL;
     if (endings) {
         begin_evaluation();
         result = call_unhooked(function, args, flags, names);
@@ -330,7 +331,7 @@ static PyObject *on_read(PyObject *function, PyObject *const *args, size_t count
 int on_getbuffer(PyObject *array, Py_buffer *view, int flags) {
     if (note_uses(&array, 1, NULL) < 0) return -1;
     Py_INCREF(array);
-    PyObject *endings = begin_allocation(&array, 1, true);
+    PyObject *endings = begin_allocation(&array, 1, NULL, true);
     int status = -1, failed = 0;
     if (endings) {
         begin_evaluation();

@@ -147,7 +147,8 @@ extern uint64_t ticks, evaluations, gradients, captures_used, alarm_at;
 int call_watchers(bool evaluated);
 int note_evaluation(void);
 int note_clearing(bool is_collection);
-PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, bool may_be_ignored);
+PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, PyObject *source,
+                           bool may_be_ignored);
 int end_allocation(PyObject *endings, int status);
 
 // usage.c: what a recording needs beyond births.

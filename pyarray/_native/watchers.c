@@ -12,7 +12,8 @@ uint64_t ticks, evaluations, gradients, captures_used, alarm_at = UINT64_MAX;
 
 // For each token, a tuple: its wish for a recording, and its callbacks or None.
 static PyObject *watchers;
-enum { RECORDS, CALLBACK, BEFORE, LAST, CLEARED };
+enum { RECORDS, CALLBACK, CLEARED };
+static PyObject *before_allocations;
 static _Thread_local PyObject *gathered;
 
 // A program near its recursion limit must not fail any sooner for being watched.
@@ -51,37 +52,29 @@ int call_watchers(bool evaluated) {
 
 static int gather(PyObject *array) { return PyList_Append(gathered, array); }
 
-static int call_before(PyObject *callback, PyObject *arrays, bool may_be_ignored,
-                       PyObject *endings) {
-    if (callback == Py_None) return 0;
-    PyObject *ending = PyObject_CallFunctionObjArgs(callback, arrays,
-                                                    may_be_ignored ? Py_True : Py_False, NULL);
-    int status = !ending ? -1 : ending == Py_None ? 0 : PyList_Append(endings, ending);
-    Py_XDECREF(ending);
-    return unless_too_deep(status);
-}
-
-// Tells the watchers that the arrays in `args` are about to be evaluated, or with none that data is
-// about to be copied in. Returns what to pass to `end_allocation`, or NULL if a watcher refuses.
-PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, bool may_be_ignored) {
+// Tells the watchers that the arrays in `args` are about to be evaluated, or with a `source` that
+// it is about to be copied in. Returns what to pass to `end_allocation`, or NULL if they refuse.
+PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, PyObject *source,
+                           bool may_be_ignored) {
     if (tracing.quiet || !watchers || !PyDict_GET_SIZE(watchers)) Py_RETURN_NONE;
     // A new watcher has its first call now, in case that brings others.
     if (!alarm_at && call_watchers(false) < 0) return NULL;
-    tracing.quiet = true;
-    PyObject *wishes = PyDict_Values(watchers), *endings = PyList_New(0), *arrays = PyList_New(0);
-    int status = wishes && endings && arrays ? 0 : -1;
+    if (!before_allocations) Py_RETURN_NONE;
+    PyObject *callback = Py_NewRef(before_allocations);
+    PyObject *endings = PyList_New(0), *arrays = PyList_New(0);
+    int status = endings && arrays ? 0 : -1;
     gathered = arrays;
     for (Py_ssize_t i = 0; !status && i < count; i++) {
         status = each_array(args[i], gather, false, 0);
     }
-    for (int round = BEFORE; round <= LAST; round++) {
-        for (Py_ssize_t i = 0; !status && i < PyList_GET_SIZE(wishes); i++) {
-            PyObject *callback = PyTuple_GET_ITEM(PyList_GET_ITEM(wishes, i), round);
-            status = call_before(callback, arrays, may_be_ignored, endings);
-        }
+    if (!status) {
+        PyObject *result = PyObject_CallFunctionObjArgs(callback, arrays, source ? source : Py_None,
+                                                        may_be_ignored ? Py_True : Py_False,
+                                                        endings, NULL);
+        status = unless_too_deep(result ? 0 : -1);
+        Py_XDECREF(result);
     }
-    tracing.quiet = false;
-    Py_XDECREF(wishes);
+    Py_DECREF(callback);
     Py_XDECREF(arrays);
     if (status && endings) end_allocation(endings, status);
     return status ? NULL : endings;
@@ -90,6 +83,9 @@ PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, bool may_be_
 // Takes over `endings` and calls each, whatever fails. The first error is the one that stays.
 int end_allocation(PyObject *endings, int status) {
     PyObject *succeeded = status ? Py_False : Py_True;
+    // The handler of a signal that came during the work would otherwise run inside an ending, where
+    // nothing that it does is watched, and its error would cut that ending short.
+    if (!status && endings != Py_None) status = PyErr_CheckSignals();
     for (Py_ssize_t i = 0; endings != Py_None && i < PyList_GET_SIZE(endings); i++) {
         PyObject *type, *error, *trace;
         PyErr_Fetch(&type, &error, &trace);
@@ -142,16 +138,15 @@ static void update_wishes(void) {
 }
 
 static PyObject *py_watch(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"token", "recording", "callback", "before", "last", "cleared", NULL};
-    PyObject *token, *records = Py_False, *callback = Py_None, *before = Py_None, *last = Py_None;
-    PyObject *cleared = Py_None;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|O!OOOO", names, &token, &PyBool_Type,
-                                     &records, &callback, &before, &last, &cleared)) {
+    static char *names[] = {"token", "recording", "callback", "cleared", NULL};
+    PyObject *token, *records = Py_False, *callback = Py_None, *cleared = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|O!OO", names, &token, &PyBool_Type,
+                                     &records, &callback, &cleared)) {
         return NULL;
     }
     if (!watchers && !(watchers = PyDict_New())) return NULL;
     if (hook_subclasses(PlainArray) < 0) return NULL;
-    PyObject *wish = PyTuple_Pack(5, records, callback, before, last, cleared);
+    PyObject *wish = PyTuple_Pack(3, records, callback, cleared);
     int known = wish ? PyDict_Contains(watchers, token) : -1;
     int status = known < 0 || (!known && arm() < 0) ? -1 : 0;
     if (!status && (status = PyDict_SetItem(watchers, token, wish)) < 0 && !known) disarm();
@@ -168,6 +163,11 @@ static PyObject *py_unwatch(PyObject *Py_UNUSED(module), PyObject *token) {
         update_wishes();
         disarm();
     }
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_before_allocations(PyObject *Py_UNUSED(module), PyObject *callback) {
+    Py_XSETREF(before_allocations, callback == Py_None ? NULL : Py_NewRef(callback));
     Py_RETURN_NONE;
 }
 
@@ -206,6 +206,7 @@ static PyObject *py_counters(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
 PyMethodDef watcher_functions[] = {
     {"watch", WITH_KEYWORDS(py_watch), NULL},
     {"unwatch", py_unwatch, METH_O, NULL},
+    {"before_allocations", py_before_allocations, METH_O, NULL},
     {"note_moment", py_note_moment, METH_NOARGS, NULL},
     {"quietly", py_quietly, METH_O, NULL},
     {"counters", py_counters, METH_NOARGS, NULL},

@@ -148,6 +148,8 @@ def _command(option: str, same: str, peak: int, lowest: Lowest) -> str:
     cost = f"with {'the same' if work == 1 else 'less'} arithmetic"
     cost = f"for {work}x the arithmetic" if work > 1 else cost
     command = f'{_RUN} {option} --budget "{size(lowest.bytes)}"'
+    if lowest.bytes >= (1 - WORTHWHILE) * peak:  # The run went over a soft budget.
+        return f"{command} has a budget that the whole run meets"
     return f"{command} gives the same {same}, {cost} (saves {size(peak - lowest.bytes)})"
 
 

@@ -1,23 +1,25 @@
-"""The lowest budgets that `--fit` and `--chunk` would meet on a run, from its highest graphs.
+"""The lowest budgets that `--fit` and `--chunk` would meet on a run.
 
-They are only kept while the program runs, and are planned when the report is made.
+Every evaluation counts in one of three ways. Its outline is kept, and planned when the report is
+made. Or a kept one covers it: that has the same form, and is nowhere smaller. Or it raises a floor
+to what it needs with no plan.
 """
 
-import sys
+import math
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 from pyarray._base.text import rounded_up
-from pyarray._cpython import frames
-from pyarray._native.model.interface import Graph, Model, Outline, Plan
+from pyarray._native.model.interface import Model, Outline, Plan
 
-# A line can have a first step that makes the most, and later ones that hold the most.
-_MOST_FOR_A_LINE = 3
-# A node takes about 400 bytes. Past either of these, an evaluation counts as it was.
-_MOST_NODES, _MOST_LINES = 250_000, 64
-_MOST_OUTLINES = 1000
-# For scalars, for buffers from MLX's cache that are a little too large, and for graphs not kept.
+from .evaluation import Evaluation
+
+# The planner is greedy, so it can do worse on a graph that is a little smaller. A form therefore
+# keeps a few of its largest graphs, even if one of them covers the rest.
+_FEW_OF_A_FORM = 4
+# These bound the memory for a report. A kept node takes about 150 bytes, and a planned one 1,000.
+_MOST_KEPT, _MOST_KEPT_NODES, _MOST_PLANNED_NODES = 64, 250_000, 100_000
+# For scalars, for buffers from MLX's cache that are a little too large, and for covered graphs.
 _SPARE_SHARE, _SPARE_BYTES = 0.02, 16 << 10
 
 
@@ -41,77 +43,101 @@ def with_spare(needed: int) -> int:
     return rounded_up(int(needed * (1 + _SPARE_SHARE)) + _SPARE_BYTES)
 
 
-@dataclass(slots=True)
-class _Evaluation:
-    graph: Graph
-    nodes: int
-    pending_bytes: int
+@dataclass(slots=True, eq=False)
+class _Kept:
+    outline: Outline
     held: int
+    """The most that was active before it, or before an evaluation that it covers."""
+    fitted_rise: float
+    """That of the plan by which it ran, if that cut nothing. Otherwise infinite."""
+
+    @property
+    def pending_bytes(self) -> int:
+        return self.outline["pending_bytes"]
 
 
 class HighestGraphs:
     def __init__(self, model: Model) -> None:
         self._model, self._floor = model, 0
-        self._most_held: dict[Outline, int] = {}  # So that a repeated step costs next to nothing.
-        self._lines: dict[object, list[_Evaluation]] = {}
+        self._kept: list[_Kept] = []
 
-    def add(self, graph: Graph | None, before: int, after: int) -> None:
-        """Call this on the evaluation's thread, with what was active before and after it."""
+    def add(self, evaluation: Evaluation, after: int) -> None:
+        """`after` is the memory that was active when it ended."""
         # A plan knows what its evaluation leaves. The counter can show more: Metal lets go late,
         # and a slice keeps all that it was cut from.
-        if not graph:
-            self._floor = max(self._floor, after if after > before else 0)
+        if not (outline := evaluation.outline):
+            self._floor = max(self._floor, after if after > evaluation.level else 0)
             return
-        outline = nodes, pending_bytes, kinds = self._model.outline(graph)
-        if self._most_held.get(outline, -1) >= before:
+        plans = [each.plan for each in evaluation.plans]
+        is_fitted = len(plans) == 1 and not plans[0]["is_cut"]
+        new = _Kept(outline, evaluation.level, plans[0]["rise"] if is_fitted else math.inf)
+        if self._is_below_the_floor(new):
             return
-        if len(self._most_held) > _MOST_OUTLINES:
-            self._most_held.clear()
-        self._most_held[outline] = before
-        new = _Evaluation(graph, nodes, pending_bytes, before)
-        if new.nodes > _MOST_NODES or not self._model.can_plan(graph):
-            return self._count_as_it_was(new)
-        line = kinds, *[(id(f.f_code), f.f_lasti) for f in frames.stack(sys._getframe())]
-        self._lines[line] = _highest([new, *self._lines.get(line, ())])
-        self._trim()
+        if outline["nodes"] > _MOST_PLANNED_NODES:
+            return self._raise_the_floor(new)
+        alike = [each for each in self._kept if each.outline["form"] == outline["form"]]
+        for each in alike:
+            if self._covers(each, new) and self._covers(new, each):
+                each.held = max(each.held, new.held)
+                return
+        self._kept.append(new)
+        if len(alike) >= _FEW_OF_A_FORM or self._is_full():
+            self._merge_one(new, alike)
+        while self._is_full():
+            smallest = min(self._kept, key=lambda each: each.held + each.pending_bytes)
+            self._kept.remove(smallest)
+            self._raise_the_floor(smallest)
 
-    def _all(self) -> list[_Evaluation]:
-        return [each for line in self._lines.values() for each in line]
+    def _covers(self, larger: _Kept, smaller: _Kept) -> bool:
+        return self._model.covers(larger.outline, smaller.outline)
 
-    def _trim(self) -> None:
-        while len(self._lines) > _MOST_LINES or sum(e.nodes for e in self._all()) > _MOST_NODES:
-            key = min(self._lines, key=lambda key: self._lines[key][0].pending_bytes)
-            self._count_as_it_was(self._lines[key].pop())
-            if not self._lines[key]:
-                del self._lines[key]
+    def _merge_one(self, new: _Kept, alike: list[_Kept]) -> None:
+        """Let one graph stand for another that it covers, where that overstates the least."""
+        pairs = [pair for each in alike for pair in ((new, each), (each, new))]
+        pairs.sort(key=lambda pair: (max(0, pair[1].held - pair[0].held), pair[1].pending_bytes))
+        for larger, smaller in pairs:
+            if self._covers(larger, smaller):
+                larger.held = max(larger.held, smaller.held)
+                self._kept.remove(smaller)
+                return
 
-    def _unplanned(self, each: _Evaluation) -> int:
-        return each.held + self._model.highest_rise(each.graph)
+    def _is_full(self) -> bool:
+        nodes = sum(each.outline["nodes"] for each in self._kept)
+        return len(self._kept) > _MOST_KEPT or nodes > _MOST_KEPT_NODES
 
-    def _count_as_it_was(self, each: _Evaluation) -> None:
-        self._floor = max(self._floor, self._unplanned(each))
+    def _is_below_the_floor(self, each: _Kept) -> bool:
+        bound = each.outline["bound"]
+        return bound is not None and each.held + bound <= self._floor
+
+    def _unplanned(self, each: _Kept) -> int:
+        return each.held + self._model.highest_rise(self._model.expand(each.outline))
+
+    def _raise_the_floor(self, each: _Kept) -> None:
+        if not self._is_below_the_floor(each):
+            needed = min(self._unplanned(each), each.held + each.fitted_rise)
+            self._floor = max(self._floor, int(needed))
+
+    def _plan(self, each: _Kept, budget: int, *, chunk: bool) -> Plan | None:
+        graph = self._model.expand(each.outline)
+        if not self._model.can_plan(graph):
+            return None
+        return self._model.plan(graph, room=budget - each.held, chunk=chunk)
 
     def lowest(self, *, below: float, chunk: bool) -> Lowest | None:
-        plan = partial(self._model.plan, chunk=chunk)
-        needed, highest = self._floor, [(self._unplanned(each), each) for each in self._all()]
-        for unplanned, each in sorted(highest, key=lambda pair: -pair[0]):
+        """None unless it is `below` that."""
+        highest = sorted(((self._unplanned(e), e) for e in self._kept), key=lambda pair: -pair[0])
+        needed = self._floor
+        for unplanned, each in highest:
             if needed < min(below, unplanned):
-                lowest = each.held + plan(each.graph, room=needed - each.held)["rise"]
-                needed = max(needed, min(lowest, unplanned))
-        if (budget := with_spare(needed)) >= below:
-            return None
-        over = [each for unplanned, each in highest if unplanned > budget]
-        plans = [plan(each.graph, room=budget - each.held) for each in over]
-        return Lowest(budget, work_of(plans)) if plans else None
-
-
-def _highest(evaluations: list[_Evaluation]) -> list[_Evaluation]:
-    """Largest graph first, and then only those that held more. Together they stand for all."""
-    kept: list[_Evaluation] = []
-    for each in sorted(evaluations, key=lambda each: (-each.pending_bytes, -each.held)):
-        if not kept or each.held > kept[-1].held:
-            kept.append(each)
-    if len(kept) > _MOST_FOR_A_LINE:
-        nearest = min(range(1, len(kept)), key=lambda i: kept[i].held - kept[i - 1].held)
-        kept[nearest - 1].held = kept.pop(nearest).held
-    return kept
+                plan = self._plan(each, needed, chunk=chunk)
+                planned = each.held + plan["rise"] if plan else unplanned
+                needed = max(needed, min(unplanned, planned))
+        # The planner can succeed with some room and fail with more, so each graph is tried again.
+        while (budget := with_spare(needed)) < below:
+            over = [(unplanned, each) for unplanned, each in highest if unplanned > budget]
+            plans = [(u, e.held, p) for u, e in over if (p := self._plan(e, budget, chunk=chunk))]
+            needed = max((min(u, held + plan["rise"]) for u, held, plan in plans), default=0)
+            if needed <= budget:
+                is_of_use = plans or below == math.inf
+                return Lowest(budget, work_of([plan for *_, plan in plans])) if is_of_use else None
+        return None

@@ -12,6 +12,8 @@ from pyarray._inspection.sums import Held, are_related
 IN_THE_GRAPH = "<pending graph>"
 """The holder of the inputs that only the evaluated graph held."""
 ROWS, _CUTS = 6, 3
+MOST_ROWS = 200
+"""Of each kind that a record keeps."""
 # A row below this share of the whole is not worth a line.
 NEGLIGIBLE = 0.01
 # A held row above this share of the peak is worth the line that made it.

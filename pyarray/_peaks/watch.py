@@ -1,5 +1,6 @@
 """Finding a program's highest evaluation as it runs, and explaining it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,16 +16,18 @@ from pyarray._inspection.search import Hurry
 from pyarray._inspection.sites import running_site
 from pyarray._inspection.stacks import Stacks
 from pyarray._inspection.sums import by_part
-from pyarray._inspection.survey import Evaluation, Surveyor
+from pyarray._inspection.survey import Ended, Surveyor
 from pyarray._native import probe
 from pyarray._native.model import loader
 from pyarray._native.model.interface import Graph, Model, Plan
 
 from . import advice, moment
-from .gauge import Followed, Gauge
+from .budgets import BudgetUse, Refusal
+from .evaluation import Ending, Evaluation, Followed
 from .lowest import HighestGraphs, Lowest, work_ratio
 from .records import (
     IN_THE_GRAPH,
+    MOST_ROWS,
     NEGLIGIBLE,
     Cut,
     Fitted,
@@ -39,7 +42,6 @@ from .records import (
 # by more if there are many arrays to survey.
 _GROWTH, _LEAST_GROWTH, _GROWTH_FOR_EACH_ARRAY = 1.04, 8 << 10, 512
 _FEW_ARRAYS = 500
-_MOST_ROWS = 200
 
 
 class _Explanation(NamedTuple):
@@ -90,12 +92,12 @@ class _Fits:
 
     def record(self) -> Fitted | None:
         work = work_ratio(self.arithmetic, self.extra_arithmetic)
-        cuts = sorted(self.cuts.values(), key=lambda cut: -cut.bytes)[:_MOST_ROWS]
+        cuts = sorted(self.cuts.values(), key=lambda cut: -cut.bytes)[:MOST_ROWS]
         return Fitted(self.evaluations, self.plain_bytes, work, cuts) if self.evaluations else None
 
 
 class PeakWatch:
-    """Give `before` to the probe. Each graph is copied, and modelled only if it set a record."""
+    """`before` is a watcher of evaluations. It replays a graph only if that may set a record."""
 
     def __init__(self, surveyor: Surveyor, stacks: Stacks, first: Callable[[], Roots]) -> None:
         self._surveyor, self._stacks, self.explanations = surveyor, stacks, 0
@@ -108,47 +110,67 @@ class PeakWatch:
         self._site: str | None = None
         self._start = self._previous = probe.counters()
         self._fits, self._graphs = _Fits(), HighestGraphs(self._model) if self._model else None
+        self.budget: BudgetUse | None = None
+        self.refusal: Refusal | None = None
+        """The one that needed the most."""
 
-    def before(self, arrays: list[mx.array], may_be_ignored: bool) -> Callable[[bool], None]:
-        return partial(self._after, Gauge(self._model, arrays), bool(arrays))
+    def before(self, evaluation: Evaluation) -> Ending:
+        if self._model:
+            evaluation.read(self._model)
+        return partial(self._after, evaluation)
 
-    def _after(self, gauge: Gauge, evaluated: bool, succeeded: bool) -> None:
+    def _after(self, evaluation: Evaluation, succeeded: bool) -> None:
         self._was_refused |= not succeeded
-        peak = gauge.peak_above(self._bytes) if succeeded else None
-        # Under the lock, pyarray is halfway through something.
-        is_free = not lock._is_owned()  # type: ignore[attr-defined]
-        if self._model and self._graphs and is_free:
-            with lock:
-                self._graphs.add(gauge.graph, gauge.active, mx.get_active_memory())
-                if succeeded and gauge.plans:
-                    self._fits.add(self._model, gauge.plans)
-        if peak and is_free:
-            measured = gauge.is_measured
-            with lock:
-                known = {at: each for at, each in self._by_site.items() if each.covers(peak)}
-                # A small copy on top of a peak adds nothing to what is known of it.
-                site = self._site if self._site in known and not evaluated else running_site()
-                if site not in known:
-                    known[site] = self._explain(gauge, peak, evaluated)
-                    self.explanations += 1
-                self._by_site, self._site, self._bytes, self._measured = known, site, peak, measured
-        if evaluated and succeeded and (gauge.graph or not self._model):
+        peak = evaluation.peak_above(self._bytes) if succeeded else None
+        with lock:
+            self._note_budget(evaluation, succeeded)
+            if self._model and self._graphs:
+                self._graphs.add(evaluation, mx.get_active_memory())
+                if succeeded and evaluation.plans:
+                    self._fits.add(self._model, evaluation.plans)
+            if peak:
+                self._note_peak(evaluation, peak)
+        if not evaluation.is_copy and succeeded and (evaluation.outline or not self._model):
             self._previous = probe.counters()
 
-    def _explain(self, gauge: Gauge, peak: int, is_evaluation: bool) -> _Explanation:
+    def _note_budget(self, evaluation: Evaluation, succeeded: bool) -> None:
+        refusal, limit, use = evaluation.refusal, evaluation.limit, self.budget
+        if refusal and (not self.refusal or refusal._needed > self.refusal._needed):
+            self.refusal = refusal
+        if not limit:
+            return
+        known = limit.bytes + (use.over_bytes if use else 0)
+        if succeeded and (peak := evaluation.peak_above(known)) and peak > known:
+            cause = "held" if evaluation.level > limit.bytes else "allocated"
+            over = peak - limit.bytes
+            self.budget = BudgetUse(**limit, over_bytes=over, site=running_site(), over_by=cause)
+        elif not use or (not use.over_bytes and limit.bytes < use.bytes):
+            self.budget = BudgetUse(**limit)
+
+    def _note_peak(self, evaluation: Evaluation, peak: int) -> None:
+        measured = evaluation.is_measured
+        known = {at: each for at, each in self._by_site.items() if each.covers(peak)}
+        # A small copy on top of a peak adds nothing to what is known of it.
+        site = self._site if self._site in known and evaluation.is_copy else running_site()
+        if site not in known:
+            known[site] = self._explain(evaluation, peak)
+            self.explanations += 1
+        self._by_site, self._site, self._bytes, self._measured = known, site, peak, measured
+
+    def _explain(self, evaluation: Evaluation, peak: int) -> _Explanation:
         """A survey just after the evaluation finds the same holders as one before it."""
         now, model = probe.counters(), self._model
-        ended = Evaluation(model, gauge.graph)
+        ended = Ended(model, evaluation.graph)
         ledger, rows, *_ = self._surveyor.survey(self._first_roots(), self._hurry, after=ended)
         held = [each for each in rows if not each.is_result and each.row.kept_bytes]
         top = moment.NOTHING
-        if model and (graph := gauge.graph_as_run()):
+        if model and (graph := evaluation.graph_as_run()):
             room = peak - sum(each.row.kept_bytes for each in held)
-            top = moment.highest_within(model, graph, gauge.room, room)
+            top = moment.highest_within(model, graph, evaluation.room, room)
         # On Metal the counter can lag behind what the evaluation has let go of.
         left = ledger.totals.active_bytes - (ledger.unexplained_bytes if top.on_metal else 0)
         work = advice.Work(
-            released=gauge.active - left,
+            released=evaluation.level - left,
             gradients=now.gradients - self._previous.gradients,
             trains=now.gradients > self._start.gradients,
         )
@@ -162,9 +184,9 @@ class PeakWatch:
             peak,
             held,
             # With no graph, nothing says which arrays this evaluation read.
-            now.ticks + is_evaluation if model else self._previous.ticks,
+            now.ticks + (not evaluation.is_copy) if model else self._previous.ticks,
             _inputs(top.inputs),
-            moment.temporaries(top.made)[:_MOST_ROWS],
+            moment.temporaries(top.made)[:MOST_ROWS],
             (advice.on_evaluation(top, peak, work), advice.on_weights(ledger.rows, peak)),
             notes,
             PeakShares([share for each in held for share in each.row.all_shares] + inputs, made),
@@ -194,7 +216,7 @@ class PeakWatch:
                 for is_unused, parts in ((True, unused), (False, by_part(used)))
                 for part in parts
             ]
-            held = sorted(held, key=lambda row: -row.bytes)[:_MOST_ROWS]
+            held = sorted(held, key=lambda row: -row.bytes)[:MOST_ROWS]
             held_bytes = sum(row.bytes for row in held)
             total = held_bytes + sum(row.bytes for row in found.temporaries)
             notes = found.notes.copy()
@@ -221,11 +243,14 @@ class PeakWatch:
         with lock:
             if not self._graphs:
                 return self.peak()
-            share = 1 - advice.WORTHWHILE
-            fit = self._graphs.lowest(below=share * self._bytes, chunk=False)
-            chunk = self._graphs.lowest(
-                below=share * (fit.bytes if fit else self._bytes), chunk=True
-            )
+            # After a run that went over a soft budget, the user needs one that it would meet.
+            use, share = self.budget, 1 - advice.WORTHWHILE
+            went_over = bool(use and use.soft and use.over_bytes)
+            below = math.inf if went_over else share * self._bytes
+            fit = self._graphs.lowest(below=below, chunk=False)
+            if fit and not (went_over and use and use.chunk):
+                below = share * fit.bytes
+            chunk = self._graphs.lowest(below=below, chunk=True)
             return self.peak(fit, chunk)
 
 

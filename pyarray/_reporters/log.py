@@ -10,7 +10,6 @@ from pyarray._base.text import counted, printable, size
 from pyarray._holders import work
 from pyarray._inspection.census import ArrayRecord, census, largest
 from pyarray._inspection.ledger import Figures, Memory
-from pyarray._inspection.redaction import redacted
 from pyarray._inspection.snapshot import Snapshot, take
 from pyarray._lifetime import pins
 
@@ -28,9 +27,7 @@ def log_arrays(*, limit: int | None = None, min_bytes: int = 0, holders: bool = 
         log_now(limit=limit, min_bytes=min_bytes, holders=holders, in_flight=not is_settled)
 
 
-def log_now(
-    *, limit: int | None, min_bytes: int, holders: bool, in_flight: bool, redact: bool = False
-) -> None:
+def log_now(*, limit: int | None, min_bytes: int, holders: bool, in_flight: bool) -> None:
     """The same, with no wait."""
     track.refresh()
     if is_configured() and not holders:
@@ -38,7 +35,6 @@ def log_now(
         _log_events(largest(records, limit, min_bytes), totals.with_work_in_flight(in_flight))
         return
     taken = take(in_flight=in_flight, with_rows=False)
-    taken = redacted(taken) if redact else taken
     if is_configured():
         _log_events(largest(taken.arrays, limit, min_bytes), taken.totals)
     elif sys.stderr:

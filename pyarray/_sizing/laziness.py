@@ -9,6 +9,7 @@ import mlx.core as mx
 from pyarray._base.errors import BadValueError
 from pyarray._native import probe
 from pyarray._native.model import loader
+from pyarray._peaks import evaluation as evaluations
 
 # A model may work out a small table, such as its frequencies.
 _MOST_EVALUATED_BYTES = 16 << 20
@@ -26,8 +27,8 @@ def lazily(weights: Sequence[mx.array] = ()) -> Iterator[None]:
         refusals.append(BadValueError(problem))
         raise refusals[0]
 
-    def before(arrays: list[mx.array], may_be_ignored: bool) -> None:
-        graph = model.read(arrays)
+    def before(evaluation: evaluations.Evaluation) -> None:
+        graph = evaluation.graph if evaluation.read(model) else None
         reads_weights = graph and any(model.contains(graph, list(weights)))
         if reads_weights or (graph and model.rise(graph) > _MOST_EVALUATED_BYTES):
             refuse(
@@ -44,10 +45,12 @@ def lazily(weights: Sequence[mx.array] = ()) -> Iterator[None]:
         return last_tick
 
     probe.make_ready()
-    probe.watch(before, callback=on_moment, before=before)
+    probe.watch(before, callback=on_moment)
+    evaluations.watch(before, before)
     try:
         yield
     finally:
         probe.unwatch(before)
+        evaluations.unwatch(before)
         if refusals:  # NumPy, for one, swallows the error and fails in some other way.
             raise refusals[0] from None

@@ -79,7 +79,7 @@ class Prompts:
         with lazily(self._weights):
             logits = self._forward(tokens, cache)
         self._sample = self._flat(cache)
-        return self._replay.outline(self._read([[logits]]))[0]
+        return self._replay.count_nodes(self._read([[logits]]))
 
     def _replay_step(self, start: int, length: int, left_out: int, samples: bool) -> _Step:
         cache = self._caches.make_prompt_cache(self._model)

@@ -61,7 +61,7 @@ class Training:
         replay = loader.load()
         with lazily(arrays_in(self._parameters)):
             graph = replay.read([self._model(mx.zeros((1, tokens), mx.int32))])
-        return replay.outline(graph)[0] if graph else 0
+        return replay.count_nodes(graph) if graph else 0
 
     def _extrapolated(self, tokens: int, batch_size: int, short: int) -> Need:
         """The gradient of each token's slice is as large as the whole text, hence the degree."""

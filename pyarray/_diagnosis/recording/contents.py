@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar
 from pyarray._inspection.ledger import Ledger, Occasion
 from pyarray._inspection.stacks import Call
 from pyarray._inspection.sums import Held
+from pyarray._peaks.budgets import BudgetUse, Refusal
 from pyarray._peaks.records import Peak, PeakShares
 
 from .timeline import Timeline
@@ -44,6 +45,8 @@ class Recording:
     peak: Peak | None = None
     peak_shares: PeakShares | None = None
     idle: list[Held] = field(default_factory=list)
+    budget: BudgetUse | None = None
+    refusal: Refusal | None = None
     rank: int | None = None
     notes: list[str] = field(default_factory=list)
     running: bool = False

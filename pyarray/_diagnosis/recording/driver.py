@@ -20,6 +20,7 @@ from pyarray._inspection.stacks import Calls, Stacks
 from pyarray._inspection.sums import Held
 from pyarray._inspection.survey import Surveyor
 from pyarray._native import probe
+from pyarray._peaks import evaluation as evaluations
 from pyarray._peaks.records import Peak
 from pyarray._peaks.watch import PeakWatch
 
@@ -59,10 +60,12 @@ class Driver:
         on_moment: Callable[[bool], int] | None = None,
         on_clearing: Callable[[bool], None] | None = None,
     ) -> None:
-        sites.start_recording(self, on_moment, self.peaks.before, cleared=on_clearing)
+        evaluations.watch(self, self.peaks.before)
+        sites.start_recording(self, on_moment, on_clearing)
 
     def stop(self) -> None:
         probe.unwatch(self)
+        evaluations.unwatch(self)
         probe.log_births(None)
         if self._writer:
             self._writer.close()
@@ -118,7 +121,7 @@ class Driver:
             self.conclude(self.peaks.peak(), idle())
 
     def conclude(self, peak: Peak | None, idle: list[Held]) -> None:
-        """In a file, the last peak and the last idle holders hold."""
+        """In a file, the last line of each of these kinds holds."""
         recording, peak, idle = self.recording, self.safe(peak), self.safe(idle)
         with lock:
             if peak != recording.peak:
@@ -127,6 +130,10 @@ class Driver:
             if idle != recording.idle:
                 recording.idle = idle
                 self._write({"idle": idle})
+            budget, refusal = self.peaks.budget, self.safe(self.peaks.refusal)
+            if (budget, refusal) != (recording.budget, recording.refusal):
+                recording.budget, recording.refusal = budget, refusal
+                self._write({"budget": budget, "refusal": refusal})
             self._write(None)
 
     def so_far(self, ending: list[Ledger], idle: list[Held]) -> Recording:
@@ -139,6 +146,8 @@ class Driver:
                 peak=self.safe(self.peaks.final_peak()),
                 peak_shares=self.peaks.shares(),
                 idle=self.safe(idle),
+                budget=self.peaks.budget,
+                refusal=self.safe(self.peaks.refusal),
                 running=True,
             )
 

@@ -8,6 +8,7 @@ from pyarray._inspection import storage
 from pyarray._inspection.ledger import Ledger, Occasion
 from pyarray._inspection.stacks import Call
 from pyarray._inspection.sums import Held
+from pyarray._peaks.budgets import BudgetUse, Refusal
 from pyarray._peaks.records import Peak, PeakShares
 
 from .contents import Recording, add_thinning
@@ -63,12 +64,14 @@ class _Facts:
     peak: Peak | None
     peak_shares: PeakShares | None
     idle: list[Held] | None
+    budget: BudgetUse | None
+    refusal: Refusal | None
 
 
 def read(header: dict[str, Any], lines: Iterable[dict[str, Any]]) -> Recording:
     recording, unread, latest = Recording(), list[_Unread](), dict[str, Any]()
     for line in lines:
-        if "peak" in line or "idle" in line:
+        if line.keys() & {"peak", "idle", "budget"}:
             latest |= line
         if "calls" in line:
             recording.calls |= {call.number: call for call in storage.build(_Calls, line).calls}
@@ -85,6 +88,7 @@ def read(header: dict[str, Any], lines: Iterable[dict[str, Any]]) -> Recording:
         ledgers = _from_version_1(ledgers, [storage.build(_Activity, data) for _, data in unread])
     recording.ledgers, recording.rank, recording.idle = ledgers, facts.rank, facts.idle or []
     recording.peak, recording.peak_shares = facts.peak, facts.peak_shares
+    recording.budget, recording.refusal = facts.budget, facts.refusal
     return recording
 
 

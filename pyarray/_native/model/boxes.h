@@ -59,4 +59,5 @@ struct Part {
     std::vector<std::optional<Box>> inputs = {};  // What it reads of each, if anything.
     Making making = Making::again;
     std::optional<Dims> settings = {};  // Unless it is made `again`.
+    size_t first_input = 0;             // The one that `inputs` starts at.
 };

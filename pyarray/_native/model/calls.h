@@ -5,6 +5,7 @@
 
 #include <initializer_list>
 #include <stdexcept>
+#include <typeinfo>
 #include <utility>
 
 // Thrown once Python's error is set.
@@ -40,6 +41,20 @@ PyMethodDef method(const char *name) {
     };
     auto untyped = reinterpret_cast<void (*)()>(guarded);
     return {name, reinterpret_cast<PyCFunction>(untyped), METH_VARARGS | METH_KEYWORDS, nullptr};
+}
+
+// The value that a capsule from `capsule_of` owns.
+template <class T>
+T &content_of(PyObject *capsule) {
+    void *content = PyCapsule_GetPointer(capsule, typeid(T).name());
+    if (!content) throw PythonError{};
+    return *static_cast<T *>(content);
+}
+
+template <class T>
+PyObject *capsule_of(T value) {
+    auto destroy = [](PyObject *capsule) { delete &content_of<T>(capsule); };
+    return PyCapsule_New(new T(std::move(value)), typeid(T).name(), destroy);
 }
 
 // A dict of these fields. It takes over their values, of which any may be null after an error.

@@ -158,17 +158,17 @@ inline Found concatenate(const Graph &graph, const Node &node, const Box &box) {
     int64_t axis = node.settings->at(0);
     Part part = {box};
     Range rest = box.at(axis);
-    int used = 0;
-    for (int input : node.inputs) {
-        int64_t length = graph.nodes[input].shape.at(axis);
-        Box needed = box;
-        needed[axis] = {std::max<int64_t>(0, rest.start), std::min(length, rest.stop)};
-        bool is_used = needed[axis].length() > 0;
-        part.inputs.push_back(is_used ? std::optional(needed) : std::nullopt);
-        used += is_used;
+    for (size_t i = 0; i < node.inputs.size() && rest.stop > 0; i++) {
+        int64_t length = shape_of_input(graph, node, i).at(axis);
+        if (rest.start < length) {
+            Box &needed = part.inputs.emplace_back(box).value();
+            needed[axis] = {std::max<int64_t>(0, rest.start), std::min(length, rest.stop)};
+        } else {
+            part.first_input++;
+        }
         rest = rest.moved(-length);
     }
-    if (used == 1) part.making = Making::reshape;
+    if (part.inputs.size() == 1) part.making = Making::reshape;
     return part;
 }
 

@@ -13,10 +13,13 @@
 #include "boxes.h"
 
 // How an array lies in its buffer. The fields have MLX's meanings.
-struct Layout {
-    Dims strides;
+struct LayoutFacts {
     int64_t data_size = 0;
     bool contiguous = false, row = false, column = false;
+};
+
+struct Layout : LayoutFacts {
+    Dims strides;
 };
 
 struct Replay;
@@ -49,7 +52,8 @@ struct Operation {
     int number = 0;  // In the order that this process met them.
 };
 
-struct Node {
+// The parts of a node that have a fixed size.
+struct NodeFacts {
     const Operation *operation = nullptr;  // Null for a leaf: an array that has its data.
     const void *address = nullptr;         // These two are only to compare.
     const void *primitive = nullptr;
@@ -58,16 +62,19 @@ struct Node {
     int stream = -1;
     const char *dtype = nullptr;
     int64_t itemsize = 0, size = 0;
+    long uses = 0;    // References from Python and from other nodes, in this graph or not.
+    int buffer = -1;  // A leaf's.
+
+    int64_t nbytes() const { return size * itemsize; }
+};
+
+struct Node : NodeFacts {
     Dims shape;
-    long uses = 0;  // References from Python and from other nodes, in this graph or not.
     std::vector<int> inputs;
     std::vector<int> outputs;  // Itself and its siblings, if it has any.
     Settings settings;         // What its rule needs of the primitive's state.
-    int buffer = -1;           // These two are for leaves.
-    Layout layout;
+    Layout layout;             // A leaf's.
     int original = -1;  // What it repeats or is a piece of, in a graph as a plan would leave it.
-
-    int64_t nbytes() const { return size * itemsize; }
 
     Rule rule() const {
         if (operation->read_settings && !settings) return nullptr;
@@ -81,12 +88,12 @@ struct LeafBuffer {
     int64_t bytes;
     long uses;
     int node;
+    const void *address;  // Only to compare.
 };
 
-struct Graph {
-    std::vector<Node> nodes;
+// All of a graph but its nodes.
+struct GraphFacts {
     std::vector<LeafBuffer> buffers;
-    std::unordered_map<const void *, int> index;  // By a node's address, and by a leaf's data's.
     std::vector<int> roots, resident;
     // What is evaluated before the roots, in turn. Each has one use that ends with its stage.
     std::vector<std::vector<int>> stages;
@@ -94,7 +101,11 @@ struct Graph {
     bool has_placeholder = false;  // Then MLX refuses to evaluate it.
     bool has_several_streams = false, is_in_transformation = false;
     int64_t pending_bytes = 0;  // Of all its results, as if none were a view.
-    uint64_t kinds = 0;         // A bit for each class of operation, though some may share one.
+};
+
+struct Graph : GraphFacts {
+    std::vector<Node> nodes;
+    std::unordered_map<const void *, int> index;  // By a node's address, and by a leaf's data's.
 
     // For the rest of a plan, or a graph that was cut: the order that ranks have to keep, and what
     // may still be repeated, or else done in all.

@@ -27,9 +27,21 @@ class Plan(TypedDict):
     """With no plan."""
 
 
-Outline = tuple[int, int, int]
-"""What tells graphs apart without a replay: the number of nodes, the sum of the bytes of every
-operation's results, and a number that is the same for the same classes of operation."""
+class Outline(TypedDict):
+    """A pending graph in a compact form that is quick to make. It refers to no array."""
+
+    lists: object
+    nodes: int
+    pending_bytes: int
+    """The sum of the bytes of every operation's results."""
+    form: int
+    """A hash that is the same for graphs that differ only in the lengths of their axes."""
+    bound: int | None
+    """No replay rises further than this. None if an operation has no quick bound."""
+
+
+Progress = NewType("Progress", object)
+"""The stages of a plan that have yet to run. It keeps no array alive."""
 
 
 class Size(TypedDict):
@@ -74,6 +86,14 @@ class Stage(TypedDict):
 class Model(Protocol):
     """Reading a graph that another thread is evaluating crashes. See `_arrays/graph.py`."""
 
+    def outline(self, roots: list[mx.array]) -> Outline | None:
+        """None if nothing is pending."""
+
+    def expand(self, outline: Outline) -> Graph: ...
+
+    def covers(self, outline: Outline, other: Outline) -> bool:
+        """For two of one form: whether `other` is nowhere larger, and has nothing more held."""
+
     def read(
         self,
         roots: list[mx.array],
@@ -87,6 +107,15 @@ class Model(Protocol):
         The `stages` are evaluated first, in turn. Their arrays count as let go of after that.
         With `on_default_streams`, BlockingIOError if any of it is on another than this thread's.
         """
+
+    def settings_of(self, array: mx.array, primitive: str) -> list[int] | None:
+        """What `settings.h` reads of the nearest such operation, by way of first inputs."""
+
+    def drop_rules(self, primitive: str) -> None:
+        """Treat this class as having no rule. Call it before any graph is read."""
+
+    def bound_on_gpu(self, outline: Outline) -> int | None:
+        """Its bound if its operations were on a GPU, to test that against the GPU's rules."""
 
     def on_gpu(self, graph: Graph, architecture: str) -> Graph:
         """The same operations on a GPU such as `applegpu_g13g` or `sm_90`, to test its rules."""
@@ -112,12 +141,12 @@ class Model(Protocol):
     def unknown(self, graph: Graph) -> list[str]:
         """The classes of its operations that have no rule."""
 
-    def has_rules(self, primitive: str) -> dict[Literal["cpu", "gpu"], bool]: ...
+    def has_rules(self, primitive: str) -> dict[Literal["cpu", "gpu", "settings"], bool]: ...
 
     def stages(self, graph: Graph) -> list[Stage]:
         """Each with the longest lag, and no limit on memory."""
 
-    def outline(self, graph: Graph) -> Outline: ...
+    def count_nodes(self, graph: Graph) -> int: ...
 
     def can_plan(self, graph: Graph) -> bool:
         """Not in a transformation, nor if it communicates on several streams."""
@@ -135,10 +164,25 @@ class Model(Protocol):
     def planned(self, graph: Graph, steps: Steps) -> Graph:
         """The graph as the plan would rewire it. A replay of that follows the plan."""
 
-    def follow(
-        self, graph: Graph, steps: Steps, roots: list[mx.array], budget: int
-    ) -> Graph | None:
-        """Rewire and evaluate. Returns what is left, if MLX's counters showed the plan wrong."""
+    def begin_plan(
+        self, graph: Graph, steps: Steps, roots: list[mx.array], unfinished: list[Progress]
+    ) -> Progress:
+        """Rewire MLX's own graph. There are no stages if that has changed since it was read.
+
+        The result is also appended to `unfinished`, before any interrupt can come.
+        """
+
+    def rise_ahead(self, progress: Progress) -> int | None:
+        """The most that the remaining stages add to active memory, or None if none remain."""
+
+    def evaluate_stage(self, progress: Progress) -> None:
+        """Evaluate the next stage, and wait until it has let go of its buffers."""
+
+    def shares_work(self, progress: Progress, graph: Graph) -> bool:
+        """Whether the graph needs a result of a remaining stage."""
+
+    def rest_of(self, graph: Graph, steps: Steps, roots: list[mx.array]) -> Graph | None:
+        """What is still pending after some of a plan's stages."""
 
     def explain(self, graph: Graph, **pace: Unpack[Pace]) -> dict[str, Any]:
         """The fields of `Moment` and of its `Buffer`s, from `_peaks/moment.py`."""

@@ -23,6 +23,7 @@ from pyarray._base.files import replacing
 from pyarray._native import probe
 
 from .interface import Model
+from .known_operations import drop_misread_rules
 
 _HERE = Path(__file__).parent
 _MLX = Path(mx.__file__).parent
@@ -137,7 +138,10 @@ def _import(path: Path) -> Model:
     module = loader.create_module(ModuleSpec("_model", loader, origin=str(path)))
     sys.modules.pop("_model", None)
     probe.send_origins(module.set_up(array_type=mx.array))
-    return cast(Model, module)
+    model = cast(Model, module)
+    if _VERSION != KNOWN_MLX:
+        probe.quietly(functools.partial(drop_misread_rules, model))
+    return model
 
 
 def _explanation(error: Exception) -> str:

@@ -2,6 +2,7 @@
 // MLX's C++ interface changes between releases, so this is compiled where it is used.
 
 #define Py_LIMITED_API 0x030B0000  // One build serves every Python.
+#include "bound.h"
 #include "calls.h"
 #include "chunk/making.h"
 #include "fit/cache.h"
@@ -10,8 +11,6 @@
 #include "resident.h"
 
 namespace {
-
-constexpr const char *GRAPH_CAPSULE = "pyarray.graph", *PLAN_CAPSULE = "pyarray.plan";
 
 Origins &origins = *new Origins;  // Never destroyed: Python is gone by then.
 Plans &plans = *new Plans;
@@ -30,23 +29,14 @@ Arrays arrays_in(PyObject *list) {
 
 const Graph &graph_in(PyObject *capsule) {
     static const Graph empty;
-    if (capsule == Py_None) return empty;
-    void *graph = PyCapsule_GetPointer(capsule, GRAPH_CAPSULE);
-    if (!graph) throw PythonError{};
-    return *static_cast<Graph *>(graph);
+    return capsule == Py_None ? empty : content_of<Graph>(capsule);
 }
 
-PyObject *capsule_of(Graph graph) {
-    if (graph.nodes.empty()) Py_RETURN_NONE;
-    return PyCapsule_New(new Graph(std::move(graph)), GRAPH_CAPSULE,
-                         [](PyObject *capsule) { delete &graph_in(capsule); });
+PyObject *graph_or_none(Graph graph) {
+    return graph.nodes.empty() ? Py_NewRef(Py_None) : capsule_of(std::move(graph));
 }
 
-const SharedPlan &plan_in(PyObject *capsule) {
-    void *plan = PyCapsule_GetPointer(capsule, PLAN_CAPSULE);
-    if (!plan) throw PythonError{};
-    return *static_cast<SharedPlan *>(plan);
-}
+const SharedPlan &plan_in(PyObject *capsule) { return content_of<SharedPlan>(capsule); }
 
 SafeStreams default_streams() {
     std::set<int> streams;
@@ -77,25 +67,86 @@ std::vector<int> read_pending(Reader &reader, PyObject *list) {
     return indices;
 }
 
+Outline outline_of(PyObject *roots) {
+    Outline outline;
+    Reader reader(outline, std::nullopt);
+    outline.roots = read_pending(reader, roots);
+    outline.is_in_transformation = !outline.nodes.empty() && is_in_transformation();
+    return outline;
+}
+
+PyObject *read_outline(Arguments arguments) {
+    PyObject *roots;
+    arguments.parse("O", {"roots", nullptr}, &roots);
+    Outline outline = outline_of(roots);
+    if (outline.nodes.empty()) Py_RETURN_NONE;
+    std::optional<int64_t> most = bound::of(outline);
+    return record({{"nodes", PyLong_FromSize_t(outline.nodes.size())},
+                   {"pending_bytes", PyLong_FromLongLong(outline.pending_bytes)},
+                   {"form", PyLong_FromUnsignedLongLong(form_of(outline))},
+                   {"bound", most ? PyLong_FromLongLong(*most) : Py_NewRef(Py_None)},
+                   {"lists", capsule_of(std::move(outline))}});
+}
+
+const Outline &outline_in(PyObject *dict) {
+    return content_of<Outline>(PyDict_GetItemString(dict, "lists"));
+}
+
+PyObject *expand(Arguments arguments) {
+    PyObject *outline;
+    arguments.parse("O!", {"outline", nullptr}, &PyDict_Type, &outline);
+    return capsule_of(graph_of(outline_in(outline)));
+}
+
+PyObject *outline_covers(Arguments arguments) {
+    PyObject *outline, *other;
+    arguments.parse("O!O!", {"outline", "other", nullptr}, &PyDict_Type, &outline, &PyDict_Type,
+                    &other);
+    return PyBool_FromLong(covers(outline_in(outline), outline_in(other)));
+}
+
 PyObject *read_graph(Arguments arguments) {
     PyObject *roots, *resident = nullptr, *stages = nullptr;
     int on_default_streams = false;
     arguments.parse("O|$OO!p", {"roots", "resident", "stages", "on_default_streams", nullptr},
                     &roots, &resident, &PyList_Type, &stages, &on_default_streams);
-    Graph graph;
-    Reader reader(graph, on_default_streams ? default_streams() : std::nullopt);
-    graph.roots = read_pending(reader, roots);
-    if (resident) graph.resident = read_pending(reader, resident);
+    Outline outline;
+    Reader reader(outline, on_default_streams ? default_streams() : std::nullopt);
+    outline.roots = read_pending(reader, roots);
+    if (resident) outline.resident = read_pending(reader, resident);
     for (Py_ssize_t i = 0; stages && i < PyList_Size(stages); i++) {
-        graph.stages.push_back(read_pending(reader, PyList_GetItem(stages, i)));
+        outline.stages.push_back(read_pending(reader, PyList_GetItem(stages, i)));
     }
     if (reader.size.unsafe) {
         PyErr_SetNone(PyExc_BlockingIOError);
         return nullptr;
     }
+    outline.is_in_transformation = !outline.nodes.empty() && is_in_transformation();
+    Graph graph = graph_of(std::exchange(outline, {}));
     settle_resident(graph);
-    graph.is_in_transformation = !graph.nodes.empty() && is_in_transformation();
-    return capsule_of(std::move(graph));
+    return graph_or_none(std::move(graph));
+}
+
+PyObject *settings_of(Arguments arguments) {
+    PyObject *object;
+    const char *primitive;
+    arguments.parse("O!s", {"array", "primitive", nullptr}, array_type, &object, &primitive);
+    for (mx::array at = unwrap(object); is_pending(at) && !at.inputs().empty();) {
+        std::string name = class_name_of(at.primitive());
+        if (Operation found = operation_called(name); found.name == primitive) {
+            Settings read = found.read_settings ? found.read_settings({at.primitive(), name}) : Settings();
+            return list_of(read.value_or(Dims()), PyLong_FromLongLong);
+        }
+        at = mx::array(at.inputs().front());
+    }
+    Py_RETURN_NONE;
+}
+
+PyObject *drop_rules(Arguments arguments) {
+    const char *primitive;
+    arguments.parse("s", {"primitive", nullptr}, &primitive);
+    misread_classes.insert(primitive);
+    Py_RETURN_NONE;
 }
 
 PyObject *on_gpu(Arguments arguments) {
@@ -105,7 +156,16 @@ PyObject *on_gpu(Arguments arguments) {
     Graph graph = graph_in(capsule);
     graph.gpu = Gpu(architecture, NEVER, NEVER);
     for (Node &node : graph.nodes) node.on_gpu = node.operation;
-    return capsule_of(std::move(graph));
+    return graph_or_none(std::move(graph));
+}
+
+PyObject *bound_on_gpu(Arguments arguments) {
+    PyObject *dict;
+    arguments.parse("O!", {"outline", nullptr}, &PyDict_Type, &dict);
+    Outline outline = outline_in(dict);
+    for (Outline::Entry &node : outline.nodes) node.on_gpu = node.operation;
+    std::optional<int64_t> most = bound::of(outline);
+    return most ? PyLong_FromLongLong(*most) : Py_NewRef(Py_None);
 }
 
 // Whether evaluating it would only make a view of part of a buffer.
@@ -138,16 +198,19 @@ PyObject *sizes(Arguments arguments) {
     arguments.parse("O!|$OO", {"groups", "on_streams_of", "evaluated", nullptr}, &PyList_Type,
                     &groups, &on_streams_of, &evaluated);
     const Graph &before = graph_in(evaluated);
-    Graph graph;
-    Reader reader(graph, on_streams_of ? streams_of(arrays_in(on_streams_of)) : std::nullopt);
+    Outline outline;
+    Reader reader(outline, on_streams_of ? streams_of(arrays_in(on_streams_of)) : std::nullopt);
     std::vector<Size> found;
+    std::vector<std::vector<int>> roots;
     std::vector<Py_ssize_t> group_of_buffer;
     for (Py_ssize_t i = 0; i < PyList_Size(groups); i++) {
-        for (int root : read_pending(reader, PyList_GetItem(groups, i))) {
-            reader.size.slices += is_slice(graph, root);
-        }
+        roots.push_back(read_pending(reader, PyList_GetItem(groups, i)));
         found.push_back(std::exchange(reader.size, {}));
-        group_of_buffer.resize(graph.buffers.size(), i);
+        group_of_buffer.resize(outline.buffers.size(), i);
+    }
+    const Graph graph = graph_of(std::exchange(outline, {}));
+    for (size_t i = 0; i < roots.size(); i++) {
+        for (int root : roots[i]) found[i].slices += is_slice(graph, root);
     }
     const std::vector<bool> alone = held_by_graph_alone(graph);
     for (size_t i = 0; i < alone.size(); i++) {
@@ -208,7 +271,8 @@ PyObject *has_rules(Arguments arguments) {
     arguments.parse("s", {"primitive", nullptr}, &primitive);
     Operation found = rules::look_up(primitive);
     return record({{"cpu", PyBool_FromLong(found.on_cpu != nullptr)},
-                   {"gpu", PyBool_FromLong(found.on_metal != nullptr)}});
+                   {"gpu", PyBool_FromLong(found.on_metal != nullptr)},
+                   {"settings", PyBool_FromLong(found.read_settings != nullptr)}});
 }
 
 // Of the buffers from the `first` on. None if there are none.
@@ -247,10 +311,8 @@ PyObject *stages(Arguments arguments) {
     });
 }
 
-PyObject *outline(Arguments arguments) {
-    const Graph &graph = only_graph(arguments);
-    return Py_BuildValue("nLK", Py_ssize_t(graph.nodes.size()), (long long)graph.pending_bytes,
-                         (unsigned long long)graph.kinds);
+PyObject *count_nodes(Arguments arguments) {
+    return PyLong_FromSize_t(only_graph(arguments).nodes.size());
 }
 
 PyObject *can_plan(Arguments arguments) {
@@ -268,9 +330,8 @@ PyObject *plan(Arguments arguments) {
     SharedPlan found = plans.within(graph, room, chunk);
     if (pieces_of) found = SearchWithCuts(graph, found).with_limit(pieces_of);
     bool is_cut = !found->cuts.pieces.empty();
-    auto destroy = [](PyObject *each) { delete &plan_in(each); };
     return record({
-        {"steps", PyCapsule_New(new SharedPlan(found), PLAN_CAPSULE, destroy)},
+        {"steps", capsule_of(found)},
         {"rise", PyLong_FromLongLong(found->peak)},
         {"padded_rise", PyLong_FromLongLong(found->padded_peak)},
         {"arithmetic", PyFloat_FromDouble(found->own_cost)},
@@ -283,27 +344,68 @@ PyObject *plan(Arguments arguments) {
 PyObject *planned(Arguments arguments) {
     PyObject *graph, *steps;
     arguments.parse("OO", {"graph", "steps", nullptr}, &graph, &steps);
-    return capsule_of(as_planned(graph_in(graph), *plan_in(steps)));
+    return graph_or_none(as_planned(graph_in(graph), *plan_in(steps)));
 }
 
-PyObject *follow(Arguments arguments) {
-    PyObject *capsule, *steps, *roots;
-    long long budget;
-    arguments.parse("OOOL", {"graph", "steps", "roots", "budget", nullptr}, &capsule, &steps,
-                    &roots, &budget);
+PyObject *begin_plan(Arguments arguments) {
+    PyObject *capsule, *steps, *roots, *unfinished;
+    arguments.parse("OOOO!", {"graph", "steps", "roots", "unfinished", nullptr}, &capsule, &steps,
+                    &roots, &PyList_Type, &unfinished);
     const Graph &graph = graph_in(capsule);
     const Plan &plan = *plan_in(steps);
+    Progress progress;
     if (auto handles = handles_of(graph, pending_in(roots))) {
-        const std::vector<mx::Stream> streams = streams_in(graph, *handles);
-        std::vector<Handles> ends = rewire(plan, make_pieces(plan.cuts, std::move(*handles)));
-        carry_out(plan, std::move(ends), streams, budget);
+        progress.streams = streams_in(graph, *handles);
+        progress.stages = rewire(plan, make_pieces(plan.cuts, std::move(*handles)));
     }
-    Graph rest;
-    Reader reader(rest, std::nullopt);
-    rest.roots = read_pending(reader, roots);
+    PyObject *result = capsule_of(std::move(progress));
+    if (result && PyList_Append(unfinished, result) < 0) Py_CLEAR(result);
+    return result;
+}
+
+Progress &only_progress(Arguments arguments) {
+    PyObject *progress;
+    arguments.parse("O", {"progress", nullptr}, &progress);
+    return content_of<Progress>(progress);
+}
+
+PyObject *rise_ahead(Arguments arguments) {
+    const Progress::Stage *stage = next_stage(only_progress(arguments));
+    return stage ? PyLong_FromLongLong(stage->ahead) : Py_NewRef(Py_None);
+}
+
+PyObject *evaluate_stage(Arguments arguments) {
+    Progress &progress = only_progress(arguments);
+    const Progress::Stage *stage = next_stage(progress);
+    try {
+        if (stage) evaluate_and_wait(pending_ends(*stage), progress.streams);
+    } catch (const std::exception &) {
+        progress.stages.clear();  // Or else a later evaluation would meet the same error.
+        throw;
+    }
+    Py_RETURN_NONE;
+}
+
+PyObject *shares_work(Arguments arguments) {
+    PyObject *progress, *capsule;
+    arguments.parse("OO", {"progress", "graph", nullptr}, &progress, &capsule);
+    const Graph &graph = graph_in(capsule);
+    for (const Progress::Stage &stage : content_of<Progress>(progress).stages) {
+        for (const mx::array &end : pending_ends(stage)) {
+            if (graph.index.contains(node_of(end).get())) Py_RETURN_TRUE;
+        }
+    }
+    Py_RETURN_FALSE;
+}
+
+PyObject *rest_of(Arguments arguments) {
+    PyObject *capsule, *steps, *roots;
+    arguments.parse("OOO", {"graph", "steps", "roots", nullptr}, &capsule, &steps, &roots);
+    const Plan &plan = *plan_in(steps);
+    Graph rest = graph_of(outline_of(roots));
     rest.spare_arithmetic = std::max(0.0, plan.most_cost - plan.cost);
-    rest.communications = communications_left(graph, plan, rest);
-    return capsule_of(std::move(rest));
+    rest.communications = communications_left(graph_in(capsule), plan, rest);
+    return graph_or_none(std::move(rest));
 }
 
 PyObject *savings(Arguments arguments) {
@@ -486,20 +588,30 @@ PyObject *set_up(Arguments arguments) {
 
 PyMethodDef functions[] = {
     method<set_up>("set_up"),
+    method<read_outline>("outline"),
+    method<expand>("expand"),
+    method<outline_covers>("covers"),
     method<read_graph>("read"),
+    method<settings_of>("settings_of"),
+    method<drop_rules>("drop_rules"),
     method<on_gpu>("on_gpu"),
+    method<bound_on_gpu>("bound_on_gpu"),
     method<sizes>("sizes"),
     method<rise>("rise"),
     method<highest_rise>("highest_rise"),
     method<unknown>("unknown"),
     method<has_rules>("has_rules"),
     method<stages>("stages"),
-    method<outline>("outline"),
+    method<count_nodes>("count_nodes"),
     method<can_plan>("can_plan"),
     method<plan>("plan"),
     method<planned>("planned"),
     method<savings>("savings"),
-    method<follow>("follow"),
+    method<begin_plan>("begin_plan"),
+    method<rise_ahead>("rise_ahead"),
+    method<evaluate_stage>("evaluate_stage"),
+    method<shares_work>("shares_work"),
+    method<rest_of>("rest_of"),
     method<explain>("explain"),
     method<for_each_array<role>>("roles"),
     method<for_each_array<is_in>>("contains"),

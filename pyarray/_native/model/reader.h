@@ -1,5 +1,5 @@
-// Copying a pending graph out of MLX. Only this file, settings.h, fit/rewiring.h and chunk/making.h
-// know MLX's classes.
+// Reading a pending graph into an outline. Only this file, settings.h, fit/rewiring.h and
+// chunk/making.h know MLX's classes.
 #pragma once
 
 #include <Python.h>
@@ -13,6 +13,7 @@
 #include "mlx/device.h"
 #include "mlx/primitives.h"
 #include "mlx/utils.h"
+#include "outline.h"
 #include "rules.h"
 
 // Call this only for what `is_array_of` has passed.
@@ -64,14 +65,32 @@ struct Size {
     int64_t unsafe = 0;  // The nodes that were left unread. With any, the graph is of no use.
 };
 
+inline std::string class_name_of(const mx::Primitive &primitive) {
+    const char *mangled = typeid(primitive).name();
+    char *readable = abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr);
+    std::string name = readable ? readable : mangled;
+    std::free(readable);
+    return name;
+}
+
+// The classes whose settings this MLX gives in another way than their readers expect.
+inline std::set<std::string> &misread_classes = *new std::set<std::string>;
+
+// An extension's primitive has no rule, whatever it is called.
+inline Operation operation_called(const std::string &class_name) {
+    if (!class_name.starts_with("mlx::core::")) return {class_name};
+    std::string last = class_name.substr(class_name.rfind(':') + 1);
+    return misread_classes.contains(last) ? Operation{last} : rules::look_up(last);
+}
+
 class Reader {
 public:
     Size size;  // Of what it has read.
 
-    Reader(Graph &graph, SafeStreams streams) : graph(graph), streams(std::move(streams)) {}
+    Reader(Outline &outline, SafeStreams streams) : outline(outline), streams(std::move(streams)) {}
 
     int read(const mx::array &root) {
-        int index = add(root);
+        int index = add(root, true);
         while (!unread.empty()) {
             auto [array, i] = unread.back();
             unread.pop_back();
@@ -81,28 +100,49 @@ public:
     }
 
 private:
-    Graph &graph;
+    using Entry = Outline::Entry;
+
+    Outline &outline;
     SafeStreams streams;
     std::vector<std::pair<const mx::array *, int>> unread;
-    std::unordered_map<const void *, int> buffers;
+    std::unordered_map<const void *, int> known_nodes, known_buffers;
     int last_stream = -1;
 
-    int add(const mx::array &array) {
-        auto [entry, is_new] = graph.index.try_emplace(node_of(array).get(), graph.nodes.size());
-        if (is_new) {
-            graph.nodes.emplace_back();
-            unread.emplace_back(&array, entry->second);
+    // Most nodes have one reference, so they cannot be met again. A root can be given twice.
+    int add(const mx::array &array, bool is_root = false) {
+        int index = outline.nodes.size();
+        if (is_root || node_of(array).use_count() > 1) {
+            auto [entry, is_new] = known_nodes.try_emplace(node_of(array).get(), index);
+            if (!is_new) return entry->second;
         }
-        return entry->second;
+        outline.nodes.emplace_back();
+        unread.emplace_back(&array, index);
+        return index;
+    }
+
+    Outline::Run run_from(size_t start) const {
+        return {uint32_t(start), uint32_t(outline.numbers.size() - start)};
+    }
+
+    Outline::Run write(const auto &values) {
+        size_t start = outline.numbers.size();
+        for (int64_t value : values) outline.numbers.push_back(value);
+        return run_from(start);
+    }
+
+    Outline::Run add_all(const std::vector<mx::array> &arrays) {
+        size_t start = outline.numbers.size();
+        for (const mx::array &array : arrays) outline.numbers.push_back(add(array));
+        return run_from(start);
     }
 
     void describe(const mx::array &array, int index) {
-        Node node;
+        Entry node;
         node.address = node_of(array).get();
         node.dtype = name_of(array.dtype());
         node.itemsize = array.itemsize();
         node.size = array.size();
-        node.shape.assign(array.shape().begin(), array.shape().end());
+        node.shape = write(array.shape());
         node.uses = node_of(array).use_count();
         mx::Primitive *primitive = array.primitive_ptr().get();
         if (is_pending(array) && primitive) {
@@ -110,59 +150,59 @@ private:
         } else {
             describe_leaf(array, index, node);
         }
-        graph.nodes[index] = std::move(node);
+        outline.nodes[index] = node;
     }
 
     void describe_operation(const mx::array &array, mx::Primitive &primitive, int index,
-                            Node &node) {
+                            Entry &node) {
         mx::Stream stream = primitive.stream();
         if (streams && !streams->contains(stream.index)) {
             size.unsafe++;
             return;
         }
-        const Class &known = class_of(typeid(primitive));
+        const Class &known = class_of(primitive);
         node.operation = &known.operation;
         node.primitive = &primitive;
         node.on_gpu = stream.device.type == mx::Device::gpu;
-        if (node.on_gpu && !graph.gpu) {
+        if (node.on_gpu && !outline.gpu) {
             static const Gpu gpu = gpu_of(stream.device);  // MLX too reads its limits once.
-            graph.gpu = gpu;
+            outline.gpu = gpu;
         }
         node.is_traced = array.is_tracer();
         node.stream = stream.index;
-        graph.has_several_streams |= last_stream >= 0 && last_stream != stream.index;
+        outline.has_several_streams |= last_stream >= 0 && last_stream != stream.index;
         last_stream = stream.index;
-        graph.pending_bytes += std::min(node.nbytes(), NEVER / 2 - graph.pending_bytes);
-        graph.kinds |= uint64_t{1} << known.operation.number % 64;
+        outline.pending_bytes += std::min(node.nbytes(), NEVER / 2 - outline.pending_bytes);
         if (SettingsReader read_settings = known.operation.read_settings) {
-            node.settings = read_settings({primitive, known.name});
+            Settings settings = read_settings({primitive, known.name});
+            if ((node.has_settings = settings.has_value())) node.details = write(*settings);
         }
         size.operations += !array.sibling_position();
-        node.inputs.reserve(array.inputs().size());
-        for (const mx::array &input : array.inputs()) node.inputs.push_back(add(input));
+        node.inputs = add_all(array.inputs());
         if (array.siblings().empty()) return;
-        for (const mx::array &sibling : array.siblings()) node.outputs.push_back(add(sibling));
-        node.uses -= node.outputs.size();
-        node.outputs.insert(node.outputs.begin() + array.sibling_position(), index);
+        node.outputs = add_all(array.siblings());
+        node.uses -= node.outputs.length++;
+        size_t own_place = node.outputs.start + array.sibling_position();
+        outline.numbers.insert(outline.numbers.begin() + own_place, index);
     }
 
-    void describe_leaf(const mx::array &array, int index, Node &node) {
+    void describe_leaf(const mx::array &array, int index, Entry &node) {
         size.inputs++;
-        graph.has_placeholder |= is_pending(array);
+        outline.has_placeholder |= is_pending(array);
         const auto &data = array.data_shared_ptr();
-        const void *key = identity_of(array).get();
-        auto [entry, is_new] = buffers.try_emplace(key, graph.buffers.size());
-        if (is_new) {
+        const void *address = data ? data.get() : node.address;
+        int next = node.buffer = outline.buffers.size();
+        if (data.use_count() > 1) node.buffer = known_buffers.emplace(address, next).first->second;
+        if (node.buffer == next) {
             // Memory on loan from another framework is neither counted nor reused by MLX.
             bool is_mlx = data && data->is_owned() && array.buffer().ptr();
-            graph.index.try_emplace(key, index);
             int64_t bytes = is_mlx ? array.buffer_size() : 0;
-            graph.buffers.push_back({bytes, is_mlx ? data.use_count() : NEVER / 2, index});
+            long uses = is_mlx ? data.use_count() : NEVER / 2;
+            outline.buffers.push_back({bytes, uses, index, address});
         }
-        node.buffer = entry->second;
         auto flags = array.flags();
-        node.layout = {Dims(array.strides().begin(), array.strides().end()),
-                       int64_t(array.data_size()), flags.contiguous, flags.row_contiguous,
+        node.details = write(array.strides());
+        node.layout = {int64_t(array.data_size()), flags.contiguous, flags.row_contiguous,
                        flags.col_contiguous};
     }
 
@@ -182,17 +222,12 @@ private:
         Operation operation;
     };
 
-    // An extension's primitive has no rule, whatever it is called.
-    static const Class &class_of(const std::type_info &type) {
+    static const Class &class_of(const mx::Primitive &primitive) {
         static auto &known = *new std::unordered_map<const std::type_info *, Class>;
-        auto [entry, is_new] = known.try_emplace(&type);
+        auto [entry, is_new] = known.try_emplace(&typeid(primitive));
         if (is_new) {
-            char *readable = abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr);
-            std::string name = readable ? readable : type.name();
-            std::free(readable);
-            bool is_mlx = name.starts_with("mlx::core::");
-            std::string last = name.substr(name.rfind(':') + 1);
-            entry->second = {name, is_mlx ? rules::look_up(last) : Operation{name}};
+            std::string name = class_name_of(primitive);
+            entry->second = {name, operation_called(name)};
             entry->second.operation.number = known.size();
         }
         return entry->second;

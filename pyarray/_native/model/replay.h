@@ -60,7 +60,7 @@ struct Value {
 };
 
 inline Layout dense(const Dims &shape) {
-    Layout layout = {Dims(shape.size()), 1, true, true, true};
+    Layout layout = {{1, true, true, true}, Dims(shape.size())};
     for (size_t i = shape.size(); i--;) {
         layout.strides[i] = layout.data_size;
         layout.data_size *= shape[i];

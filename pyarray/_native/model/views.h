@@ -10,7 +10,7 @@ namespace rules {
 
 // The layout that these strides give to a part of a buffer.
 inline Layout strided(const Dims &shape, Dims strides) {
-    Layout layout = {std::move(strides), 1, false, true, true};
+    Layout layout = {{1, false, true, true}, std::move(strides)};
     int64_t forwards = 1, backwards = 1, distinct = 1;
     for (size_t i = 0, mirror = shape.size() - 1; i < shape.size(); i++, mirror--) {
         layout.column &= layout.strides[i] == forwards || shape[i] == 1;

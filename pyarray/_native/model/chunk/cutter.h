@@ -6,8 +6,11 @@
 
 class Cutter {
 public:
-    Cutter(const Survey &survey, int64_t limit)
-        : survey(survey), graph(survey.graph), regions(survey, limit), next(graph.nodes.size()) {}
+    // The `untouched` nodes are neither cut nor made by joining pieces.
+    Cutter(const Survey &survey, int64_t limit, const std::vector<int> &untouched)
+        : survey(survey), graph(survey.graph), regions(survey, limit), next(graph.nodes.size()) {
+        for (int i : untouched) regions.is_untouched[i] = true;
+    }
 
     // Nothing if they would be too many, or would leave out what plain evaluation is seen to do.
     std::optional<Cuts> cuts() {
@@ -70,7 +73,7 @@ private:
         Dims first_shape;
         for (size_t i = 0; i < part.inputs.size(); i++) {
             if (!part.inputs[i]) continue;
-            int input = graph.nodes[node].inputs[i];
+            int input = graph.nodes[node].inputs[part.first_input + i];
             if (inputs.empty()) first_shape = shape_of(*part.inputs[i]);
             auto piece = pieces.find(input);
             regions.is_whole[input] = regions.is_whole[input] || piece == pieces.end();

@@ -27,12 +27,13 @@ struct Region {
 
 class Regions {
 public:
-    std::vector<bool> is_whole;  // Known to be needed so, and then never a member.
+    std::vector<bool> is_whole;      // Known to be needed so, and then never a member.
+    std::vector<bool> is_untouched;  // Never a member, nor an end.
 
     // It aims at no buffer above `limit`, with its workspace.
     Regions(const Survey &survey, int64_t limit)
-        : is_whole(survey.facts.size()), survey(survey), graph(survey.graph), facts(survey.facts),
-          limit(limit), stakes(survey.stakes(limit)) {}
+        : is_whole(survey.facts.size()), is_untouched(is_whole), survey(survey),
+          graph(survey.graph), facts(survey.facts), limit(limit), stakes(survey.stakes(limit)) {}
 
     bool is_exhausted() const { return effort > MOST_EFFORT; }
 
@@ -41,7 +42,7 @@ public:
         const Node &node = graph.nodes[end];
         int64_t stake = 0;
         for (int input : node.inputs) stake = std::max(stake, is_whole[input] ? 0 : stakes[input]);
-        if (!facts[end].can_be_cut || !node.outputs.empty()) return {};
+        if (!facts[end].can_be_cut || is_untouched[end] || !node.outputs.empty()) return {};
         if (std::max(stake, facts[end].workspace) <= limit) return {};
         std::optional<Region> best, now = grown(end, Dims(node.shape.size(), 1));
         for (int64_t least = stake + facts[end].allocates; now;) {
@@ -71,12 +72,17 @@ private:
     static constexpr int64_t MOST_ROWS = 256;
     // The parts that it may work out for one graph, at about a microsecond each.
     static constexpr int64_t MOST_EFFORT = 1'000'000;
+    // A part counts once more for each so many inputs that it reads, as that of a stack can.
+    static constexpr int64_t FEW_INPUTS = 4;
 
     const Survey &survey;
     const Graph &graph;
     const std::vector<Facts> &facts;
     int64_t limit, effort = 0;
     std::vector<int64_t> stakes;
+
+    // Returns whether it may go on.
+    bool spend(int64_t parts) { return (effort += parts) <= MOST_EFFORT; }
 
     bool reduces(int end) const { return cuts::reduces_in_any_order(graph.nodes[end]); }
 
@@ -179,8 +185,8 @@ private:
         for (const std::optional<Box> &box : member.boxes) {
             std::optional<Part> &part = member.parts.emplace_back();
             if (!box) continue;
-            effort++;
             if (!(part = node.operation->cut(graph, node, *box))) return false;
+            if (!spend(1 + part->inputs.size() / FEW_INPUTS)) return false;
             double share = double(size_of(part->box)) / node.size;
             member.wanted += double(size_of(*box)) / node.size;
             member.computed += share;
@@ -206,17 +212,19 @@ private:
         return true;
     }
 
-    void ask_for_inputs(const Member &reader, std::map<int, Member> &waiting) const {
+    void ask_for_inputs(const Member &reader, std::map<int, Member> &waiting) {
         const std::vector<int> &inputs = graph.nodes[reader.node].inputs;
-        for (size_t i = 0; i < inputs.size(); i++) {
-            if (is_whole[inputs[i]] || stakes[inputs[i]] <= limit) continue;
-            for (size_t t = 0; t < reader.parts.size(); t++) {
-                const std::optional<Part> &part = reader.parts[t];
-                if (!part || i >= part->inputs.size() || !part->inputs[i]) continue;
-                Member &input = waiting[facts[inputs[i]].place];
-                input.node = inputs[i];
+        for (size_t t = 0; t < reader.parts.size() && !is_exhausted(); t++) {
+            const std::optional<Part> &part = reader.parts[t];
+            for (size_t k = 0; part && k < part->inputs.size(); k++) {
+                int i = inputs[part->first_input + k];
+                if (!part->inputs[k] || is_whole[i] || is_untouched[i] || stakes[i] <= limit) {
+                    continue;
+                }
+                Member &input = waiting[facts[i].place];
+                input.node = i;
                 input.boxes.resize(reader.parts.size());
-                widen(input.boxes[t], *part->inputs[i]);
+                widen(input.boxes[t], *part->inputs[k]);
             }
         }
     }

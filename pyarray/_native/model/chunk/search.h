@@ -3,12 +3,13 @@
 
 #include "../fit/search.h"
 #include "cutter.h"
+#include "sums.h"
 
 class SearchWithCuts {
 public:
     // `uncut` is the lowest plan that cuts nothing.
     SearchWithCuts(const Graph &graph, SharedPlan uncut)
-        : graph(graph), survey(graph), uncut(std::move(uncut)) {}
+        : graph(graph), survey(graph), sums(graph), uncut(std::move(uncut)) {}
 
     // The one with the largest pieces that fits, or else the lowest. It tries ever smaller pieces,
     // and gives up at the same size whatever the room.
@@ -45,20 +46,20 @@ private:
     // Each try has pieces this many times smaller. It is a miss unless it saves these parts of the
     // rise and of the graph's inputs. One can miss because a shared node is still whole.
     static constexpr int64_t STEP = 4, RISE_PART = 16, INPUTS_PART = 256;
-    static constexpr int MOST_MISSES = 2, BISECTIONS = 3;
+    static constexpr int MOST_MISSES = 2, BISECTIONS = 3, MOST_ROUNDS = 4;
     // Plans whose arithmetic differs by less than this are taken to be as fast.
     static constexpr double AS_CHEAP = 1.03;
 
     const Graph &graph;
     const Survey survey;
+    const SumOrders sums;
     SharedPlan uncut;
 
     class Attempt {
     public:
         Attempt(const SearchWithCuts &outer, int64_t limit, std::optional<double> most_cost = {})
-            : uncut(*outer.uncut), cuts(Cutter(outer.survey, limit).cuts()) {
-            if (!cuts || cuts->pieces.empty()) return;
-            graph = with_cuts(outer.graph, *cuts);
+            : uncut(*outer.uncut) {
+            if (!cut_keeping_sums(outer, limit)) return;
             graph.communications = uncut.communications;
             graph.most_arithmetic = most_cost.value_or(uncut.most_cost);
             search.emplace(graph);
@@ -79,6 +80,21 @@ private:
         std::optional<Cuts> cuts;
         Graph graph;
         std::optional<Search> search;
+
+        // Returns whether anything was cut. Each round leaves more nodes whole.
+        bool cut_keeping_sums(const SearchWithCuts &outer, int64_t limit) {
+            std::vector<int> whole;
+            for (int round = 0; round < MOST_ROUNDS; round++) {
+                graph = {};
+                cuts = Cutter(outer.survey, limit, whole).cuts();
+                if (!cuts || cuts->pieces.empty()) return false;
+                graph = with_cuts(outer.graph, *cuts);
+                std::vector<int> more = outer.sums.to_leave_whole(graph);
+                if (more.empty()) return true;
+                whole.insert(whole.end(), more.begin(), more.end());
+            }
+            return false;
+        }
 
         SharedPlan with_its_cuts(std::shared_ptr<Plan> plan) {
             if (!plan) return nullptr;

@@ -1,6 +1,7 @@
 // Remembering plans, for the next graph of the same structure.
 #pragma once
 
+#include <bit>
 #include <list>
 
 #include "../chunk/search.h"
@@ -44,7 +45,7 @@ inline std::string structure_of(const Graph &graph, bool for_cuts) {
         put(buffer.uses);
     }
     for (const auto *list : {&graph.roots, &graph.resident, &graph.communications}) put_all(*list);
-    put(graph.spare_arithmetic.value_or(-1));
+    put(std::bit_cast<uint64_t>(graph.spare_arithmetic.value_or(-1)));
     return text;
 }
 

@@ -4,7 +4,6 @@
 
 #include "../calls.h"
 #include "../reader.h"
-#include "mlx/memory.h"
 #include "mlx/transforms.h"
 #include "stages.h"
 
@@ -58,8 +57,36 @@ inline Handles again(const mx::array &original, const Handles &inputs,
     return mx::array::make_arrays(std::move(shapes), dtypes, original.primitive_ptr(), inputs);
 }
 
-// Returns each stage's ends. Any other handle would keep a buffer.
-inline std::vector<Handles> rewire(const Plan &plan, Handles handles) {
+// The stages of a plan that have yet to run. Its references are weak: a strong one would keep a
+// buffer from being reused, and keep the graph alive if the plan is interrupted.
+struct Progress {
+    struct Stage {
+        std::vector<std::weak_ptr<void>> ends;
+        int64_t ahead;
+    };
+
+    std::deque<Stage> stages;
+    std::vector<mx::Stream> streams;
+};
+
+inline Handles pending_ends(const Progress::Stage &stage) {
+    Handles ends;
+    for (const std::weak_ptr<void> &end : stage.ends) {
+        std::shared_ptr<void> node = end.lock();
+        const mx::array &array = reinterpret_cast<const mx::array &>(node);
+        if (node && is_pending(array)) ends.push_back(array);
+    }
+    return ends;
+}
+
+// Drops the stages at the front that have run, or that nothing needs any longer.
+inline const Progress::Stage *next_stage(Progress &progress) {
+    auto &stages = progress.stages;
+    while (!stages.empty() && pending_ends(stages.front()).empty()) stages.pop_front();
+    return stages.empty() ? nullptr : &stages.front();
+}
+
+inline std::deque<Progress::Stage> rewire(const Plan &plan, Handles handles) {
     size_t own = handles.size();
     // A copy that the plan went on to leave out is never made, and keeps a stand-in.
     handles.resize(own + plan.originals.size(), mx::array({}, mx::bool_, nullptr, {}));
@@ -75,13 +102,16 @@ inline std::vector<Handles> rewire(const Plan &plan, Handles handles) {
             }
         }
     }
-    std::vector<Handles> ends;
-    for (const Stage &stage : plan.stages) ends.push_back(handles_at(handles, stage.ends));
-    return ends;
+    std::deque<Progress::Stage> stages;
+    for (const Stage &stage : plan.stages) {
+        stages.push_back({{}, stage.ahead});
+        for (int i : stage.ends) stages.back().ends.push_back(node_of(handles[i]));
+    }
+    return stages;
 }
 
-// Returns once the stage's buffers have been let go of.
-inline void evaluate_stage(Handles ends, const std::vector<mx::Stream> &streams) {
+// Returns once the buffers that the work used have been let go of.
+inline void evaluate_and_wait(Handles ends, const std::vector<mx::Stream> &streams) {
     std::exception_ptr failure;
     PyThreadState *thread = PyEval_SaveThread();
     try {
@@ -102,18 +132,6 @@ inline std::vector<mx::Stream> streams_in(const Graph &graph, const Handles &han
         streams.push_back(handles[i].primitive().stream());
     }
     return streams;
-}
-
-// Evaluates stage after stage, until MLX's counters show that the model was wrong.
-inline void carry_out(const Plan &plan, std::vector<Handles> ends,
-                      const std::vector<mx::Stream> &streams, int64_t budget) {
-    size_t highest = std::max<size_t>(budget, mx::get_peak_memory());
-    for (size_t i = 0; i < ends.size(); i++) {
-        if (PyErr_CheckSignals() < 0) throw PythonError{};
-        bool has_room = int64_t(mx::get_active_memory()) + plan.stages[i].ahead <= budget;
-        if (!has_room || mx::get_peak_memory() > highest) return;
-        evaluate_stage(std::move(ends[i]), streams);
-    }
 }
 
 // The nodes of `rest` that are the plan's communications, in their order.

@@ -1,0 +1,98 @@
+"""The time that watching adds to a token, over the time to build the token's graph.
+
+A GPU computes a token far faster than a CPU, so the host's share is what a Mac's user would wait
+for. The model is narrow, which leaves little arithmetic to hide that share.
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from .measure import MODEL, Row, duration
+
+NARROW = """
+from mlx_lm.models import llama
+mx.random.seed(0)
+model = llama.Model(llama.ModelArgs(
+    "llama", hidden_size=64, num_hidden_layers=16, intermediate_size=128, num_attention_heads=4,
+    num_key_value_heads=2, rms_norm_eps=1e-5, vocab_size=256,
+))
+mx.eval(model.parameters())
+"""
+REAL = f"""
+from mlx_lm import load
+model = load({MODEL!r})[0]
+"""
+# For each line of input it decodes a token, and prints the seconds for all of it and for its graph.
+DECODE = """
+import contextlib, sys, time, mlx.core as mx
+from mlx_lm.generate import generate_step, generation_stream
+{model}
+class Timed:
+    layers, seconds = model.layers, 0
+
+    def __call__(self, *args, **options):
+        start = time.perf_counter()
+        logits = model(*args, **options)
+        Timed.seconds = time.perf_counter() - start
+        return logits
+
+around = contextlib.nullcontext()
+if "fit" in sys.argv:
+    import pyarray
+    around = pyarray.budget("4 GiB", fit=True)
+with around:
+    steps = generate_step(mx.arange(8), Timed(), max_tokens=-1)
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        next(steps)
+        mx.synchronize(generation_stream)
+        print(time.perf_counter() - start, Timed.seconds, flush=True)
+"""
+SKIPPED, MEASURED = 50, 400
+RUN = ["-m", "pyarray", "run"]
+WAYS = [
+    ("`fit`, with room", [], ["fit"], 0.4),
+    ("`pyarray run`", RUN, [], 0.5),
+    ("both", [*RUN, "--fit", "--budget", "4 GiB"], [], 0.7),
+]
+
+
+def token(process: subprocess.Popen) -> list[float]:
+    process.stdin.write(b"\n")
+    process.stdin.flush()
+    return list(map(float, process.stdout.readline().split()))
+
+
+def added_and_built(watched: list[object], plain: list[object]) -> tuple[float, float]:
+    """Two processes take turns at each token, so that both meet the same noise.
+
+    The time added is a mean, since a recording takes a sample at only some tokens.
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with ExitStack() as stack:
+        processes = [
+            stack.enter_context(subprocess.Popen([sys.executable, *arguments], **pipes))
+            for arguments in (watched, plain)
+        ]
+        pairs = [list(map(token, processes)) for _ in range(SKIPPED + MEASURED)][SKIPPED:]
+    added = statistics.mean(ours[0] - theirs[0] for ours, theirs in pairs)
+    return added, statistics.mean(theirs[1] for _, theirs in pairs)
+
+
+def rows() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, model in (("a narrow Llama", NARROW), (MODEL, REAL)):
+            (script := Path(folder, "decode.py")).write_text(DECODE.format(model=model))
+            for way, launcher, arguments, target in WAYS:
+                added, built = added_and_built([*launcher, script, *arguments], [script])
+                yield Row(
+                    f"Time added to a token of {name} under {way}, over building its graph",
+                    added / built,
+                    target if model is NARROW else None,
+                    f"{duration(added)} against {duration(built)}",
+                )

@@ -1,0 +1,74 @@
+"""The error for an evaluation that a strict budget refuses, with the ways out."""
+
+from functools import partial
+
+import mlx.core as mx
+
+from pyarray._base.display import as_text
+from pyarray._base.text import size
+from pyarray._inspection.sites import running_site
+from pyarray._native import probe
+from pyarray._native.model.interface import Graph, Model, Plan
+from pyarray._peaks import moment
+from pyarray._peaks.advice import WORTHWHILE
+from pyarray._peaks.budgets import Limit, Refusal
+from pyarray._peaks.evaluation import Evaluation
+from pyarray._peaks.lowest import with_spare
+from pyarray._peaks.records import MOST_ROWS, temporary_lines
+
+from .overrun import MemoryBudgetError, over_budget
+
+
+def without_a_plan(
+    model: Model, evaluation: Evaluation, limit: Limit, graph: Graph, rise: int, level: int
+) -> MemoryBudgetError:
+    advice = "Evaluate in smaller pieces, hold less, or raise the budget."
+    return _error(model, evaluation, limit, graph, rise, level, advice)
+
+
+def with_a_plan(
+    model: Model, evaluation: Evaluation, limit: Limit, graph: Graph, lowest: Plan
+) -> MemoryBudgetError:
+    """For a graph whose `lowest` plan does not fit."""
+    level, rise = mx.get_active_memory(), lowest["rise"]
+    planned, least = model.planned(graph, lowest["steps"]), WORTHWHILE * (level + rise)
+    enough = size(with_spare(level + rise))
+    advice = f'Hold less, or make its temporaries smaller. It would fit a budget of "{enough}".'
+    if limit.chunk:
+        made = moment.highest(model, planned, 0, "longest").made
+        if any(buffer.is_result and buffer.bytes >= least for buffer in made):
+            advice += (
+                " An array that a variable refers to is always made whole: `del` any large one "
+                "that you do not need before you evaluate."
+            )
+    elif rise - (cut := model.plan(graph, chunk=True)["rise"]) >= least:
+        enough = size(with_spare(level + cut))
+        advice += f" With `chunk`, which can change rounding, it would fit {enough}."
+    return _error(model, evaluation, limit, planned, rise, level, advice)
+
+
+def _error(
+    model: Model,
+    evaluation: Evaluation,
+    limit: Limit,
+    graph: Graph,
+    rise: int,
+    level: int,
+    advice: str,
+) -> MemoryBudgetError:
+    """It also leaves the refusal in the evaluation, for any recording."""
+    option = "--soft" if limit.fit else "--fit --soft"
+    way_on = (
+        f"With {option} and no --strict the program goes on, and its report names a budget that "
+        "the whole run meets."
+    )
+    made = moment.temporaries(moment.highest(model, graph, 0, "longest").made)
+    refusal = evaluation.refusal = Refusal(
+        running_site(), limit.bytes, level, rise, made[:MOST_ROWS], f"{advice} {way_on}"
+    )
+    outcome = "It was stopped, and can be resumed" if evaluation.plans else "It was not started"
+    problem = f"The evaluation at {refusal.site} {refusal._text}. {outcome}."
+    lines = [f"{problem} Its largest temporaries:", as_text(temporary_lines(made))]
+    problem = "\n".join([*lines, "The largest holders:"])
+    log = not evaluation.may_be_ignored
+    return probe.quietly(partial(over_budget, problem, limit.bytes, f"{advice}\n{way_on}", log=log))

@@ -1,0 +1,118 @@
+// A quick upper bound on how far an evaluation raises memory. It takes nothing to be freed or
+// reused, and every input to be copied that a rule might copy. An evaluation whose bound fits a
+// budget needs no replay.
+#pragma once
+
+#include "metal.h"
+#include "outline.h"
+
+namespace bound {
+
+// Which of its inputs a rule may copy.
+enum class Copies { none, unless_dense, unless_dense_or_transposed };
+
+// The most that a rule allocates, whatever the layouts of its inputs.
+struct Most {
+    Rule rule;
+    bool allocates_outputs = true;
+    Copies copies = Copies::none;
+    int partial_results = 0;  // Float32 arrays of the output's shape.
+};
+
+using namespace rules;
+
+// A graph with any other rule has no bound. Those are rare in the quick steps that need one.
+inline const Most TABLE[] = {
+    {unary},
+    {elementwise},
+    {compiled},
+    {reshape},
+    {broadcast, false},
+    {transpose, false},
+    {slice, false},
+    {split, false},
+    {first_inputs, false},
+    {last_inputs, false},
+    {fresh},
+    {full},
+    {concatenate},
+    {pad},
+    {slice_update},
+    {reinterpret},
+    {contiguous},
+    {along_rows},
+    {in_place},
+    {in_any_buffer},
+    {sort},
+    {from_dense_rows, true, Copies::unless_dense},
+    {from_dense_inputs, true, Copies::unless_dense},
+    {matmul_on_cpu, true, Copies::unless_dense_or_transposed},
+    {addmm_on_cpu, true, Copies::unless_dense_or_transposed},
+    {quantized_on_cpu<from_dense_inputs>, true, Copies::unless_dense, 1},
+    {quantized_on_cpu<from_dense_matrices>, true, Copies::unless_dense, 1},
+    {metal::reduce, true, Copies::unless_dense},
+    {metal::scan, true, Copies::unless_dense},
+    {metal::sort, true, Copies::none, 6},
+    {metal::matmul, true, Copies::unless_dense_or_transposed, 32},
+    {metal::quantized_matmul, true, Copies::unless_dense, 33},
+    {metal::gather_matmul, true, Copies::unless_dense_or_transposed},
+    {metal::gather_quantized, true, Copies::unless_dense, 1},
+    {metal::attention, true, Copies::unless_dense, 3 * 1024},
+};
+
+// A buffer is rounded up to pages, and can be larger still if it comes from MLX's cache.
+inline double padded(double bytes) { return std::min(4 * bytes, bytes + 3 * 16384); }
+
+inline bool is_dense_leaf(const Outline &outline, const Outline::Entry &node) {
+    if (node.operation || !node.layout.row) return false;
+    auto shape = outline[node.shape], strides = outline[node.details];
+    return shape.size() < 2 || (strides.back() == 1 && strides.end()[-2] == shape.back());
+}
+
+// As a layer's `weight.T` is.
+inline bool is_transposed_dense_leaf(const Outline &outline, const Outline::Entry &node) {
+    if (!node.operation || node.operation->on_cpu != transpose || !node.has_settings) return false;
+    auto axes = outline[node.details];
+    return axes.size() >= 2 && std::min(axes.back(), axes.end()[-2]) == std::ssize(axes) - 2 &&
+           is_dense_leaf(outline, outline.nodes[outline[node.inputs][0]]);
+}
+
+inline double of_copies(const Outline &outline, const Outline::Entry &node, Copies copies) {
+    double bytes = 0;
+    for (int64_t i : outline[node.inputs]) {
+        const Outline::Entry &input = outline.nodes[i];
+        bool is_usable = is_dense_leaf(outline, input) ||
+                         (copies == Copies::unless_dense_or_transposed &&
+                          is_transposed_dense_leaf(outline, input));
+        if (!is_usable) bytes += padded(input.nbytes());
+    }
+    return bytes;
+}
+
+// What a GPU's products allocate in proportion to the length that they sum over: the input's rows,
+// repeated for each matrix that they meet, or a partial result for every 4,096 terms.
+inline double of_long_sums(const Outline &outline, const Outline::Entry &node, Rule rule) {
+    bool repeats_rows = rule == metal::gather_matmul || rule == metal::gather_quantized;
+    if ((!repeats_rows && rule != metal::matmul) || !node.size) return 0;
+    const Outline::Entry &input = outline.nodes[outline[node.inputs][0]];
+    double terms = outline[input.shape].back(), rows = node.size / outline[node.shape].back();
+    return padded(repeats_rows ? rows * terms * input.itemsize : terms / 4096 * node.size * 4);
+}
+
+inline std::optional<int64_t> of(const Outline &outline) {
+    double total = 0;
+    for (const Outline::Entry &node : outline.nodes) {
+        if (!node.operation) continue;
+        Rule rule = node.on_gpu ? node.operation->on_metal : node.operation->on_cpu;
+        const Most *most = std::ranges::find(TABLE, rule, &Most::rule);
+        bool lacks_settings = node.operation->read_settings && !node.has_settings;
+        if (most == std::end(TABLE) || lacks_settings) return {};
+        if (most->allocates_outputs) total += padded(node.nbytes());
+        if (most->copies != Copies::none) total += of_copies(outline, node, most->copies);
+        total += most->partial_results * padded(4.0 * node.size);
+        if (node.on_gpu) total += of_long_sums(outline, node, rule);
+    }
+    return total < NEVER / 2 ? std::optional<int64_t>(total) : std::nullopt;
+}
+
+}  // namespace bound

@@ -1,0 +1,143 @@
+"""One call that makes MLX allocate, as recordings and budgets see it.
+
+The probe calls `_begin` before each evaluation and each copy of data into MLX. That makes one
+`Evaluation` and gives it to every watcher, so that they share one reading of its graph.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from pyarray._cpython.locking import lock
+from pyarray._native import probe
+from pyarray._native.model.interface import Graph, Model, Outline, Plan
+
+from .budgets import Limit, Refusal
+from .moment import headroom
+
+Ending = Callable[[bool], None]
+"""Called after the program's call, with whether that succeeded."""
+Watcher = Callable[["Evaluation"], Ending | None]
+
+_watchers: dict[object, Watcher] = {}
+
+
+class Followed(NamedTuple):
+    """A plan that a budget put in place of MLX's own evaluation."""
+
+    graph: Graph
+    plan: Plan
+    level: int
+    """What was active at its start."""
+
+
+class Evaluation:
+    def __init__(
+        self, arrays: list[mx.array], source: object, may_be_ignored: bool, call: tuple[int, int]
+    ) -> None:
+        self.arrays, self.source = arrays, source
+        """What is evaluated, or else what is copied in. Both are let go of as the work starts."""
+        self.is_copy = not arrays
+        self.may_be_ignored = may_be_ignored
+        """Whether the caller may ignore an error and try another way, as NumPy does."""
+        self.call = call
+        """The id of the frame that made the call, and the instruction that it is at."""
+        self.level = mx.get_active_memory()
+        self._counter = mx.get_peak_memory()
+
+        self.model: Model | None = None
+        self.outline: Outline | None = None
+        self.room = 0
+        """How far memory could rise before MLX would wait for its work."""
+
+        self.admit: Callable[[Evaluation], None] | None = None
+        """A budget's decision. It runs after every watcher, since it may evaluate the arrays."""
+        self.limit: Limit | None = None
+        """The smallest budget in force."""
+        self.plans: list[Followed] = []
+        """Any after the first is for what an earlier one left undone."""
+        self.refusal: Refusal | None = None
+
+    def read(self, model: Model) -> Outline | None:
+        """A watcher that may need the graph calls this first, since evaluating takes it apart."""
+        if not self.model:
+            self.model, self.outline, self.room = model, model.outline(self.arrays), headroom()
+        return self.outline
+
+    @cached_property
+    def graph(self) -> Graph | None:
+        """None if nothing was pending, or no watcher read it."""
+        return self.model.expand(self.outline) if self.model and self.outline else None
+
+    def graph_as_run(self) -> Graph | None:
+        if self.model and self.plans:
+            graph, plan, _ = self.plans[-1]
+            return self.model.planned(graph, plan["steps"])
+        return self.graph
+
+    @property
+    def is_measured(self) -> bool:
+        """MLX's peak counter says nothing of an evaluation that stayed below an earlier one."""
+        return mx.get_peak_memory() > self._counter
+
+    def peak_above(self, known: int) -> int | None:
+        """The most that was active, if that beats `known`. Ask this once the call has ended.
+
+        A measured tie wins too: another thread's short evaluation may have seen this one's peak.
+        """
+        if self.is_measured:
+            peak = mx.get_peak_memory()
+            return peak if peak >= known else None
+        if self._counter <= known:
+            return None
+        peak, bound = mx.get_active_memory(), self.outline["bound"] if self.outline else 0
+        if bound is None or self.level + bound > known:
+            peak = max(peak, self._modelled_peak)
+        return min(peak, self._counter) if peak > known else None
+
+    @cached_property
+    def _modelled_peak(self) -> int:
+        if not self.model or not (graph := self.graph_as_run()):
+            return 0
+        level = self.plans[-1].level if self.plans else self.level
+        return level + self.model.rise(graph, headroom=self.room)
+
+
+def watch(token: object, watcher: Watcher) -> None:
+    """Call `watcher` before each allocation, on its thread, while the probe is watching.
+
+    An error from it, or from the ending that it returns, comes from the program's call.
+    """
+    _watchers[token] = watcher
+    probe.before_allocations(_begin)
+
+
+def unwatch(token: object) -> None:
+    _watchers.pop(token, None)
+    if not _watchers:
+        probe.before_allocations(None)
+
+
+def _begin(
+    arrays: list[mx.array], source: object, may_be_ignored: bool, endings: list[Ending]
+) -> None:
+    # Under the lock, pyarray is halfway through something.
+    if lock._is_owned():  # type: ignore[attr-defined]
+        return
+    evaluation = Evaluation(arrays, source, may_be_ignored, _call())
+    try:
+        for watcher in list(_watchers.values()):
+            if ending := watcher(evaluation):
+                endings.append(ending)
+        if evaluation.admit:
+            evaluation.admit(evaluation)
+    finally:
+        evaluation.arrays, evaluation.source = [], None
+
+
+def _call() -> tuple[int, int]:
+    frame = sys._getframe(1).f_back
+    return (id(frame), frame.f_lasti) if frame else (0, 0)
