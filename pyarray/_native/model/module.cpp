@@ -68,10 +68,20 @@ std::vector<int> read_pending(Reader &reader, PyObject *list) {
 }
 
 Outline outline_of(PyObject *roots) {
+    // Growing the lists would take a fifth of the time, so they start as large as the latest were.
+    static size_t nodes = 0, numbers = 0;
     Outline outline;
+    Arrays pending = pending_in(roots);
+    if (pending.empty()) return outline;
+    outline.nodes.reserve(nodes);
+    outline.numbers.reserve(numbers);
     Reader reader(outline, std::nullopt);
-    outline.roots = read_pending(reader, roots);
-    outline.is_in_transformation = !outline.nodes.empty() && is_in_transformation();
+    for (const mx::array *root : pending) outline.roots.push_back(reader.read(*root));
+    outline.is_in_transformation = is_in_transformation();
+    nodes = outline.nodes.size();
+    numbers = outline.numbers.size();
+    outline.nodes.shrink_to_fit();
+    outline.numbers.shrink_to_fit();
     return outline;
 }
 

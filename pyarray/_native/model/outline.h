@@ -2,6 +2,7 @@
 // is made before every watched evaluation. Only a few of those need a replay, and so a `Graph`.
 #pragma once
 
+#include <bit>
 #include <functional>
 
 #include "cuts.h"
@@ -54,11 +55,12 @@ inline Graph graph_of(const Outline &outline) {
 // of axes and where slices start, so all the steps of a loop usually have one form.
 inline uint64_t form_of(const Outline &outline) {
     uint64_t hash = outline.is_in_transformation;
-    auto put = [&](uint64_t number) { hash = (hash ^ hash >> 32 ^ number) * 0x9E3779B97F4A7C15; };
+    auto put = [&](uint64_t number) { hash = std::rotl(hash, 7) + number; };
     for (const Outline::Entry &node : outline.nodes) {
+        hash *= 0x9E3779B97F4A7C15;
         put(reinterpret_cast<uintptr_t>(node.operation));
         put(reinterpret_cast<uintptr_t>(node.dtype));
-        put(node.shape.length << 8 | node.layout.row << 1 | node.layout.contiguous);
+        put(node.shape.length << 2 | node.layout.row << 1 | node.layout.contiguous);
         put(node.operation ? node.stream : node.buffer);
         for (int64_t input : outline[node.inputs]) put(input);
         if (!node.operation) continue;

@@ -5,10 +5,12 @@
 #include <Python.h>
 #include <cxxabi.h>
 
+#include <array>
 #include <memory>
 #include <set>
 
 #include "../instance.h"
+#include "addresses.h"
 #include "mlx/array.h"
 #include "mlx/device.h"
 #include "mlx/primitives.h"
@@ -89,12 +91,13 @@ public:
 
     Reader(Outline &outline, SafeStreams streams) : outline(outline), streams(std::move(streams)) {}
 
-    int read(const mx::array &root) {
+    // Inlining all that this calls halves its time, and every watched evaluation waits for it.
+    [[gnu::flatten]] int read(const mx::array &root) {
         int index = add(root, true);
-        while (!unread.empty()) {
-            auto [array, i] = unread.back();
-            unread.pop_back();
-            describe(*array, i);
+        for (size_t i = outline.nodes.size(); i < arrays.size(); i++) {
+            prefetch_inputs(*arrays[i]);
+            if (i + 1 < arrays.size()) prefetch_parts(*arrays[i + 1]);
+            describe(*arrays[i]);
         }
         return index;
     }
@@ -104,19 +107,33 @@ private:
 
     Outline &outline;
     SafeStreams streams;
-    std::vector<std::pair<const mx::array *, int>> unread;
-    std::unordered_map<const void *, int> known_nodes, known_buffers;
+    Arrays arrays;  // Of each node, and then of those that have an index and are not described yet.
+    AddressTable known_nodes, known_buffers;
     int last_stream = -1;
+
+    // Nodes are scattered over the heap, and most of the time goes to waiting for them.
+    static void prefetch_inputs(const mx::array &array) {
+        constexpr int NODE_BYTES = 384, LINE_BYTES = 64, COUNT_BYTES = 16;
+        for (const mx::array &input : array.inputs()) {
+            uintptr_t start = reinterpret_cast<uintptr_t>(node_of(input).get()) - COUNT_BYTES;
+            for (int at = 0; at < NODE_BYTES; at += LINE_BYTES) {
+                __builtin_prefetch(reinterpret_cast<const void *>(start + at));
+            }
+        }
+    }
+
+    static void prefetch_parts(const mx::array &array) {
+        __builtin_prefetch(array.primitive_ptr().get());
+        __builtin_prefetch(array.inputs().data());
+        __builtin_prefetch(array.data_shared_ptr().get());
+    }
 
     // Most nodes have one reference, so they cannot be met again. A root can be given twice.
     int add(const mx::array &array, bool is_root = false) {
-        int index = outline.nodes.size();
-        if (is_root || node_of(array).use_count() > 1) {
-            auto [entry, is_new] = known_nodes.try_emplace(node_of(array).get(), index);
-            if (!is_new) return entry->second;
-        }
-        outline.nodes.emplace_back();
-        unread.emplace_back(&array, index);
+        int next = arrays.size();
+        bool may_be_known = is_root || node_of(array).use_count() > 1;
+        int index = may_be_known ? known_nodes.find_or_add(node_of(array).get(), next) : next;
+        if (index == next) arrays.push_back(&array);
         return index;
     }
 
@@ -130,14 +147,15 @@ private:
         return run_from(start);
     }
 
-    Outline::Run add_all(const std::vector<mx::array> &arrays) {
+    Outline::Run add_all(const std::vector<mx::array> &others) {
         size_t start = outline.numbers.size();
-        for (const mx::array &array : arrays) outline.numbers.push_back(add(array));
+        for (const mx::array &array : others) outline.numbers.push_back(add(array));
         return run_from(start);
     }
 
-    void describe(const mx::array &array, int index) {
-        Entry node;
+    void describe(const mx::array &array) {
+        int index = outline.nodes.size();
+        Entry &node = outline.nodes.emplace_back();
         node.address = node_of(array).get();
         node.dtype = name_of(array.dtype());
         node.itemsize = array.itemsize();
@@ -150,7 +168,6 @@ private:
         } else {
             describe_leaf(array, index, node);
         }
-        outline.nodes[index] = node;
     }
 
     void describe_operation(const mx::array &array, mx::Primitive &primitive, int index,
@@ -192,7 +209,7 @@ private:
         const auto &data = array.data_shared_ptr();
         const void *address = data ? data.get() : node.address;
         int next = node.buffer = outline.buffers.size();
-        if (data.use_count() > 1) node.buffer = known_buffers.emplace(address, next).first->second;
+        if (data.use_count() > 1) node.buffer = known_buffers.find_or_add(address, next);
         if (node.buffer == next) {
             // Memory on loan from another framework is neither counted nor reused by MLX.
             bool is_mlx = data && data->is_owned() && array.buffer().ptr();
@@ -207,14 +224,16 @@ private:
     }
 
     static const char *name_of(mx::Dtype dtype) {
-        static auto &names = *new std::map<mx::Dtype::Val, std::string>;
-        std::string &name = names[dtype.val()];
-        if (name.empty()) {
-            std::ostringstream text;
-            text << dtype;
-            name = text.str();
-        }
+        static auto &names = *new std::array<std::string, 256>;
+        std::string &name = names.at(size_t(dtype.val()));
+        if (name.empty()) name = spelled(dtype);
         return name.c_str();
+    }
+
+    [[gnu::noinline]] static std::string spelled(mx::Dtype dtype) {
+        std::ostringstream text;
+        text << dtype;
+        return text.str();
     }
 
     struct Class {
@@ -223,13 +242,18 @@ private:
     };
 
     static const Class &class_of(const mx::Primitive &primitive) {
-        static auto &known = *new std::unordered_map<const std::type_info *, Class>;
-        auto [entry, is_new] = known.try_emplace(&typeid(primitive));
-        if (is_new) {
-            std::string name = class_name_of(primitive);
-            entry->second = {name, operation_called(name)};
-            entry->second.operation.number = known.size();
-        }
-        return entry->second;
+        static auto &table = *new AddressTable;
+        static auto &known = *new std::vector<std::unique_ptr<Class>>;
+        size_t index = table.find_or_add(&typeid(primitive), known.size());
+        if (index == known.size()) known.push_back(new_class(primitive, index + 1));
+        return *known[index];
+    }
+
+    [[gnu::noinline]] static std::unique_ptr<Class> new_class(const mx::Primitive &primitive,
+                                                              int number) {
+        std::string name = class_name_of(primitive);
+        auto made = std::make_unique<Class>(Class{name, operation_called(name)});
+        made->operation.number = number;
+        return made;
     }
 };
