@@ -9,6 +9,7 @@ import mlx.core as mx
 from conftest import active, is_pending
 
 import pyarray as pa
+from pyarray._native.model import loader
 
 
 @contextmanager
@@ -19,6 +20,19 @@ def fitting(room, **options):
     with pa.record() as recording, pa.budget(limit, fit=True, **options):
         yield recording
     assert mx.get_peak_memory() <= limit
+
+
+def cut_and_evaluated(result, pieces_of):
+    """Returns into how many regions its graph fell."""
+    model = loader.load()
+    graph = model.read([result])
+    steps = model.plan(graph, pieces_of=pieces_of)["steps"]
+    regions = len(model.savings(graph, steps))
+    progress = model.begin_plan(graph, steps, [result], [])
+    while model.rise_ahead(progress) is not None:
+        model.evaluate_stage(progress)
+    assert not is_pending(result)
+    return regions
 
 
 @contextmanager

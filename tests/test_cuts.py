@@ -8,9 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from conftest import is_pending, ready
-
-from pyarray._native.model import loader
+from conftest import ready
+from planning import cut_and_evaluated
 
 SEEDS = int(os.environ.get("RANDOM_CUTS", "24"))
 RULES = {}
@@ -290,19 +289,6 @@ def reduced(draw, result):
     weighted = large(result * draw.whole_numbers(result.shape, result.dtype))
     function = mx.max if mx.issubdtype(result.dtype, mx.floating) else mx.sum
     return function(weighted, [k for k in range(result.ndim) if draw.random() < 0.8] or None)
-
-
-def cut_and_evaluated(result, pieces_of):
-    """Returns into how many regions its graph fell."""
-    model = loader.load()
-    graph = model.read([result])
-    steps = model.plan(graph, pieces_of=pieces_of)["steps"]
-    regions = len(model.savings(graph, steps))
-    progress = model.begin_plan(graph, steps, [result], [])
-    while model.rise_ahead(progress) is not None:
-        model.evaluate_stage(progress)
-    assert not is_pending(result)
-    return regions
 
 
 def compare(build, use, seed):

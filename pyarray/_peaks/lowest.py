@@ -15,10 +15,10 @@ from pyarray._native.model.interface import Model, Outline, Plan
 from .evaluation import Evaluation
 
 # The planner is greedy, so it can do worse on a graph that is a little smaller. A form therefore
-# keeps a few of its largest graphs, even if one of them covers the rest.
-_FEW_OF_A_FORM = 4
-# These bound the memory for a report. A kept node takes about 150 bytes, and a planned one 1,000.
-_MOST_KEPT, _MOST_KEPT_NODES, _MOST_PLANNED_NODES = 64, 250_000, 100_000
+# keeps a few of its largest graphs even if one covers the rest, unless planning them would be slow.
+_FEW_OF_A_FORM, _FEW_NODES = 4, 50_000
+# These bound the memory for a report. A kept node takes about 150 bytes, and a planned one 2,000.
+_MOST_KEPT, _MOST_KEPT_NODES, _MOST_PLANNED_NODES = 64, 150_000, 60_000
 # For scalars, for buffers from MLX's cache that are a little too large, and for covered graphs.
 _SPARE_SHARE, _SPARE_BYTES = 0.02, 16 << 10
 
@@ -82,7 +82,9 @@ class HighestGraphs:
                 return
         self._kept.append(new)
         if len(alike) >= _FEW_OF_A_FORM or self._is_full():
-            self._merge_one(new, alike)
+            self._merge_one(new, alike, math.inf)
+        elif (len(alike) + 1) * outline["nodes"] > _FEW_NODES:
+            self._merge_one(new, alike, 0)
         while self._is_full():
             smallest = min(self._kept, key=lambda each: each.held + each.pending_bytes)
             self._kept.remove(smallest)
@@ -91,12 +93,12 @@ class HighestGraphs:
     def _covers(self, larger: _Kept, smaller: _Kept) -> bool:
         return self._model.covers(larger.outline, smaller.outline)
 
-    def _merge_one(self, new: _Kept, alike: list[_Kept]) -> None:
-        """Let one graph stand for another that it covers, where that overstates the least."""
+    def _merge_one(self, new: _Kept, alike: list[_Kept], most_added: float) -> None:
+        """Let one graph stand for another that it covers, where that adds least to what it held."""
         pairs = [pair for each in alike for pair in ((new, each), (each, new))]
         pairs.sort(key=lambda pair: (max(0, pair[1].held - pair[0].held), pair[1].pending_bytes))
         for larger, smaller in pairs:
-            if self._covers(larger, smaller):
+            if smaller.held - larger.held <= most_added and self._covers(larger, smaller):
                 larger.held = max(larger.held, smaller.held)
                 self._kept.remove(smaller)
                 return
@@ -121,7 +123,7 @@ class HighestGraphs:
         graph = self._model.expand(each.outline)
         if not self._model.can_plan(graph):
             return None
-        return self._model.plan(graph, room=budget - each.held, chunk=chunk)
+        return self._model.plan(graph, room=budget - each.held, chunk=chunk, for_report=True)
 
     def lowest(self, *, below: float, chunk: bool) -> Lowest | None:
         """None unless it is `below` that."""

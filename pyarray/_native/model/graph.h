@@ -112,6 +112,12 @@ struct Graph : GraphFacts {
     std::vector<int> communications;
     std::optional<double> spare_arithmetic, most_arithmetic;
 
+    Graph copy_with_room_for(size_t more_nodes) const {
+        Graph copy;
+        copy.nodes.reserve(nodes.size() + more_nodes);
+        return std::move(copy = *this);
+    }
+
     int first_sibling(int i) const { return nodes[i].outputs.empty() ? i : nodes[i].outputs[0]; }
 
     // The node and its siblings. `i` must outlive the result.

@@ -151,11 +151,12 @@ class Model(Protocol):
     def can_plan(self, graph: Graph) -> bool:
         """Not in a transformation, nor if it communicates on several streams."""
 
-    def plan(self, graph: Graph, *, room: int = 0, chunk: bool = False, pieces_of: int = 0) -> Plan:
+    def plan(self, graph: Graph, *, room: int = 0, chunk: bool = False, for_report: bool = False, pieces_of: int = 0) -> Plan:
         """The one of least arithmetic that fits the room, or else the lowest.
 
-        With `chunk` it cuts, if nothing else fits. `pieces_of` is to test the rules of cuts: it
-        cuts all that is above so many bytes, whatever that costs.
+        With `chunk` it cuts, if nothing else fits. `for_report` takes less memory, and stops at
+        fewer pieces. `pieces_of` is to test the rules of cuts: it cuts all that is above so many
+        bytes, whatever that costs.
         """
 
     def savings(self, graph: Graph, steps: Steps) -> list[dict[str, Any]]:

@@ -72,15 +72,17 @@ inline void elementwise(Replay &r) {
 
 inline void compiled(Replay &r) {
     std::vector<Value *> vectors;
-    bool rows = true, columns = true;
+    bool rows = true, columns = true, gapless = true, forwards = true;
     for (Value *input : r.inputs) {
         if (input->node->size == 1) continue;
         vectors.push_back(input);
         bool is_whole = input->node->shape == r.out()->shape;
         rows &= is_whole && input->layout.row;
         columns &= is_whole && input->layout.column;
+        gapless &= is_whole && input->layout.contiguous;
+        forwards &= std::ranges::all_of(input->layout.strides, [](int64_t n) { return n >= 0; });
     }
-    bool alike = !vectors.empty() && (rows || columns);
+    bool alike = forwards && (vectors.size() == 1 ? gapless : !vectors.empty() && (rows || columns));
     size_t next = 0;
     for (Value *x : vectors) {
         if (next == r.outputs.size()) break;

@@ -31,6 +31,8 @@ def cases() -> Iterator[Case]:
     yield "Transpose", lambda: x.transpose(2, 0, 3, 1), [2, 0, 3, 1]
     yield "Slice", lambda: x[1:9:2, 0:10:3, 2:11:4, 3:12:5], [2, 3, 4, 5, 1, 0, 2, 3]
     yield "AsStrided", lambda: mx.as_strided(x.flatten(), (2, 3), (7, 5), 4), [7, 5]
+    yield "Contiguous", lambda: mx.contiguous(x, allow_col_major=True), [1]
+    yield "Contiguous", lambda: mx.contiguous(x), [0]
     yield "Sort", lambda: mx.sort(x, 2), [2]
     yield "ArgSort", lambda: mx.argsort(x, 2), [2]
     yield "Partition", lambda: mx.partition(x, 5, 2), [2]

@@ -13,7 +13,7 @@
 namespace {
 
 Origins &origins = *new Origins;  // Never destroyed: Python is gone by then.
-Plans &plans = *new Plans;
+Plans &plans = *new Plans(FOR_A_BUDGET), &report_plans = *new Plans(FOR_A_REPORT);
 PyTypeObject *array_type;
 
 Arrays arrays_in(PyObject *list) {
@@ -332,13 +332,13 @@ PyObject *can_plan(Arguments arguments) {
 PyObject *plan(Arguments arguments) {
     PyObject *capsule;
     long long room = 0, pieces_of = 0;
-    int chunk = false;
-    arguments.parse("O|$LpL", {"graph", "room", "chunk", "pieces_of", nullptr}, &capsule, &room,
-                    &chunk, &pieces_of);
+    int chunk = false, for_report = false;
+    arguments.parse("O|$LppL", {"graph", "room", "chunk", "for_report", "pieces_of", nullptr},
+                    &capsule, &room, &chunk, &for_report, &pieces_of);
     const Graph &graph = graph_in(capsule);
     if (!can_be_planned(graph)) throw std::invalid_argument("this graph must not be rewired");
-    SharedPlan found = plans.within(graph, room, chunk);
-    if (pieces_of) found = SearchWithCuts(graph, found).with_limit(pieces_of);
+    SharedPlan found = (for_report ? report_plans : plans).within(graph, room, chunk);
+    if (pieces_of) found = SearchWithCuts(graph, found, FOR_A_BUDGET.pieces).with_limit(pieces_of);
     bool is_cut = !found->cuts.pieces.empty();
     return record({
         {"steps", capsule_of(found)},

@@ -51,7 +51,7 @@ inline const Row TABLE[] = {
     {"Split", split, split, cuts::split, settings::along},
     {"AsStrided", as_strided, as_strided, nullptr, settings::strides},
     {"View", reinterpret, reinterpret, cuts::rows},
-    {"Contiguous", contiguous, contiguous, cuts::pointwise},
+    {"Contiguous", contiguous, contiguous, cuts::pointwise, settings::allows_columns},
     {"Abs ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTanh AsType BitwiseInvert Ceil Conjugate "
      "ConvertFP8 Cos Cosh Erf ErfInv Exp Expm1 Floor Imag Log Log1p LogicalNot Negative Real Round "
      "Sigmoid Sign Sin Sinh Sqrt Square Tan Tanh",

@@ -4,13 +4,14 @@
 #include <string_view>
 
 #include "graph.h"
+#include "mlx/ops.h"
 #include "mlx/primitives.h"
 
 namespace mx = mlx::core;
 
 // MLX exports few of its primitives' types, so they are told apart by name.
 struct NamedPrimitive {
-    const mx::Primitive &primitive;
+    mx::Primitive &primitive;
     std::string_view class_name;
 };
 
@@ -46,6 +47,14 @@ inline Settings slice(const NamedPrimitive &named) {
 inline Settings strides(const NamedPrimitive &named) {
     if (auto *view = PRIMITIVE_AS(AsStrided, named)) return dims(std::get<1>(view->state()));
     return std::nullopt;
+}
+
+// Whether it may leave its input in columns. The class does not tell, but can compare itself.
+inline Settings allows_columns(const NamedPrimitive &named) {
+    if (!PRIMITIVE_AS(Contiguous, named)) return std::nullopt;
+    mx::array any({1}, mx::bool_, nullptr, {});
+    mx::array known = mx::contiguous(any, true, named.primitive.stream());
+    return Dims{named.primitive.is_equivalent(known.primitive())};
 }
 
 inline Settings sorted_axis(const NamedPrimitive &named) {

@@ -133,7 +133,9 @@ inline void reinterpret(Replay &r) {
 }
 
 inline void contiguous(Replay &r) {
-    if (r.in().layout.row && r.fits(r.in(), r.out())) view(r, r.in().layout);
+    const Layout &layout = r.in().layout;
+    bool is_usable = layout.row || (layout.column && r.settings().at(0));
+    if (is_usable && r.fits(r.in(), r.out())) view(r, layout);
 }
 
 }  // namespace rules

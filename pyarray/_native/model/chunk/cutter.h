@@ -13,7 +13,7 @@ public:
     }
 
     // Nothing if they would be too many, or would leave out what plain evaluation is seen to do.
-    std::optional<Cuts> cuts() {
+    std::optional<Cuts> cuts(size_t most_pieces) {
         for (int root : graph.roots) regions.is_whole[root] = true;
         for (auto i = survey.order.rbegin(); i != survey.order.rend(); i++) {
             const Node &node = graph.nodes[*i];
@@ -26,15 +26,12 @@ public:
             } else {
                 for (int input : node.inputs) regions.is_whole[input] = true;
             }
-            if (regions.is_exhausted() || found.pieces.size() > MOST_PIECES) return {};
+            if (regions.is_exhausted() || found.pieces.size() > most_pieces) return {};
         }
         return std::move(found);
     }
 
 private:
-    // Planning takes about 20 microseconds for each.
-    static constexpr size_t MOST_PIECES = 100'000;
-
     // A node that has the value of a box of another.
     struct Held {
         int node;
@@ -128,7 +125,7 @@ private:
         int end = region.members.back().node;
         const Box all = whole(graph.nodes[end].shape);
         if (region.tiles.size() == 1) {
-            add(end, Making::contiguous, all, {tile(region, 0)});
+            add(end, Making::contiguous, all, {tile(region, 0)}, Dims{false});
         } else if (int parts = joined(end, region); region.joined != graph.nodes[end].shape) {
             add(end, Making::again, all, {parts});
         }

@@ -60,26 +60,28 @@ inline void drop_unused(Graph &graph) {
     }
 }
 
-inline Node node_of(const Piece &piece, Node like, const Node &input) {
-    like.shape = piece.shape;
-    like.size = size_of(whole(piece.shape));
-    like.inputs = piece.inputs;
+inline Node node_of(const Piece &piece, const Node &original, const Node &input) {
+    Node node;
+    static_cast<NodeFacts &>(node) = original;
+    node.shape = piece.shape;
+    node.size = size_of(whole(piece.shape));
+    node.inputs = piece.inputs;
     if (piece.making == Making::again) {
-        std::iota(like.outputs.begin(), like.outputs.end(), piece.node);
-        return like;
+        node.settings = original.settings;
+        node.outputs.resize(original.outputs.size());
+        std::iota(node.outputs.begin(), node.outputs.end(), piece.node);
+        return node;
     }
-    like.operation = &operation_of(piece.making);
-    like.settings = piece.settings;
-    like.outputs.clear();
-    like.dtype = input.dtype;
-    like.itemsize = input.itemsize;
-    return like;
+    node.operation = &operation_of(piece.making);
+    node.settings = piece.settings;
+    node.dtype = input.dtype;
+    node.itemsize = input.itemsize;
+    return node;
 }
 
 inline Graph with_cuts(const Graph &graph, const Cuts &cuts) {
-    Graph result = graph;
+    Graph result = graph.copy_with_room_for(cuts.pieces.size());
     std::vector<Node> &nodes = result.nodes;
-    nodes.reserve(nodes.size() + cuts.pieces.size());
     for (const Piece &piece : cuts.pieces) {
         bool has_siblings = piece.making == Making::again;
         for (int i : has_siblings ? graph.outputs(piece.original) : std::span(&piece.original, 1)) {

@@ -3,15 +3,16 @@
 #pragma once
 
 #include <cmath>
+#include <memory>
 
 #include "survey.h"
 
 struct Member {
     int node;
-    std::vector<std::optional<Box>> boxes;   // For each tile, if it needs any.
-    std::vector<std::optional<Part>> parts;  // How to compute those.
-    int64_t piece = 0;                       // The bytes of the largest, with its workspace.
-    double wanted = 0, computed = 0;         // All its boxes and all its parts, over its size.
+    std::vector<std::optional<Box>> boxes;     // For each tile, if it needs any.
+    std::vector<std::unique_ptr<Part>> parts;  // How to compute those.
+    int64_t piece = 0;                         // The bytes of the largest, with its workspace.
+    double wanted = 0, computed = 0;           // All its boxes and all its parts, over its size.
 };
 
 struct Region {
@@ -23,6 +24,7 @@ struct Region {
     int largest = -1;             // The member that would take the most if it were whole.
     int64_t piece = 0;
     int64_t forced = 0;  // The largest buffer that has to be whole because of these tiles.
+    double parts = 0;    // Its own size in memory, counted in parts.
 };
 
 class Regions {
@@ -57,7 +59,8 @@ public:
             }
             now = std::move(next);
         }
-        return best ? row_by_row(end, std::move(*best)) : best;
+        if (!best) return {};
+        return row_by_row(end, std::move(*best));
     }
 
 private:
@@ -72,17 +75,27 @@ private:
     static constexpr int64_t MOST_ROWS = 256;
     // The parts that it may work out for one graph, at about a microsecond each.
     static constexpr int64_t MOST_EFFORT = 1'000'000;
-    // A part counts once more for each so many inputs that it reads, as that of a stack can.
-    static constexpr int64_t FEW_INPUTS = 4;
+    // The parts that one region may have, at about 400 bytes each. A few regions exist at once.
+    static constexpr int64_t MOST_PARTS = 40'000;
+    // As shares of a part: each of its inputs, of which a stack can have thousands, and a member's
+    // place for a tile that does not need it.
+    static constexpr double INPUT_SHARE = 0.2, PLACE_SHARE = 0.1;
 
     const Survey &survey;
     const Graph &graph;
     const std::vector<Facts> &facts;
-    int64_t limit, effort = 0;
+    int64_t limit;
+    double effort = 0;
     std::vector<int64_t> stakes;
 
-    // Returns whether it may go on.
-    bool spend(int64_t parts) { return (effort += parts) <= MOST_EFFORT; }
+    void spend(Region &region, double parts) {
+        effort += parts;
+        region.parts += parts;
+    }
+
+    bool may_grow(const Region &region) const {
+        return region.parts <= MOST_PARTS && !is_exhausted();
+    }
 
     bool reduces(int end) const { return cuts::reduces_in_any_order(graph.nodes[end]); }
 
@@ -151,23 +164,25 @@ private:
 
     // From the end towards the inputs, so that each node is met after all its readers.
     std::optional<Region> grown(int end, const Dims &counts) {
+        if (size_of(whole(counts)) > MOST_PARTS) return {};
         Region region = tiled(end, counts);
         Member last = {end, {region.places.begin(), region.places.end()}, {}};
-        if (!(reduces(end) ? reduce_tiles(last, region) : find_parts(last))) return {};
+        if (!(reduces(end) ? reduce_tiles(last, region) : find_parts(last, region))) return {};
         if (last.computed > MOST_OVERLAP) return {};
         std::map<int, Member> waiting;  // By place.
         std::set<int> inside;
         auto enter = [&](Member member) {
             inside.insert(member.node);
-            ask_for_inputs(member, waiting);
+            ask_for_inputs(member, waiting, region);
             region.members.push_back(std::move(member));
         };
-        for (enter(std::move(last)); !waiting.empty() && !is_exhausted();) {
+        for (enter(std::move(last)); !waiting.empty() && may_grow(region);) {
             Member member = std::move(waiting.extract(std::prev(waiting.end())).mapped());
             const Facts &its = facts[member.node];
             auto is_inside = [&](int reader) { return inside.contains(reader); };
             bool is_shared = !std::ranges::all_of(its.readers, is_inside);
-            if ((is_shared && its.weight / SHARED_TIMES <= limit) || !find_parts(member)) continue;
+            if (is_shared && its.weight / SHARED_TIMES <= limit) continue;
+            if (!find_parts(member, region)) continue;
             bool is_smaller = member.piece < its.bytes + its.workspace;
             if (!its.bytes || (is_smaller && member.computed <= MOST_OVERLAP)) {
                 enter(std::move(member));
@@ -175,22 +190,25 @@ private:
                 region.forced = std::max(region.forced, its.weight);
             }
         }
+        if (!may_grow(region)) return {};
         settle(region);
         return region;
     }
 
-    bool find_parts(Member &member) {
+    bool find_parts(Member &member, Region &region) {
         const Node &node = graph.nodes[member.node];
         const Facts &its = facts[member.node];
         for (const std::optional<Box> &box : member.boxes) {
-            std::optional<Part> &part = member.parts.emplace_back();
+            member.parts.emplace_back();
             if (!box) continue;
-            if (!(part = node.operation->cut(graph, node, *box))) return false;
-            if (!spend(1 + part->inputs.size() / FEW_INPUTS)) return false;
+            std::optional<Part> part = node.operation->cut(graph, node, *box);
+            if (!part || !may_grow(region)) return false;
+            spend(region, std::max(1.0, INPUT_SHARE * part->inputs.size()));
             double share = double(size_of(part->box)) / node.size;
             member.wanted += double(size_of(*box)) / node.size;
             member.computed += share;
             member.piece = std::max<int64_t>(member.piece, share * (its.bytes + its.workspace));
+            member.parts.back() = std::make_unique<Part>(std::move(*part));
         }
         return true;
     }
@@ -199,10 +217,11 @@ private:
     bool reduce_tiles(Member &end, Region &region) {
         const Node &node = graph.nodes[end.node];
         const Facts &its = facts[end.node];
-        for (size_t t = 0; t < region.tiles.size(); t++, effort++) {
+        for (size_t t = 0; t < region.tiles.size(); t++) {
             int64_t read = size_of(region.tiles[t]), made = size_of(region.places[t]);
             if (read == made) return false;
-            end.parts.push_back(Part{region.places[t], {region.tiles[t]}});
+            spend(region, 1);
+            end.parts.emplace_back(new Part{region.places[t], {region.tiles[t]}});
             double share = double(read) / graph.nodes[node.inputs[0]].size;
             end.computed += share;
             end.piece = std::max<int64_t>(end.piece, made * node.itemsize + share * its.workspace);
@@ -212,17 +231,18 @@ private:
         return true;
     }
 
-    void ask_for_inputs(const Member &reader, std::map<int, Member> &waiting) {
+    void ask_for_inputs(const Member &reader, std::map<int, Member> &waiting, Region &region) {
         const std::vector<int> &inputs = graph.nodes[reader.node].inputs;
-        for (size_t t = 0; t < reader.parts.size() && !is_exhausted(); t++) {
-            const std::optional<Part> &part = reader.parts[t];
-            for (size_t k = 0; part && k < part->inputs.size(); k++) {
+        for (size_t t = 0; t < reader.parts.size() && may_grow(region); t++) {
+            const Part *part = reader.parts[t].get();
+            for (size_t k = 0; part && k < part->inputs.size() && may_grow(region); k++) {
                 int i = inputs[part->first_input + k];
                 if (!part->inputs[k] || is_whole[i] || is_untouched[i] || stakes[i] <= limit) {
                     continue;
                 }
                 Member &input = waiting[facts[i].place];
                 input.node = i;
+                if (input.boxes.empty()) spend(region, PLACE_SHARE * reader.parts.size());
                 input.boxes.resize(reader.parts.size());
                 widen(input.boxes[t], *part->inputs[k]);
             }

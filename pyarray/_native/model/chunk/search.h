@@ -8,8 +8,9 @@
 class SearchWithCuts {
 public:
     // `uncut` is the lowest plan that cuts nothing.
-    SearchWithCuts(const Graph &graph, SharedPlan uncut)
-        : graph(graph), survey(graph), sums(graph), uncut(std::move(uncut)) {}
+    SearchWithCuts(const Graph &graph, SharedPlan uncut, size_t most_pieces)
+        : graph(graph), survey(graph), sums(graph), uncut(std::move(uncut)),
+          most_pieces(most_pieces) {}
 
     // The one with the largest pieces that fits, or else the lowest. It tries ever smaller pieces,
     // and gives up at the same size whatever the room.
@@ -54,6 +55,7 @@ private:
     const Survey survey;
     const SumOrders sums;
     SharedPlan uncut;
+    size_t most_pieces;
 
     class Attempt {
     public:
@@ -86,7 +88,7 @@ private:
             std::vector<int> whole;
             for (int round = 0; round < MOST_ROUNDS; round++) {
                 graph = {};
-                cuts = Cutter(outer.survey, limit, whole).cuts();
+                cuts = Cutter(outer.survey, limit, whole).cuts(outer.most_pieces);
                 if (!cuts || cuts->pieces.empty()) return false;
                 graph = with_cuts(outer.graph, *cuts);
                 std::vector<int> more = outer.sums.to_leave_whole(graph);

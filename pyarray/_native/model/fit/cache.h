@@ -49,8 +49,20 @@ inline std::string structure_of(const Graph &graph, bool for_cuts) {
     return text;
 }
 
+// What planning may take. A remembered step is about 100 bytes. While a graph is planned, each of
+// its nodes and pieces is about 2,000 bytes and 20 microseconds.
+struct Allowance {
+    size_t remembered_steps, pieces, nodes_and_pieces;
+};
+
+constexpr Allowance FOR_A_BUDGET = {500'000, 100'000, SIZE_MAX};
+// A report is made unasked, so it gives up sooner. A budget then finds at least what it found.
+constexpr Allowance FOR_A_REPORT = {100'000, 100'000, 40'000};
+
 class Plans {
 public:
+    explicit Plans(Allowance allowance) : allowance(allowance) {}
+
     // The one of least arithmetic that fits, or else the lowest, which may not fit. With no room
     // it is the lowest. It has cuts only if it may, and no plan without them fits.
     SharedPlan within(const Graph &graph, int64_t room, bool may_cut) {
@@ -66,8 +78,10 @@ public:
             return std::pair(SharedPlan(plan), is_lowest);
         });
         if (!may_cut || (room > 0 && uncut->peak <= room)) return uncut;
+        if (graph.nodes.size() >= allowance.nodes_and_pieces) return uncut;
+        size_t pieces = std::min(allowance.pieces, allowance.nodes_and_pieces - graph.nodes.size());
         return remembered(graph, room, true, [&](const Entry &) {
-            SharedPlan plan = SearchWithCuts(graph, uncut).within(room);
+            SharedPlan plan = SearchWithCuts(graph, uncut, pieces).within(room);
             return std::pair(plan, plan->peak > room);
         });
     }
@@ -86,9 +100,9 @@ private:
         }
     };
 
-    // A step takes about 100 bytes. The latest entry stays, whatever its size.
-    static constexpr size_t MOST_STEPS = 500'000, MOST_ENTRIES = 256;
-    std::list<Entry> entries;  // The latest first.
+    static constexpr size_t MOST_ENTRIES = 256;
+    Allowance allowance;
+    std::list<Entry> entries;  // The latest first. That one stays, whatever its size.
 
     // `search` gives a plan, and whether that is the lowest.
     SharedPlan remembered(const Graph &graph, int64_t room, bool for_cuts, auto search) {
@@ -118,7 +132,7 @@ private:
     SharedPlan trimmed(SharedPlan plan) {
         size_t steps = 0;
         for (const Entry &entry : entries) steps += entry.steps();
-        while (entries.size() > MOST_ENTRIES || (entries.size() > 1 && steps > MOST_STEPS)) {
+        while (entries.size() > (steps > allowance.remembered_steps ? 1 : MOST_ENTRIES)) {
             steps -= entries.back().steps();
             entries.pop_back();
         }

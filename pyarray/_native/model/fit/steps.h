@@ -122,9 +122,8 @@ private:
 
 // The graph as these steps would leave it. What they leave out is still there, unread.
 inline Graph rewired(const Graph &graph, const Steps &steps) {
-    Graph result = graph;
+    Graph result = graph.copy_with_room_for(steps.originals.size());
     std::vector<Node> &nodes = result.nodes;
-    nodes.reserve(nodes.size() + steps.originals.size());
     for (int original : steps.originals) {
         int index = nodes.size();
         Node &copy = nodes.emplace_back(graph.nodes[original]);
