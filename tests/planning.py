@@ -6,10 +6,29 @@ import signal
 from contextlib import contextmanager
 
 import mlx.core as mx
-from conftest import active, is_pending
+from conftest import MIB, active, is_pending, ready
 
 import pyarray as pa
 from pyarray._native.model import loader
+
+BLOCK = MIB // 4
+
+
+def sines(x, links=40):
+    for _ in range(links):
+        x = mx.sin(x)
+    return x
+
+
+def chain(links=40, scale=1.0):
+    """A pending gradient that keeps a block for each link, and its forward pass's first node."""
+    first = []
+
+    def loss(x):
+        first.append(mx.sin(x))
+        return sines(first[0], links - 1).sum()
+
+    return mx.grad(loss)(ready(mx.linspace(0, scale, BLOCK // 4))), first[0]
 
 
 @contextmanager
@@ -36,16 +55,16 @@ def cut_and_evaluated(result, pieces_of):
 
 
 @contextmanager
-def between_stages(action, *, after, before):
-    """Call `action` once, as a signal's handler, when one array is computed and another is not."""
+def as_a_handler(action, is_due):
+    """Call `action` once, as a signal's handler, at the first chance when `is_due()`."""
 
     class Again:  # Dropped once the handler has returned, so the signal is always pending.
         __del__ = staticmethod(functools.partial(_thread.interrupt_main, signal.SIGUSR2))
 
     def handle(*_):
-        if not is_pending(after) and is_pending(before):
-            return action()
-        return Again()
+        if not is_due():
+            return Again()
+        action()
 
     earlier = signal.signal(signal.SIGUSR2, handle)
     try:
@@ -54,3 +73,20 @@ def between_stages(action, *, after, before):
     finally:
         signal.signal(signal.SIGUSR2, lambda *_: None)
         signal.signal(signal.SIGUSR2, earlier)
+
+
+def between_stages(action, *, after, before):
+    """When one array is computed and another is not."""
+    return as_a_handler(action, lambda: not is_pending(after) and is_pending(before))
+
+
+def when_memory_has_moved(times, action):
+    """After about so many stages."""
+
+    def is_due():
+        if abs(mx.get_active_memory() - levels[-1]) > 4096:
+            levels.append(mx.get_active_memory())
+        return len(levels) > times
+
+    levels = [active()]
+    return as_a_handler(action, is_due)

@@ -313,3 +313,15 @@ def test_a_library_is_told_from_the_users_code_in_any_folder(tmp_path, installed
     assert "No lasting growth" in printed and f"at {installed}:5\n" in printed
     printed = pyarray("run", "-m", "mine", **options).stderr
     assert "growing_container" in printed and "vendor/mine.py:4" in printed
+
+
+def test_show_fails_on_a_leak_in_either_of_two_recordings():
+    for name, keeps in (("leaks.jsonl", True), ("clean.jsonl", False)):
+        history = []
+        with pa.record(name):
+            for _ in range(20):
+                history = [*history * keeps, plain_megabyte()]
+    for names in (["leaks", "leaks"], ["clean", "leaks"], ["leaks", "clean"], ["clean", "clean"]):
+        result = command("show", "--fail-on-leak", *(f"{name}.jsonl" for name in names))
+        assert result.returncode == ("leaks" in names)
+        assert result.stderr.count("leaks.jsonl has a finding") == names.count("leaks")

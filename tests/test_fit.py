@@ -8,30 +8,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from conftest import MIB, about, active, bits, is_pending, plain_megabyte, ready
-from planning import between_stages, fitting
+from planning import BLOCK, between_stages, chain, fitting, sines
 from training_cases import CASES, dropout
 
 import pyarray as pa
 from pyarray._native import probe
-
-BLOCK = MIB // 4
-
-
-def sines(x, links=40):
-    for _ in range(links):
-        x = mx.sin(x)
-    return x
-
-
-def chain(links=40, scale=1.0):
-    """A pending gradient that keeps a block for each link, and its forward pass's first node."""
-    first = []
-
-    def loss(x):
-        first.append(mx.sin(x))
-        return sines(first[0], links - 1).sum()
-
-    return mx.grad(loss)(ready(mx.linspace(0, scale, BLOCK // 4))), first[0]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -6,7 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import pyarray
+from conftest import MIB, pyarray
 from language_model import VOCABULARY, serving
 
 COMMANDS = {
@@ -28,28 +28,46 @@ def test_a_command_has_no_finding(language_model, command):
     assert report["findings"] == report["idle"] == [] and report["holders"]
 
 
-def test_lora_fits_in_40_percent_of_its_peak_with_identical_adapters(language_model, tmp_path):
+def test_one_soft_launch_of_lora_names_a_budget_that_the_run_meets_with_identical_adapters(
+    language_model, tmp_path
+):
     (tmp_path / "lora.yaml").write_text("lora_parameters: {rank: 4, scale: 20.0, dropout: 0.1}")
 
     def train(name, *options):
         command = "lora --model model --train --data data --iters 4 --batch-size 2 --num-layers 2"
-        command = [
-            *command.split(),
-            "-c",
-            tmp_path / "lora.yaml",
-            "--adapter-path",
-            tmp_path / name,
-        ]
-        result = pyarray("run", "--json", *options, "-m", "mlx_lm", *command, cwd=language_model)
+        files = ["-c", tmp_path / "lora.yaml", "--adapter-path", tmp_path / name]
+        arguments = ["--json", *options, "-m", "mlx_lm", *command.split(), *files]
+        result = pyarray("run", *arguments, cwd=language_model)
         assert result.returncode == 0, result.stderr
-        return report_in(result.stderr)["peak"], (
-            tmp_path / name / "adapters.safetensors"
-        ).read_bytes()
+        adapters = (tmp_path / name / "adapters.safetensors").read_bytes()
+        return report_in(result.stderr)["peak"], adapters
 
     plain, expected = train("plain")
-    fitted, adapters = train("fitted", "--fit", "--budget", budget := int(0.4 * plain["bytes"]))
-    assert adapters == expected
-    assert fitted["bytes"] <= budget and plain["fit_bytes"] <= budget
+    soft, soft_adapters = train("soft", "--fit", "--soft", "--budget", "100 KiB")
+    fitted, adapters = train("fitted", "--fit", "--budget", budget := soft["fit_bytes"])
+    assert adapters == soft_adapters == expected
+    assert max(soft["bytes"], fitted["bytes"], plain["fit_bytes"]) <= 0.4 * plain["bytes"]
+    assert fitted["bytes"] <= budget <= 1.1 * soft["bytes"]
+
+
+def test_the_stock_server_answers_every_request_after_its_cache_has_filled_a_soft_budget(
+    language_model,
+):
+    prompts = [" ".join(VOCABULARY[i : i + 100]) for i in range(2, 18)]
+    prompts.insert(8, " ".join(VOCABULARY[2:]))
+    command = ["-m", "pyarray", "run", "--json", "--chunk", "--soft", "--budget", "2 MiB"]
+    with (
+        ThreadPoolExecutor(1) as reader,
+        serving(language_model, [*command, "-m", "mlx_lm", "server"]) as (server, ask),
+    ):
+        stderr = reader.submit(server.stderr.read)
+        texts = ask(prompts, clients=2, max_tokens=4)
+        assert ask(prompts[:2], max_tokens=4) == texts[:2]
+        server.terminate()
+        report = report_in(stderr.result(120))
+    assert all(len(text.split()) == 4 for text in texts) and report["refusal"] is None
+    assert report["totals"]["active_bytes"] > 2 * MIB and report["peak"]["fitted"]["cuts"]
+    assert "pyarray.peak" in stderr.result() and report["findings"] == []
 
 
 @pytest.mark.parametrize(

@@ -179,6 +179,55 @@ def test_a_redacted_run_has_no_key_or_source_in_any_file_or_report():
     assert len(texts) == 3 and not any("alice" in text or "hunter2" in text for text in texts)
 
 
+EVERY_OUTPUT = """
+import os, signal, sys, threading, structlog, mlx.core as mx, pyarray as pa
+key = "_".join(["sk", "private"])
+chats = pa.track({key: [mx.ones(1 << 18) + 1]}, "chats")  # hunter2
+assert key in chats[key][0].name
+mx.eval(chats)
+
+def everything():
+    pa.log_arrays()
+    pa.log_arrays(holders=True)
+    print(pa.why(chats[key][0]), pa.snapshot(), pa.snapshot().arrays)
+    with pa.budget("1 KiB", soft=True):
+        pass
+    for options in ({}, {"fit": True}):
+        try:
+            with pa.budget("2.5 MiB", **options):
+                mx.eval(large := mx.arange(1 << 20))
+        except pa.MemoryBudgetError as error:
+            print(error, error.snapshot.holders)
+        large = None
+
+everything()
+structlog.configure(processors=[structlog.processors.JSONRenderer()])
+everything()
+pa.snapshot().save("snapshot.json")
+os.kill(os.getpid(), signal.SIGUSR1)
+for _ in range(20):
+    chats[key].append(chats[key][0] + 1)
+    mx.eval(chats)
+print(pa.free(chats[key][0]).freed)
+chats[key][0].sum()
+"""
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("redacts", [False, True])
+def test_a_planted_key_is_in_no_kind_of_output_of_a_redacted_run(redacts):
+    Path("job.py").write_text(EVERY_OUTPUT)
+    options = ["--redact"] * redacts + ["--json", "-o", "run.jsonl"]
+    result = pyarray("run", *options, "job.py")
+    lines = (result.stdout + result.stderr).splitlines()
+    kinds = ["pyarray.array", "pyarray.holder", "Holder(", "HeldArray(", "FreedArrayError"]
+    kinds += ["pyarray.report", " array  chats"]
+    outputs = ["".join(line for line in lines if kind in line) for kind in kinds]
+    outputs += [Path(name).read_text() for name in ("run.jsonl", "snapshot.json")]
+    assert all(outputs) and ["private" in text for text in outputs] == [not redacts] * len(outputs)
+    assert not redacts or "private" not in "".join(lines)
+
+
 def test_a_stored_idle_holder_opens_whole():
     result = command("show", "--json", ROOT / "tests" / "samples" / "recording-2-stacks-idle.jsonl")
     (held,) = json.loads(result.stdout)["idle"]

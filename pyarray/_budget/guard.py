@@ -129,7 +129,8 @@ class Guard:
     def _warn_of(self, peak: int) -> None:
         growth = int(_SOFT_GROWTH * (peak - self.bytes)) if self._limit.soft else 0
         self._known_peak = peak + max(1, self._slack, growth)
-        warn("pyarray.peak", peak_bytes=peak, budget_bytes=self.bytes, site=running_site())
+        sizes = {"peak_bytes": peak, "budget_bytes": self.bytes, "over_bytes": peak - self.bytes}
+        warn("pyarray.peak", **sizes, site=running_site())
 
     def _check_level(self, limit: int, may_be_ignored: bool = False) -> int:
         """Returns the memory in use, or raises if that stays over `limit`."""

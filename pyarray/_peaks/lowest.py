@@ -19,7 +19,10 @@ from .evaluation import Evaluation
 _FEW_OF_A_FORM, _FEW_NODES = 4, 50_000
 # These bound the memory for a report. A kept node takes about 150 bytes, and a planned one 2,000.
 _MOST_KEPT, _MOST_KEPT_NODES, _MOST_PLANNED_NODES = 64, 150_000, 60_000
-# For scalars, for buffers from MLX's cache that are a little too large, and for covered graphs.
+# What a graph adds to its lowest plan for the smaller ones that it stands for: a share of the rise,
+# and if it is cut a few pieces, since a piece can be anywhere from half its limit to all of it.
+_MARGIN, _MARGIN_IF_CUT, _MARGIN_PIECES = 1 / 16, 1 / 8, 4
+# For scalars, and for buffers from MLX's cache that are a little too large.
 _SPARE_SHARE, _SPARE_BYTES = 0.02, 16 << 10
 
 
@@ -50,6 +53,7 @@ class _Kept:
     """The most that was active before it, or before an evaluation that it covers."""
     fitted_rise: float
     """That of the plan by which it ran, if that cut nothing. Otherwise infinite."""
+    stands_for_others: bool = False
 
     @property
     def pending_bytes(self) -> int:
@@ -99,7 +103,7 @@ class HighestGraphs:
         pairs.sort(key=lambda pair: (max(0, pair[1].held - pair[0].held), pair[1].pending_bytes))
         for larger, smaller in pairs:
             if smaller.held - larger.held <= most_added and self._covers(larger, smaller):
-                larger.held = max(larger.held, smaller.held)
+                larger.held, larger.stands_for_others = max(larger.held, smaller.held), True
                 self._kept.remove(smaller)
                 return
 
@@ -116,7 +120,7 @@ class HighestGraphs:
 
     def _raise_the_floor(self, each: _Kept) -> None:
         if not self._is_below_the_floor(each):
-            needed = min(self._unplanned(each), each.held + each.fitted_rise)
+            needed = min(self._unplanned(each), each.held + each.fitted_rise * (1 + _MARGIN))
             self._floor = max(self._floor, int(needed))
 
     def _plan(self, each: _Kept, budget: int, *, chunk: bool) -> Plan | None:
@@ -125,15 +129,22 @@ class HighestGraphs:
             return None
         return self._model.plan(graph, room=budget - each.held, chunk=chunk, for_report=True)
 
+    def _rise_within(self, each: _Kept, budget: int, *, chunk: bool) -> float:
+        """That of a plan within the budget, or else of the lowest."""
+        if not (plan := self._plan(each, 0 if each.stands_for_others else budget, chunk=chunk)):
+            return math.inf
+        rise, share = plan["rise"], _MARGIN_IF_CUT if plan["is_cut"] else _MARGIN
+        margin = share * rise + min(rise, _MARGIN_PIECES * plan["finest_piece"])
+        return rise + margin * each.stands_for_others
+
     def lowest(self, *, below: float, chunk: bool) -> Lowest | None:
         """None unless it is `below` that."""
         highest = sorted(((self._unplanned(e), e) for e in self._kept), key=lambda pair: -pair[0])
         needed = self._floor
         for unplanned, each in highest:
             if needed < min(below, unplanned):
-                plan = self._plan(each, needed, chunk=chunk)
-                planned = each.held + plan["rise"] if plan else unplanned
-                needed = max(needed, min(unplanned, planned))
+                planned = each.held + self._rise_within(each, needed, chunk=chunk)
+                needed = max(needed, int(min(unplanned, planned)))
         # The planner can succeed with some room and fail with more, so each graph is tried again.
         while (budget := with_spare(needed)) < below:
             over = [(unplanned, each) for unplanned, each in highest if unplanned > budget]

@@ -23,6 +23,8 @@ class Plan(TypedDict):
     extra_arithmetic: float
     """Below zero if a slice has saved work."""
     is_cut: bool
+    finest_piece: int
+    """If it is cut, the least size of piece that the search may aim at. Otherwise 0."""
     plain_rise: int
     """With no plan."""
 
@@ -151,7 +153,15 @@ class Model(Protocol):
     def can_plan(self, graph: Graph) -> bool:
         """Not in a transformation, nor if it communicates on several streams."""
 
-    def plan(self, graph: Graph, *, room: int = 0, chunk: bool = False, for_report: bool = False, pieces_of: int = 0) -> Plan:
+    def plan(
+        self,
+        graph: Graph,
+        *,
+        room: int = 0,
+        chunk: bool = False,
+        for_report: bool = False,
+        pieces_of: int = 0,
+    ) -> Plan:
         """The one of least arithmetic that fits the room, or else the lowest.
 
         With `chunk` it cuts, if nothing else fits. `for_report` takes less memory, and stops at

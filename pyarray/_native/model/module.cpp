@@ -347,6 +347,7 @@ PyObject *plan(Arguments arguments) {
         {"arithmetic", PyFloat_FromDouble(found->own_cost)},
         {"extra_arithmetic", PyFloat_FromDouble(found->cost - found->own_cost)},
         {"is_cut", PyBool_FromLong(is_cut)},
+        {"finest_piece", PyLong_FromLongLong(found->finest_piece)},
         {"plain_rise", PyLong_FromLongLong(found->plain_peak)},
     });
 }

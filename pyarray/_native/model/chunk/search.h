@@ -16,7 +16,7 @@ public:
     // and gives up at the same size whatever the room.
     SharedPlan within(int64_t room) {
         SharedPlan lowest = uncut;
-        int64_t least = std::max(LEAST_BYTES, survey.largest / MOST_PARTS);
+        int64_t least = finest_piece();
         int64_t inputs = survey.resident_bytes;
         for (const LeafBuffer &buffer : graph.buffers) inputs += buffer.bytes;
         int misses = 0;
@@ -57,10 +57,12 @@ private:
     SharedPlan uncut;
     size_t most_pieces;
 
+    int64_t finest_piece() const { return std::max(LEAST_BYTES, survey.largest / MOST_PARTS); }
+
     class Attempt {
     public:
         Attempt(const SearchWithCuts &outer, int64_t limit, std::optional<double> most_cost = {})
-            : uncut(*outer.uncut) {
+            : uncut(*outer.uncut), finest_piece(outer.finest_piece()) {
             if (!cut_keeping_sums(outer, limit)) return;
             graph.communications = uncut.communications;
             graph.most_arithmetic = most_cost.value_or(uncut.most_cost);
@@ -79,6 +81,7 @@ private:
 
     private:
         const Plan &uncut;
+        int64_t finest_piece;
         std::optional<Cuts> cuts;
         Graph graph;
         std::optional<Search> search;
@@ -102,6 +105,7 @@ private:
             if (!plan) return nullptr;
             plan->cuts = std::move(*cuts);
             plan->repeats = plan->cost > AS_CHEAP * plan->own_cost;
+            plan->finest_piece = finest_piece;
             plan->own_cost = uncut.own_cost;
             plan->plain_peak = uncut.plain_peak;
             return plan;

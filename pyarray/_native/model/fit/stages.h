@@ -18,6 +18,7 @@ struct Plan : Steps {
     int64_t peak = 0, padded_peak = 0;  // As in `Replay`.
     int64_t plain_peak = 0;             // With no plan.
     double cost = 0, own_cost = 0, most_cost = 0;
+    int64_t finest_piece = 0;           // If it has cuts: the size at which their search ends.
     bool repeats = false;  // Much of the work of a graph that was cut.
 };
 
