@@ -22,12 +22,15 @@ model = llama.Model(llama.ModelArgs(
     num_key_value_heads=2, rms_norm_eps=1e-5, vocab_size=256,
 ))
 mx.eval(model.parameters())
+clock = time.perf_counter
 """
 REAL = f"""
 from mlx_lm import load
-model = load({MODEL!r})[0]
+model, clock = load({MODEL!r})[0], time.thread_time
 """
 # For each line of input it decodes a token, and prints the seconds for all of it and for its graph.
+# A real model's arithmetic is so slow here that its noise would hide the rest, so for one of those
+# the clock counts only this thread's time.
 DECODE = """
 import contextlib, sys, time, mlx.core as mx
 from mlx_lm.generate import generate_step, generation_stream
@@ -44,19 +47,20 @@ class Timed:
 around = contextlib.nullcontext()
 if "fit" in sys.argv:
     import pyarray
-    around = pyarray.budget("4 GiB", fit=True)
+    around = pyarray.budget("4 GiB", fit=True, soft="soft" in sys.argv)
 with around:
     steps = generate_step(mx.arange(8), Timed(), max_tokens=-1)
     for _ in sys.stdin:
-        start = time.perf_counter()
+        start = clock()
         next(steps)
         mx.synchronize(generation_stream)
-        print(time.perf_counter() - start, Timed.seconds, flush=True)
+        print(clock() - start, Timed.seconds, flush=True)
 """
-SKIPPED, MEASURED = 50, 400
+SKIPPED = 50
 RUN = ["-m", "pyarray", "run"]
 WAYS = [
     ("`fit`, with room", [], ["fit"], 0.4),
+    ("a soft `fit`, with room", [], ["fit", "soft"], 0.4),
     ("`pyarray run`", RUN, [], 0.5),
     ("both", [*RUN, "--fit", "--budget", "4 GiB"], [], 0.7),
 ]
@@ -68,10 +72,10 @@ def token(process: subprocess.Popen) -> list[float]:
     return list(map(float, process.stdout.readline().split()))
 
 
-def added_and_built(watched: list[object], plain: list[object]) -> tuple[float, float]:
+def row(work: str, target: float | None, watched: list, plain: list, tokens: int) -> Row:
     """Two processes take turns at each token, so that both meet the same noise.
 
-    The time added is a mean, since a recording takes a sample at only some tokens.
+    The ratio is of medians. The mean also has the samples that a recording takes at a few tokens.
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with ExitStack() as stack:
@@ -79,20 +83,19 @@ def added_and_built(watched: list[object], plain: list[object]) -> tuple[float, 
             stack.enter_context(subprocess.Popen([sys.executable, *arguments], **pipes))
             for arguments in (watched, plain)
         ]
-        pairs = [list(map(token, processes)) for _ in range(SKIPPED + MEASURED)][SKIPPED:]
-    added = statistics.mean(ours[0] - theirs[0] for ours, theirs in pairs)
-    return added, statistics.mean(theirs[1] for _, theirs in pairs)
+        pairs = [list(map(token, processes)) for _ in range(SKIPPED + tokens)][SKIPPED:]
+    added = [ours[0] - theirs[0] for ours, theirs in pairs]
+    median, built = statistics.median(added), statistics.median(pair[1][1] for pair in pairs)
+    mean = statistics.mean(added) / built
+    detail = f"{duration(median)} against {duration(built)}; {mean:.2f}x by the mean"
+    return Row(work, median / built, target, detail)
 
 
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        for name, model in (("a narrow Llama", NARROW), (MODEL, REAL)):
+        for name, model, tokens in (("a narrow Llama", NARROW, 600), (MODEL, REAL, 100)):
             (script := Path(folder, "decode.py")).write_text(DECODE.format(model=model))
             for way, launcher, arguments, target in WAYS:
-                added, built = added_and_built([*launcher, script, *arguments], [script])
-                yield Row(
-                    f"Time added to a token of {name} under {way}, over building its graph",
-                    added / built,
-                    target if model is NARROW else None,
-                    f"{duration(added)} against {duration(built)}",
-                )
+                work = f"Time added to a token of {name} under {way}, over building its graph"
+                watched = [*launcher, script, *arguments]
+                yield row(work, target if model is NARROW else None, watched, [script], tokens)

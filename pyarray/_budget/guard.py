@@ -84,7 +84,7 @@ class Guard:
         if not self._limit.soft:
             limits.cap(self, self.bytes)
         evaluations.watch(self, self._before)
-        if self._model:  # To name the lines of temporaries.
+        if self._limit.strict:  # So that a refusal can name the lines of temporaries.
             start_recording(self, BufferWatch().on_moment)
         else:
             probe.watch(self, callback=BufferWatch().on_moment)

@@ -68,20 +68,16 @@ std::vector<int> read_pending(Reader &reader, PyObject *list) {
 }
 
 Outline outline_of(PyObject *roots) {
-    // Growing the lists would take a fifth of the time, so they start as large as the latest were.
-    static size_t nodes = 0, numbers = 0;
     Outline outline;
     Arrays pending = pending_in(roots);
     if (pending.empty()) return outline;
-    outline.nodes.reserve(nodes);
-    outline.numbers.reserve(numbers);
     Reader reader(outline, std::nullopt);
+    outline.nodes.reuse();
+    outline.numbers.reuse();
     for (const mx::array *root : pending) outline.roots.push_back(reader.read(*root));
     outline.is_in_transformation = is_in_transformation();
-    nodes = outline.nodes.size();
-    numbers = outline.numbers.size();
-    outline.nodes.shrink_to_fit();
-    outline.numbers.shrink_to_fit();
+    outline.nodes.trim();
+    outline.numbers.trim();
     return outline;
 }
 
@@ -90,6 +86,7 @@ PyObject *read_outline(Arguments arguments) {
     arguments.parse("O", {"roots", nullptr}, &roots);
     Outline outline = outline_of(roots);
     if (outline.nodes.empty()) Py_RETURN_NONE;
+    origins.tidy_at_next_birth();
     std::optional<int64_t> most = bound::of(outline);
     return record({{"nodes", PyLong_FromSize_t(outline.nodes.size())},
                    {"pending_bytes", PyLong_FromLongLong(outline.pending_bytes)},

@@ -25,6 +25,12 @@ public:
         Py_DECREF(its_stack);
     }
 
+    // Call this before an evaluation. Its nodes are about to die, and until their entries go, their
+    // memory lies between that of the next graph's nodes, which slows building and reading it.
+    void tidy_at_next_birth() {
+        if (entries.size() >= kept + kept / 4 + YOUNG) tidy_at = 0;
+    }
+
     void forget(bool all) {
         std::vector<PyObject *> stacks;
         std::erase_if(entries, [&](const Entry &entry) {
@@ -32,7 +38,8 @@ public:
             if (goes) stacks.push_back(entry.stack);
             return goes;
         });
-        tidy_at = std::max(LEAST, 2 * entries.size());
+        kept = entries.size();
+        tidy_at = std::max(LEAST, 2 * kept);
         for (PyObject *stack : stacks) Py_DECREF(stack);  // Last, since it can run Python code.
     }
 
@@ -101,7 +108,7 @@ private:
 
     static constexpr size_t LEAST = 1024, YOUNG = 4;
     std::vector<Entry> entries;
-    size_t tidy_at = LEAST;
+    size_t tidy_at = LEAST, kept = 0;  // The second is how many the last tidying left.
 
     static PyObject *forward_of(const Graph &graph, int node, const std::vector<PyObject *> &stacks,
                                 const std::vector<bool> &is_backward) {

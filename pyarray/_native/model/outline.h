@@ -7,6 +7,41 @@
 
 #include "cuts.h"
 
+// A vector that leaves its memory to the next one. Growing an outline's lists would take a fifth of
+// the time to read it, and freeing them makes `malloc` tidy up all that the evaluation has freed.
+template <class T>
+struct Recycled : std::vector<T> {
+    Recycled() = default;
+    Recycled(const Recycled &) = default;
+    Recycled(Recycled &&) = default;
+    Recycled &operator=(Recycled &&) = default;
+
+    ~Recycled() {
+        bool is_better = this->capacity() > spare().capacity();
+        if (is_better && this->capacity() * sizeof(T) <= MOST_BYTES) this->swap(spare());
+    }
+
+    void reuse() {
+        this->swap(spare());
+        this->clear();
+    }
+
+    // Passes on memory that is far more than its contents need.
+    void trim() {
+        if (this->capacity() <= 2 * this->size()) return;
+        Recycled larger = std::move(*this);
+        this->assign(larger.begin(), larger.end());
+    }
+
+private:
+    static constexpr size_t MOST_BYTES = 4 << 20;
+
+    static std::vector<T> &spare() {
+        static auto &vector = *new std::vector<T>;
+        return vector;
+    }
+};
+
 struct Outline : GraphFacts {
     // Where a run of values lies in `numbers`.
     struct Run {
@@ -20,11 +55,11 @@ struct Outline : GraphFacts {
         LayoutFacts layout;
     };
 
-    std::vector<Entry> nodes;
-    std::vector<int64_t> numbers;
+    Recycled<Entry> nodes;
+    Recycled<int64_t> numbers;
 
     std::span<const int64_t> operator[](Run run) const {
-        return std::span(numbers).subspan(run.start, run.length);
+        return {numbers.data() + run.start, run.length};
     }
 };
 
