@@ -175,3 +175,21 @@ def test_an_interrupted_plan_keeps_nothing_alive():
         assert active() > before + 2 * BLOCK
         del gradient
         assert active() == before and turns._queue == []
+
+
+def test_arrays_made_in_the_middle_of_an_evaluation_do_not_cost_it_its_lines():
+    def make_and_evaluate():
+        for _ in range(2):
+            mx.eval(mx.arange(4) + 1)
+
+    def build():
+        large = mx.arange(20 * BLOCK // 4)
+        early = large.max()
+        return early, sum((mx.arange(5 * BLOCK // 4) + early).max() for _ in range(3))
+
+    with fitting(21 * BLOCK) as recording:
+        early, last = build()
+        with between_stages(make_and_evaluate, after=early, before=last):
+            mx.eval(last)
+    largest = recording.report.peak.temporaries[0]
+    assert largest.site.endswith(f":{build.__code__.co_firstlineno + 1}")

@@ -23,6 +23,8 @@ Ending = Callable[[bool], None]
 Watcher = Callable[["Evaluation"], Ending | None]
 
 _watchers: dict[object, Watcher] = {}
+_running = set[int]()
+"""The ids of the evaluations that have an outline, and that some watcher may yet explain."""
 
 
 class Followed(NamedTuple):
@@ -65,7 +67,14 @@ class Evaluation:
         """A watcher that may need the graph calls this first, since evaluating takes it apart."""
         if not self.model:
             self.model, self.outline, self.room = model, model.outline(self.arrays), headroom()
+            if self.outline:
+                _running.add(id(self))
         return self.outline
+
+    def _end(self, succeeded: bool) -> None:
+        _running.discard(id(self))
+        if self.model and not _running:
+            self.model.tidy_origins()
 
     @cached_property
     def graph(self) -> Graph | None:
@@ -136,6 +145,8 @@ def _begin(
             evaluation.admit(evaluation)
     finally:
         evaluation.arrays, evaluation.source = [], None
+        if evaluation.outline:
+            endings.append(evaluation._end)
 
 
 def _call() -> tuple[int, int]:

@@ -81,9 +81,9 @@ inline double of_copies(const Outline &outline, const Outline::Entry &node, Copi
     double bytes = 0;
     for (int64_t i : outline[node.inputs]) {
         const Outline::Entry &input = outline.nodes[i];
-        bool is_usable = is_dense_leaf(outline, input) ||
-                         (copies == Copies::unless_dense_or_transposed &&
-                          is_transposed_dense_leaf(outline, input));
+        bool is_usable =
+            is_dense_leaf(outline, input) || (copies == Copies::unless_dense_or_transposed &&
+                                              is_transposed_dense_leaf(outline, input));
         if (!is_usable) bytes += padded(input.nbytes());
     }
     return bytes;

@@ -91,6 +91,9 @@ class Model(Protocol):
     def outline(self, roots: list[mx.array]) -> Outline | None:
         """None if nothing is pending."""
 
+    def tidy_origins(self) -> None:
+        """Forget where evaluated nodes were made, at the next birth. `outline` calls that off."""
+
     def expand(self, outline: Outline) -> Graph: ...
 
     def covers(self, outline: Outline, other: Outline) -> bool:

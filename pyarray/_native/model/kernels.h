@@ -82,7 +82,7 @@ inline void compiled(Replay &r) {
         gapless &= is_whole && input->layout.contiguous;
         forwards &= std::ranges::all_of(input->layout.strides, [](int64_t n) { return n >= 0; });
     }
-    bool alike = forwards && (vectors.size() == 1 ? gapless : !vectors.empty() && (rows || columns));
+    bool alike = forwards && !vectors.empty() && (vectors.size() == 1 ? gapless : rows || columns);
     size_t next = 0;
     for (Value *x : vectors) {
         if (next == r.outputs.size()) break;

@@ -86,13 +86,18 @@ PyObject *read_outline(Arguments arguments) {
     arguments.parse("O", {"roots", nullptr}, &roots);
     Outline outline = outline_of(roots);
     if (outline.nodes.empty()) Py_RETURN_NONE;
-    origins.tidy_at_next_birth();
+    origins.tidy_at_next_birth(false);
     std::optional<int64_t> most = bound::of(outline);
     return record({{"nodes", PyLong_FromSize_t(outline.nodes.size())},
                    {"pending_bytes", PyLong_FromLongLong(outline.pending_bytes)},
                    {"form", PyLong_FromUnsignedLongLong(form_of(outline))},
                    {"bound", most ? PyLong_FromLongLong(*most) : Py_NewRef(Py_None)},
                    {"lists", capsule_of(std::move(outline))}});
+}
+
+PyObject *tidy_origins(Arguments) {
+    origins.tidy_at_next_birth(true);
+    Py_RETURN_NONE;
 }
 
 const Outline &outline_in(PyObject *dict) {
@@ -141,7 +146,8 @@ PyObject *settings_of(Arguments arguments) {
     for (mx::array at = unwrap(object); is_pending(at) && !at.inputs().empty();) {
         std::string name = class_name_of(at.primitive());
         if (Operation found = operation_called(name); found.name == primitive) {
-            Settings read = found.read_settings ? found.read_settings({at.primitive(), name}) : Settings();
+            if (!found.read_settings) break;
+            Settings read = found.read_settings({at.primitive(), name});
             return list_of(read.value_or(Dims()), PyLong_FromLongLong);
         }
         at = mx::array(at.inputs().front());
@@ -597,6 +603,7 @@ PyObject *set_up(Arguments arguments) {
 PyMethodDef functions[] = {
     method<set_up>("set_up"),
     method<read_outline>("outline"),
+    method<tidy_origins>("tidy_origins"),
     method<expand>("expand"),
     method<outline_covers>("covers"),
     method<read_graph>("read"),

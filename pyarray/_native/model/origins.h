@@ -25,10 +25,11 @@ public:
         Py_DECREF(its_stack);
     }
 
-    // Call this before an evaluation. Its nodes are about to die, and until their entries go, their
-    // memory lies between that of the next graph's nodes, which slows building and reading it.
-    void tidy_at_next_birth() {
-        if (entries.size() >= kept + kept / 4 + YOUNG) tidy_at = 0;
+    // Until the entries of an evaluation's nodes go, their memory lies between that of the next
+    // graph's nodes, which slows building and reading it. But explaining a peak needs them.
+    void tidy_at_next_birth(bool is_safe) {
+        bool is_worth_it = entries.size() >= kept + kept / 4 + YOUNG;
+        tidy_at = is_safe && is_worth_it ? 0 : std::max(LEAST, 2 * kept);
     }
 
     void forget(bool all) {
