@@ -120,6 +120,26 @@ def test_a_sum_of_floats_is_never_added_in_another_order():
     assert pa.estimate(by_rows, chunk=True).bytes < MIB
 
 
+def gradient_of_maximum(x):
+    return mx.vjp(lambda y: y.max(1), [x], [mx.ones(len(x))])[1][0]
+
+
+@pytest.mark.parametrize(
+    ("use", "is_whole"),
+    [
+        (gradient_of_maximum, True),
+        (mx.compile(lambda x: (x == x.max(1, keepdims=True)) * 2), True),
+        (lambda x: x >= mx.sort(x, 1)[:, -5:-4], True),
+        (mx.compile(lambda x: mx.exp(x - x.max(1, keepdims=True))), False),
+        (lambda x: x > 0, False),
+    ],
+)
+def test_floats_that_are_compared_with_one_of_their_own_are_computed_once(use, is_whole):
+    """With an optimized BLAS, two pieces of a product can differ in their last bits."""
+    result = use(normal(1024, 8) @ normal(8, 1024)).sum(1)
+    assert (pa.estimate(result, chunk=True).bytes >= 4 * MIB) == is_whole
+
+
 def test_a_node_that_python_holds_is_made_whole_and_a_refusal_says_so():
     def build():
         x = mx.arange(1024)

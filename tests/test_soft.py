@@ -59,7 +59,7 @@ def test_what_cannot_fit_runs_by_its_lowest_plan_and_changes_nothing_for_the_nex
     large, small = chain(400)[0], chain()[0]
     before, lowest = active(), pa.estimate(large, fit=True).bytes
     mx.reset_peak_memory()
-    with capture_logs(), pa.budget(before + 12 * BLOCK, fit=True, soft=True) as guard:
+    with capture_logs(), pa.budget(before + 8 * BLOCK, fit=True, soft=True) as guard:
         mx.eval(large)
         assert guard.bytes < mx.get_peak_memory() <= before + lowest
         mx.reset_peak_memory()

@@ -179,17 +179,17 @@ def test_an_interrupted_plan_keeps_nothing_alive():
 
 def test_arrays_made_in_the_middle_of_an_evaluation_do_not_cost_it_its_lines():
     def make_and_evaluate():
-        for _ in range(2):
-            mx.eval(mx.arange(4) + 1)
+        made.extend(ready(mx.arange(4) + 1) for _ in range(2))
 
     def build():
         large = mx.arange(20 * BLOCK // 4)
         early = large.max()
-        return early, sum((mx.arange(5 * BLOCK // 4) + early).max() for _ in range(3))
+        return early, mx.cumsum(mx.broadcast_to(early, (5 * BLOCK // 4,))).max()
 
+    made = []
     with fitting(21 * BLOCK) as recording:
         early, last = build()
         with between_stages(make_and_evaluate, after=early, before=last):
             mx.eval(last)
     largest = recording.report.peak.temporaries[0]
-    assert largest.site.endswith(f":{build.__code__.co_firstlineno + 1}")
+    assert made and largest.site.endswith(f":{build.__code__.co_firstlineno + 1}")

@@ -59,6 +59,7 @@ struct NodeFacts {
     const void *primitive = nullptr;
     bool on_gpu = false;
     bool is_traced = false;  // Then it keeps its inputs, for the transformation.
+    bool compares = false;   // Its inputs, by itself or as a part of a compiled function.
     int stream = -1;
     const char *dtype = nullptr;
     int64_t itemsize = 0, size = 0;

@@ -85,6 +85,12 @@ inline Operation operation_called(const std::string &class_name) {
     return misread_classes.contains(last) ? Operation{last} : rules::look_up(last);
 }
 
+// A compiled function's name is made of those of its operations.
+inline bool has_comparison(std::string_view name) {
+    auto has = [&](const char *word) { return name.find(word) != name.npos; };
+    return has("Equal") || has("Greater") || has("Less");
+}
+
 class Reader {
 public:
     Size size;  // Of what it has read.
@@ -186,6 +192,7 @@ private:
             outline.gpu = gpu;
         }
         node.is_traced = array.is_tracer();
+        node.compares = known.is_compiled ? has_comparison(primitive.name()) : known.compares;
         node.stream = stream.index;
         outline.has_several_streams |= last_stream >= 0 && last_stream != stream.index;
         last_stream = stream.index;
@@ -239,6 +246,7 @@ private:
     struct Class {
         std::string name;
         Operation operation;
+        bool is_compiled, compares;
     };
 
     static const Class &class_of(const mx::Primitive &primitive) {
@@ -252,7 +260,9 @@ private:
     [[gnu::noinline]] static std::unique_ptr<Class> new_class(const mx::Primitive &primitive,
                                                               int number) {
         std::string name = class_name_of(primitive);
-        auto made = std::make_unique<Class>(Class{name, operation_called(name)});
+        auto made = std::make_unique<Class>(Class{name, operation_called(name),
+                                                  name == "mlx::core::Compiled",
+                                                  has_comparison(name)});
         made->operation.number = number;
         return made;
     }

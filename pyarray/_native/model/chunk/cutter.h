@@ -14,6 +14,7 @@ public:
 
     // Nothing if they would be too many, or would leave out what plain evaluation is seen to do.
     std::optional<Cuts> cuts(size_t most_pieces) {
+        for (int i : survey.order) regions.is_whole[i] = survey.is_compared_with_its_own(i);
         for (int root : graph.roots) regions.is_whole[root] = true;
         for (auto i = survey.order.rbegin(); i != survey.order.rend(); i++) {
             const Node &node = graph.nodes[*i];

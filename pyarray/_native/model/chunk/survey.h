@@ -4,7 +4,7 @@
 #include <set>
 
 #include "../cuts.h"
-#include "../replay.h"
+#include "../kernels.h"
 
 struct Facts {
     int place = -1;                    // In an order that has each node after its inputs.
@@ -52,6 +52,21 @@ public:
             for (int j : before_meetings(i)) found[j] = std::max(found[j], facts[i].weight);
         }
         return found;
+    }
+
+    // Whether floats are compared with one that was picked from among them, as in the gradient of a
+    // maximum. They must then be computed once: two pieces of one product can differ in their last
+    // bits, and then no element would equal the maximum.
+    bool is_compared_with_its_own(int i) const {
+        auto compares = [&](int reader) { return graph.nodes[reader].compares; };
+        auto picks = [&](int reader) {
+            const Node &node = graph.nodes[reader];
+            bool sorts = node.operation->on_cpu == rules::sort;
+            return sorts || (node.rule() && cuts::reduces_in_any_order(node));
+        };
+        return std::string_view(graph.nodes[i].dtype).find("float") != std::string_view::npos &&
+               std::ranges::any_of(facts[i].readers, compares) &&
+               std::ranges::any_of(facts[i].readers, picks);
     }
 
     // At least `count` ranges. If a reshape makes this length of several axes, they follow those:

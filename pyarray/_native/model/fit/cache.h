@@ -25,7 +25,7 @@ inline std::string structure_of(const Graph &graph, bool for_cuts) {
         put(node.uses);
         put_all(node.shape);
         if (node.operation) {
-            put(node.on_gpu);
+            put(node.on_gpu | node.compares << 1);
             put_all(node.inputs);
             put_all(node.outputs);
             // Each batch of a data set starts elsewhere. That counts only if the slice can move.
