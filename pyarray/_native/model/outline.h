@@ -95,7 +95,8 @@ inline uint64_t form_of(const Outline &outline) {
         hash *= 0x9E3779B97F4A7C15;
         put(reinterpret_cast<uintptr_t>(node.operation));
         put(reinterpret_cast<uintptr_t>(node.dtype));
-        put(node.shape.length << 3 | node.compares << 2 | node.layout.row << 1 | node.layout.contiguous);
+        put(node.shape.length << 3 | node.compares << 2 | node.layout.row << 1 |
+            node.layout.contiguous);
         put(node.operation ? node.stream : node.buffer);
         for (int64_t input : outline[node.inputs]) put(input);
         if (!node.operation) continue;
