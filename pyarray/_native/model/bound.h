@@ -112,7 +112,7 @@ inline std::optional<int64_t> of(const Outline &outline) {
         total += most->partial_results * padded(4.0 * node.size);
         if (node.on_gpu) total += of_long_sums(outline, node, rule);
     }
-    return total < NEVER / 2 ? std::optional<int64_t>(total) : std::nullopt;
+    return total < double(NEVER / 2) ? std::optional<int64_t>(total) : std::nullopt;
 }
 
 }  // namespace bound
