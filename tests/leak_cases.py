@@ -26,6 +26,7 @@ import numpy as np
 from conftest import ready
 
 CASES = {}
+RECORDED_STEPS = 24
 cleanup = contextlib.ExitStack()
 
 
@@ -57,12 +58,26 @@ def longer_spectrograms(fixed):
 def attention_over_a_longer_context(fixed):
     roomy_cache()
     if fixed:
-        mx.set_cache_limit(1 << 20)
+        mx.set_cache_limit(8 << 20)
     sizes = itertools.count(300, 20)
 
     def step():
         q = mx.ones((next(sizes), 4))
         mx.softmax(q @ q.T).sum().item()  # here
+
+    return step
+
+
+@case("buffer_cache", None)
+def voices_that_are_swapped(fixed):
+    roomy_cache()
+    loaded, widths = types.SimpleNamespace(voice=None), iter(range(900, 0, -31))
+
+    def step():
+        loaded.voice, width = None, next(widths)
+        if fixed:
+            mx.clear_cache()
+        loaded.voice = ready(nn.Sequential(*(nn.Linear(width, 256) for _ in range(3))))  # here
 
     return step
 
@@ -96,6 +111,19 @@ def lazy_scores_in_a_list(fixed):
     def step():
         score = ready(mx.random.normal((256, 256))).max()  # here
         scores.append(score.item() if fixed else score)
+
+    return step
+
+
+@case("pending_graph", "mx.random.state")
+def layers_built_in_each_step(fixed):
+    trained, tables = ready(mx.ones((4, 4))), []
+
+    def step():
+        tables[:] = [nn.Embedding(4, 4) for _ in range(20)]  # here
+        for table in tables:
+            table.weight = trained
+        mx.eval(tables[0](mx.array([1])), mx.random.state if fixed else None)
 
     return step
 

@@ -34,6 +34,7 @@ def findings_of(name, fixed):
     with leak_cases.cleanup:
         step = leak_cases.CASES[name][0](fixed)
         gc.collect()
+        mx.reset_peak_memory()
         return pa.find_leaks(step).findings
 
 
@@ -41,9 +42,10 @@ def report_of_a_recording(name, fixed):
     with leak_cases.cleanup:
         gc.collect()
         mx.clear_cache()
+        mx.reset_peak_memory()
         with pa.record() as recording:
             step = leak_cases.CASES[name][0](fixed)
-            for _ in range(24):
+            for _ in range(leak_cases.RECORDED_STEPS):
                 step()
     return recording.report
 

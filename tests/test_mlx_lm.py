@@ -28,6 +28,19 @@ def test_a_command_has_no_finding(language_model, command):
     assert report["findings"] == report["idle"] == [] and report["holders"]
 
 
+def test_generating_in_a_batch_has_no_finding_and_leaves_nothing_idle(language_model, tmp_path):
+    (program := tmp_path / "batch.py").write_text(
+        "import mlx_lm\n"
+        "model, tokenizer = mlx_lm.load('model')\n"
+        "prompts = [list(range(2, 40 + i)) for i in range(24)]\n"
+        "mlx_lm.batch_generate(model, tokenizer, prompts, max_tokens=6)\n"
+    )
+    result = pyarray("run", "--json", program, cwd=language_model)
+    assert result.returncode == 0, result.stderr
+    report = report_in(result.stderr)
+    assert report["findings"] == report["idle"] == report["notes"] == [] and report["holders"]
+
+
 def test_one_soft_launch_of_lora_names_a_budget_that_the_run_meets_with_identical_adapters(
     language_model, tmp_path
 ):

@@ -15,7 +15,7 @@ from pyarray._commands import inputs
 from pyarray._diagnosis.comparison import compare
 from pyarray._reporters import chrome, page
 
-SAMPLES = sorted((ROOT / "tests" / "samples").iterdir())
+SAMPLES = sorted((ROOT / "tests" / "samples").glob("*.json*"))
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 odd = st.sampled_from([-1, 0, 2**62, -(2**62), 10**400, 1e18, 1e-300, "", "\ud800", [], {}])
 values = odd | st.recursive(

@@ -12,7 +12,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 import pytest
-from conftest import MIB, ROOT, about, command, plain_megabyte, run_code
+from conftest import MIB, ROOT, about, command, plain_megabyte, ready, run_code
 
 import pyarray as pa
 from pyarray._inspection.survey import Surveyor
@@ -337,11 +337,55 @@ def test_a_graph_that_grows_on_the_random_state():
             mx.random.normal((4,))
             mx.eval(mx.ones(1), mx.random.state if fixed else None)
 
-    mx.eval(mx.random.state)  # Earlier tests may have left a far longer graph on it.
     (finding,) = recorded(program, False).findings
     assert (finding.holder, finding.fix[-24:]) == ("mx.random.state", "mx.eval(mx.random.state)")
     assert finding.site.endswith(f":{program.__code__.co_firstlineno + 2}")
     assert recorded(program, True).findings == []
+
+
+def test_a_graph_that_grows_after_a_longer_one_from_before_was_evaluated():
+    total = sum(range(2000), mx.array(0))
+    with pa.record() as recording:
+        mx.eval(mx.ones(1))
+        mx.eval(total)
+        for _ in range(40):
+            total = total + 1
+            mx.eval(mx.ones(1))
+    assert summary(recording.report) == [("pending_graph", "total")]
+
+
+def test_a_model_that_evaluates_as_it_is_built_is_no_finding():
+    with pa.record() as recording:
+        layers = []
+        for _ in range(200):
+            layers.append(nn.Linear(4, 4).apply(lambda weight: mx.ones(weight.shape)))
+            mx.eval(layers[-1])
+    assert "mx.random.state" not in str(recording.report.findings)
+
+
+def test_replies_that_the_last_step_builds_are_no_leak_and_leave_the_model_in_use():
+    def program():
+        model = ready(nn.Linear(1024, 512))
+        for _ in range(12):
+            states, lengths = ready([model(mx.ones((60, 1024))), mx.arange(60)])
+        return len(replies(states, lengths))
+
+    def replies(states, lengths):
+        return [states[i, : lengths[i].item()] * 2 for i in range(60)]
+
+    report = recorded(program)
+    assert (report.findings, report.notes) == ([], []) and not any(h.site for h in report.idle)
+
+
+def test_a_container_of_no_bytes_is_no_finding():
+    def program():
+        table, rows = plain_megabyte(), []
+        for i in range(200):
+            rows.append(ready(table[i : i + 2]))
+            mx.eval(mx.arange(4))
+
+    report = recorded(program)
+    assert (report.findings, report.notes) == ([], [])
 
 
 def test_first_weights_that_are_drawn_and_replaced_are_no_finding():

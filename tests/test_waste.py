@@ -1,6 +1,7 @@
 """Memory that is wasted without growing, in real programs. Each fix is applied and measured."""
 
 import collections
+import itertools
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -66,6 +67,38 @@ def test_a_buffer_cache_full_of_earlier_models(roomy_cache):
     assert finding.kind == "buffer_cache" and "mx.clear_cache()" in finding.fix
     report, less = report_and_level(program, True)
     assert not report.findings and level - less == pytest.approx(finding.bytes, rel=0.01)
+
+
+def growing_sizes():
+    for length in range(100_000, 900_000, 20_000):
+        mx.arange(length).cumsum().max().item()
+
+
+@pytest.mark.parametrize(("mib", "findings"), [(8, 0), (32, 0), (128, 0), (4096, 1)])
+def test_a_small_limit_that_the_program_sets_ends_the_cache_finding(roomy_cache, mib, findings):
+    def program(_):
+        mx.set_cache_limit(mib * MIB)
+        growing_sizes()
+
+    assert len(report_and_level(program, False)[0].findings) == findings
+
+
+def test_a_small_limit_from_before_the_watching_counts_too(roomy_cache):
+    mx.set_cache_limit(16 * MIB)
+    assert report_and_level(lambda _: growing_sizes(), False)[0].findings == []
+    mx.set_cache_limit(100 * MIB)
+    lengths = itertools.count(100_000, 20_000)
+    assert pa.find_leaks(lambda: mx.eval(mx.arange(next(lengths)))).findings == []
+
+
+def test_a_module_that_outgrows_one_array_is_no_earlier_model(roomy_cache):
+    def program(_):
+        model = ready(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+        for length in range(100_000, 900_000, 20_000):
+            model.positions = ready(mx.arange(length))
+
+    (finding,) = report_and_level(program, False)[0].findings
+    assert finding.fix.startswith("allocate once")
 
 
 def test_what_one_peak_left_in_the_cache_is_no_waste(roomy_cache):

@@ -83,10 +83,10 @@ class Fitter:
     @contextmanager
     def _without_cache(self) -> Iterator[None]:
         """A buffer from MLX's cache can be larger than what was asked for."""
-        limit = mx.set_cache_limit(0)
+        limit = probe.quietly(partial(mx.set_cache_limit, 0))
         try:
             probe.quietly(mx.clear_cache)
             yield
         finally:
             with work.waited_for(self._evaluators):
-                mx.set_cache_limit(limit)
+                probe.quietly(partial(mx.set_cache_limit, limit))

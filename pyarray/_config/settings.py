@@ -14,6 +14,7 @@ from pyarray._base.weak import Table, weak_if_possible
 from pyarray._cpython.locking import lock
 from pyarray._holders.code import compiles
 from pyarray._holders.walk import used_by
+from pyarray._native import probe
 
 from . import device, limits
 from .config import Config, checked, load
@@ -27,9 +28,7 @@ class _Mlx(NamedTuple):
 
 
 def _read() -> _Mlx:
-    cache_limit = mx.set_cache_limit(1 << 62)  # MLX has no getter for it.
-    mx.set_cache_limit(cache_limit)
-    return _Mlx(limits.lasting(), cache_limit, mx.default_device(), compiles())
+    return _Mlx(limits.lasting(), probe.read_cache_limit(), mx.default_device(), compiles())
 
 
 class _State(NamedTuple):

@@ -1,5 +1,6 @@
 """What a recording's ledgers show: who grew, by how much, and whether that has stopped."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -80,6 +81,8 @@ class Evidence:
         for i in range(1, len(values)):
             if not read[i]:  # It is taken to be as it was.
                 values[i] = max(values[i], values[i - 1])
+        if not self.standard.step_is_named:
+            values = _without_earlier_graph(values, self.times)
         peak = max(range(len(values)), key=lambda i: (values[i], read[i], i))
         never_read_again = peak < len(values) - 1 and not any(read[peak + 1 :])
         ran_at_the_end = values[-1] < values[peak] and self.times[peak] >= self.times[-1] * LATE
@@ -194,3 +197,13 @@ class Evidence:
         fanouts = [(1,) * length + now[-1].fanout if now else (0,) * length for now in suspect.rows]
         counts = ([fanout[i - length] for fanout in fanouts] for i in range(length))
         return next((i for i, each in enumerate(counts) if self.multiplies(each)), None)
+
+
+def _without_earlier_graph(nodes: list[int], times: list[int]) -> list[int]:
+    """Leave out a long graph from before the recording, if the program soon evaluated it.
+
+    That fall would otherwise hide the growth that follows it.
+    """
+    early = bisect_right(times, times[0] + (times[-1] - times[0]) * (1 - LATE))
+    start = min(range(early), key=nodes.__getitem__, default=0)
+    return [nodes[start]] * start + nodes[start:] if nodes[0] > nodes[-1] else nodes

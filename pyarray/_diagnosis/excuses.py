@@ -1,10 +1,17 @@
 """Why a holder that grew is no leak. A leak's arrays are survivors: born until late, and unused."""
 
+from . import trend
 from .evidence import Evidence
 from .standards import LEAST_IN_A_LIBRARY
 from .suspects import Suspect
 
 IN_USE, LEVELLED_OFF = "is in use", "levelled off"
+BUILDS_MODELS = "has the first weights of a model"
+
+# Each draw adds about three operations. A few small models, or a few loads of one, are no leak.
+_LEAST_DRAWN_NODES, _LEAST_MODELS = 300, 8
+# A model that is being built gains at least one array for this many operations on the random state.
+_NODES_FOR_EACH_WEIGHT = 16
 
 
 def excuse(evidence: Evidence, suspect: Suspect) -> str | None:
@@ -12,6 +19,8 @@ def excuse(evidence: Evidence, suspect: Suspect) -> str | None:
         return evidence.goes_on(suspect[figure], suspect.times)
 
     standard, arrays = evidence.standard, suspect["arrays"]
+    if not standard.step_is_named and _builds_models(evidence, suspect):
+        return BUILDS_MODELS
     if evidence.promoted(suspect) or evidence.deepens(suspect):
         return None
     if not evidence.can_date(suspect):
@@ -35,6 +44,20 @@ def excuse(evidence: Evidence, suspect: Suspect) -> str | None:
     if is_doubtful or suspect.rounds < standard.least_rounds:
         return "was filled too few times to judge. Run it for longer"
     return None
+
+
+def _builds_models(evidence: Evidence, suspect: Suspect) -> bool:
+    """Whether this is the random state, and its graph grew only by building a few models.
+
+    A layer draws its first weights, which are mostly replaced before anything evaluates them.
+    """
+    if not all(row.in_constructor for row in suspect.last):
+        return False
+    nodes, half = suspect["pending_nodes"], len(evidence.ledgers) // 2
+    is_endless = trend.repeated(nodes, _LEAST_DRAWN_NODES, _LEAST_MODELS)
+    new_arrays = trend.rise(evidence.total("arrays")[half:])
+    are_layers_kept = new_arrays * _NODES_FOR_EACH_WEIGHT >= trend.rise(nodes[half:])
+    return suspect.in_library or are_layers_kept or not is_endless
 
 
 def _are_used(suspect: Suspect) -> bool:

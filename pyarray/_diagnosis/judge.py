@@ -23,8 +23,8 @@ from .suspects import Suspect, join
 RULES: list[Rule] = [
     growth.overlooked_holders,
     graphs.pending_graphs,
-    cache.changing_sizes,
     cache.earlier_models,
+    cache.changing_sizes,
     growth.promotions,
     growth.oversized_views,
     growth.containers,
@@ -43,6 +43,7 @@ _WITH_NO_ARRAY = LeakKind.COMPILE_CAPTURE, LeakKind.UNEXPLAINED
 def _claims(evidence: Evidence) -> Iterator[Claim]:
     excuses = {suspect: excuse(evidence, suspect) for suspect in evidence.growing}
     taken: set[int] = set()
+    cache_bytes = 0
 
     def is_free(suspect: Suspect) -> bool:
         return taken.isdisjoint(map(id, [suspect, *suspect.last]))
@@ -55,11 +56,13 @@ def _claims(evidence: Evidence) -> Iterator[Claim]:
             leaking=[suspect for suspect in free if not excuses[suspect]],
             excused={suspect: reason for suspect in free if (reason := excuses[suspect])},
             is_rest_free=is_free(evidence.rest),
+            claimed_cache_bytes=cache_bytes,
         )
         for claim in list(rule(case)):
             taken.update(
                 id(each) for suspect in claim.suspects for each in [suspect, *suspect.last]
             )
+            cache_bytes += claim.cache_bytes
             yield claim
 
 

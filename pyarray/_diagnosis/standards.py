@@ -87,6 +87,8 @@ def _without_building(ledger: Ledger) -> Ledger:
 
 
 def _is_being_built(row: Row, ledger: Ledger) -> bool:
+    if row.in_constructor:
+        return True
     held = ledger.unexplained_bytes if row.graph_bytes is None else row.graph_bytes
     is_shallow = (row.pending_nodes or 0) < _NODES_WHILE_BUILDING * row.pending
     return row.pending == row.arrays and is_shallow and held < LEAST_BYTES

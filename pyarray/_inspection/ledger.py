@@ -14,6 +14,10 @@ Key = tuple[tuple[str, ...], tuple[str, ...]]
 CALLED_FROM = ", called from "
 # A longer path is folded before it is stored.
 _MOST_STEPS = 100
+NO_CACHE_LIMIT = 1 << 62
+"""Stands for MLX's default limit on its buffer cache, which the program did not choose."""
+CPU_CACHE_LIMIT = 32 << 20
+"""That default where MLX has no GPU."""
 _ZERO_IF_MISSING = {"if_missing": 0}
 
 
@@ -113,7 +117,7 @@ class Row:
     in_library: bool | None = None
     """Whether no line of the user's led to `site`."""
     lives: list[tuple[int, ...]] | None = None
-    """For some of the arrays: the tick of birth, the evaluations by then, the tick of last use."""
+    """For some of the arrays: the tick of birth, the rounds by then, the tick of last use."""
     seen: int | None = None
     """In a closing ledger, the earlier tick that these figures are from."""
     stack: int | None = None
@@ -131,6 +135,8 @@ class Row:
     """The part of `buffer_bytes` that no array shows."""
     slices: int = field(default=0, metadata=_ZERO_IF_MISSING)
     """How many of the pending arrays would be views of part of a buffer."""
+    in_constructor: bool | None = None
+    """For the random state: whether the latest draw was made in an `__init__`, as a layer's is."""
 
     @property
     def key(self) -> Key:
@@ -258,6 +264,10 @@ class Ledger:
     requests: list[Request] | None = None
     lost_captures: int | None = None
     """How many arrays have died that a compiled function read from outside its arguments."""
+    cache_limit: int | None = field(default=NO_CACHE_LIMIT, metadata={"if_missing": NO_CACHE_LIMIT})
+    """The limit that the program gave MLX's buffer cache. None if it may have set one unseen."""
+    _rounds: int = 0
+    """The rounds of work since recording began. Only the recorder needs them."""
 
     @property
     def unexplained_bytes(self) -> int:

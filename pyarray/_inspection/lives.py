@@ -34,7 +34,7 @@ class LiveRow:
     def dated(self, *, alive_after: int = 0) -> Row:
         """The row with the latest dates of those that were alive after that many evaluations."""
         lasted = [life for life in self.witnesses if not 0 < life.died <= alive_after]
-        dates: list[tuple[int, ...]] = [(life.born, life.evaluation, life.used) for life in lasted]
+        dates: list[tuple[int, ...]] = [(life.born, life.round, life.used) for life in lasted]
         return replace(self.row, lives=dates if self.witnesses else None)
 
     def unused(self, since: int, *, alive_after: int = 0) -> Row:

@@ -63,7 +63,7 @@ def tree(row: Row) -> Steps:
     return row.path[:end]
 
 
-def _whole(row: Row) -> Steps:
+def whole(row: Row) -> Steps:
     return row.path[: row.via.index("module") or 1] if "module" in row.via else tree(row)
 
 
@@ -117,7 +117,7 @@ def by_part(rows: Iterable[Row], beside: Iterable[Row] = ()) -> list[Part]:
     taken = {row.path[:end] for row in beside for end in range(1, len(row.path) + 1)}
 
     def key(row: Row) -> Steps:
-        start = min(len(_whole(row)), len(container(row)))
+        start = min(len(whole(row)), len(container(row)))
         free = (end for end in range(start, len(row.path) + 1) if row.path[:end] not in taken)
         return row.path[: next(free, start)]
 
@@ -125,7 +125,7 @@ def by_part(rows: Iterable[Row], beside: Iterable[Row] = ()) -> list[Part]:
     for least, members in grouped(rows, key).items():
         path, first = common_path(members), members[0]
         if "module" in first.via and sum(row.arrays for row in members) > 1:
-            path = path[: max(len(least), len(_whole(first)))]
+            path = path[: max(len(least), len(whole(first)))]
         if len(path) > 1 and path[-1].startswith("._") and path[:-1] not in taken:
             path = path[:-1]
         parts.append(Part("".join(path), members))

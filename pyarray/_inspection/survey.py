@@ -198,13 +198,14 @@ class _Rows:
     def all(self) -> list[tuple[LiveRow, list[mx.array]]]:
         rows = []
         for key, (fanout, members) in _holders(self._survey.paths).items():
-            if key[0] == (RANDOM_STATE[0].text,):
-                members = [i for i in members if not _builds_a_model(self._births[i])]
+            if is_random_state := key[0] == (RANDOM_STATE[0].text,):
                 for i in members:  # Each draw reads it unseen.
                     self._unless_read[i] = None
             for (site, dtype, _), indices in self._by_line(members).items():
                 row = Row(*key, fanout, len(indices), site=site.text, in_library=site.in_library)
                 row.dtype = dtype_name(dtype)
+                if is_random_state:
+                    row.in_constructor = _is_in_constructor(self._births[indices[0]])
                 row.elements = sum(map(self._nbytes.__getitem__, indices)) // dtype.size
                 rows.append((self._filled(row, indices), [self._survey.arrays[i] for i in indices]))
         return rows
@@ -249,8 +250,7 @@ class _Rows:
         )
 
 
-def _builds_a_model(stack: probe.Stack | None) -> bool:
-    """A model's first weights are drawn and seldom evaluated. That is no fault of the program's."""
+def _is_in_constructor(stack: probe.Stack | None) -> bool:
     return stack is not None and any(code.co_name == "__init__" for code, _ in stack.calls)
 
 

@@ -109,6 +109,9 @@ def guard_freed_arrays(
     """
 
 def is_armed() -> bool: ...
+def chosen_cache_limit() -> int | None:
+    """Return the limit that the program last gave MLX's buffer cache while the probe was armed."""
+
 def address(array: mx.array, /) -> int:
     """Where the first element of an evaluated array is. NumPy could tell, but not for bfloat16."""
 
@@ -133,18 +136,21 @@ def unwatch(token: Hashable, /) -> None:
     """May be called again."""
 
 def before_allocations(
-    callback: Callable[[list[mx.array], object, bool, list[Callable[[bool], None]]], None] | None,
+    callback: Callable[[list[mx.array], object, int, list[Callable[[bool], None]]], None] | None,
     /,
 ) -> None:
     """While something watches, call this before each evaluation and each copy of data into MLX.
 
-    It gets the arrays to evaluate, the data to copy, whether the caller may ignore an error and try
-    another way, and a list. What it appends there is called afterwards, with whether the call
-    succeeded. Unlike the other callbacks, it is not itself called `quietly`.
+    It gets the arrays to evaluate, the data to copy, the kind of call (`CallKind` in probe.h)
+    and a list. What it appends there is called afterwards, with whether the call succeeded.
+    Unlike the other callbacks, it is not itself called `quietly`.
     """
 
 def note_moment() -> int:
     """Advance the clock, so that each earlier use is before the tick returned, and no later one."""
+
+def note_work() -> None:
+    """Say that the program does more than read a value: its next evaluation ends a round."""
 
 def quietly(function: Callable[[], _T], /) -> _T:
     """Call it as callbacks are called: what it does with MLX is no part of a recording."""
@@ -158,6 +164,8 @@ class _Counters(NamedTuple):
     """The births and evaluations that this thread was seen to make `quietly`."""
     captures_used: int
     """The tick of the last call of a compiled function that may have arrays as constants."""
+    rounds: int
+    """The evaluations, less those that only read a value, as `lengths[0].item()` does."""
 
 def counters() -> _Counters: ...
 def in_flight() -> bool:
@@ -179,8 +187,8 @@ class Life:
     born: int
     used: int
     """The tick at which it was last an operation's input, or read."""
-    evaluation: int
-    """How many evaluations came before its birth."""
+    round: int
+    """How many rounds of work came before the array's birth."""
     died: int
     """One more than the evaluations that came before its death, or 0."""
     ended: int

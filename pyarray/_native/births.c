@@ -81,7 +81,7 @@ static int record_new(PyObject *array, Kind kind) {
     }
     birth->stack = stack;
     birth->order = birth->used = ++ticks;
-    birth->evaluation = evaluations;
+    birth->round = rounds;
     birth->thread = state->thread_id;
     birth->tracked = kind == TRACKED;
     if (!in_detail || kind == STRAY) return 0;

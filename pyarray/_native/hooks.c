@@ -21,6 +21,7 @@ static destructor mlx_dealloc_transform;
 static Hook *hooks;
 static Py_ssize_t hook_count;
 static Map originals;  // By function.
+static PyObject *cache_limit;  // What the program last gave `mx.set_cache_limit` while armed.
 
 // A line that has run often calls a builtin's C code itself, if the builtin's flags are exactly the
 // usual ones. So while the probe is armed, `gc.collect` has one more, which means nothing here.
@@ -89,7 +90,7 @@ static inline Py_ssize_t count_of(size_t flags, PyObject *names) {
 // Calls what copies data into MLX.
 static PyObject *call_copying(vectorcallfunc call, PyObject *source, PyObject *function,
                               PyObject *const *args, size_t count, PyObject *names) {
-    PyObject *endings = begin_allocation(args, 0, source, false);
+    PyObject *endings = begin_allocation(args, 0, source, CALL_COPY);
     if (!endings) return NULL;
     PyObject *result = call(function, args, count, names);
     if (end_allocation(endings, result ? 0 : -1) < 0) Py_CLEAR(result);
@@ -169,6 +170,7 @@ static PyObject *construct(PyObject *function, PyObject *const *args, size_t cou
     PyObject *result = call_mlx(function, args, count, names);
     if (!result) return NULL;
     hook_buffer_of(Py_TYPE(args[0]));
+    has_worked |= !tracing.quiet;
     int status = note_birth(args[0]);
     return finish(result, status ? status : note_uses(args, count, names));
 }
@@ -218,6 +220,14 @@ static PyObject *on_clear(PyObject *function, PyObject *const *args, size_t coun
                           PyObject *names) {
     PyObject *result = call_unhooked(function, args, count, names);
     if (result && note_clearing(function == (PyObject *)collect) < 0) Py_CLEAR(result);
+    return result;
+}
+
+static PyObject *on_cache_limit(PyObject *function, PyObject *const *args, size_t count,
+                                PyObject *names) {
+    PyObject *result = call_unhooked(function, args, count, names);
+    if (result && !tracing.quiet) Py_XSETREF(cache_limit, PyNumber_Long(args[0]));
+    if (result && PyErr_Occurred()) Py_CLEAR(result);
     return result;
 }
 
@@ -284,15 +294,15 @@ static PyObject *evaluate_unwatched(PyObject *function, PyObject *const *args, s
 }
 
 static PyObject *evaluate(PyObject *function, PyObject *const *args, size_t flags, PyObject *names,
-                          bool is_async) {
+                          CallKind kind) {
     Py_ssize_t count = count_of(flags, names);
     if (raise_if_ignored() < 0) return NULL;
-    PyObject *endings = begin_allocation(args, count, NULL, false), *result = NULL;
+    PyObject *endings = begin_allocation(args, count, NULL, kind), *result = NULL;
     if (endings) {
         begin_evaluation();
         result = call_unhooked(function, args, flags, names);
         end_evaluation();
-        int status = finish_evaluation(endings, result ? 0 : -1, args, count, is_async);
+        int status = finish_evaluation(endings, result ? 0 : -1, args, count, kind == CALL_ASYNC);
         if (status < 0) Py_CLEAR(result);
     }
     if (!result) keep_refusal();
@@ -302,12 +312,12 @@ static PyObject *evaluate(PyObject *function, PyObject *const *args, size_t flag
 // Passing an array to `eval` is no use of it.
 
 static PyObject *on_eval(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
-    return evaluate(function, args, count, names, false);
+    return evaluate(function, args, count, names, CALL_EVAL);
 }
 
 static PyObject *on_async_eval(PyObject *function, PyObject *const *args, size_t count,
                                PyObject *names) {
-    return evaluate(function, args, count, names, true);
+    return evaluate(function, args, count, names, CALL_ASYNC);
 }
 
 static PyObject *on_synchronize(PyObject *function, PyObject *const *args, size_t count,
@@ -323,7 +333,7 @@ static PyObject *on_synchronize(PyObject *function, PyObject *const *args, size_
 static PyObject *on_read(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
     if (note_uses(args, count, names) < 0) return NULL;
     PyObject *first = count_of(count, NULL) ? Py_NewRef(args[0]) : NULL;
-    PyObject *result = evaluate(function, args, count, names, false);
+    PyObject *result = evaluate(function, args, count, names, CALL_READ);
     Py_XDECREF(first);
     return result;
 }
@@ -331,7 +341,7 @@ static PyObject *on_read(PyObject *function, PyObject *const *args, size_t count
 int on_getbuffer(PyObject *array, Py_buffer *view, int flags) {
     if (note_uses(&array, 1, NULL) < 0) return -1;
     Py_INCREF(array);
-    PyObject *endings = begin_allocation(&array, 1, NULL, true);
+    PyObject *endings = begin_allocation(&array, 1, NULL, CALL_BUFFER);
     int status = -1, failed = 0;
     if (endings) {
         begin_evaluation();
@@ -429,6 +439,7 @@ void disarm(void) {
     while (needs == 1 && strays->ring.next != &strays->ring) birth_forget(strays->ring.next->array);
     if (--needs) return;
     note_synchronized();  // Nothing would see the wait.
+    Py_CLEAR(cache_limit);
     place_hooks();
 }
 
@@ -443,6 +454,7 @@ static const struct {
     {"copy", on_copy, NULL},
     {"draw", on_draw, NULL},
     {"clear", on_clear, NULL},
+    {"cache_limit", on_cache_limit, NULL},
     {"tracing", on_tracing, NULL},
     {"synchronize", on_synchronize, NULL},
     {"eval", on_eval, evaluate_unwatched},
@@ -506,6 +518,10 @@ static PyObject *py_is_armed(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
     return PyBool_FromLong(PlainArray->tp_dealloc == on_dealloc);
 }
 
+static PyObject *py_chosen_cache_limit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    return Py_NewRef(cache_limit ? cache_limit : Py_None);
+}
+
 static PyObject *py_address(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *array;
     Py_buffer view;
@@ -520,6 +536,7 @@ PyMethodDef hook_functions[] = {
     {"install", py_install, METH_VARARGS, NULL},
     {"follow", py_follow, METH_O, NULL},
     {"is_armed", py_is_armed, METH_NOARGS, NULL},
+    {"chosen_cache_limit", py_chosen_cache_limit, METH_NOARGS, NULL},
     {"address", py_address, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -62,7 +62,7 @@ typedef struct Birth {
     Stack *stack;
     Life *life;
     uint64_t order, used;  // In ticks. The order is 0 if the array is older than its record.
-    uint64_t evaluation;   // How many came before it.
+    uint64_t round;        // How many rounds of work came before it.
     uint64_t crowd;        // The token of the survey that carries it over, until it changes.
     unsigned long thread;
     bool tracked, captured;
@@ -143,12 +143,18 @@ PyObject *take_device_back(PyObject *result);
 
 extern bool recording;
 extern uint64_t ticks, evaluations, gradients, captures_used, alarm_at;
+// A round of work ends at each evaluation, but for one that only reads a value.
+extern uint64_t rounds;
+extern bool has_worked;
+
+// The calls that make MLX allocate. `CallKind` in `_peaks/evaluation.py` has the same values.
+typedef enum { CALL_COPY, CALL_EVAL, CALL_ASYNC, CALL_READ, CALL_BUFFER } CallKind;
 
 int call_watchers(bool evaluated);
 int note_evaluation(void);
 int note_clearing(bool is_collection);
 PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, PyObject *source,
-                           bool may_be_ignored);
+                           CallKind kind);
 int end_allocation(PyObject *endings, int status);
 
 // usage.c: what a recording needs beyond births.

@@ -5,6 +5,7 @@ Importing this changes nothing in MLX. `_probe.pyi` describes the extension's ow
 
 import functools
 import gc
+import itertools
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, ModuleType
 from typing import Any, TypeVar
@@ -37,6 +38,7 @@ _ROLES = {
     "async_eval": "async_eval",
     "synchronize": "synchronize",
     "clear_cache": "clear",
+    "set_cache_limit": "cache_limit",
     **dict.fromkeys(_READS.split(), "read"),
     **dict.fromkeys(["__bytes__", "__array__", "__dlpack__", "__getstate__"], "read"),
     **dict.fromkeys(["save", "savez", "savez_compressed", "save_safetensors", "save_gguf"], "read"),
@@ -114,6 +116,18 @@ def call_on(device: mx.Device, function: Callable[[], T]) -> T:
         return function()
     make_ready()
     return _probe.call_on_device(device, function)
+
+
+def read_cache_limit() -> int:
+    """Return the limit of MLX's buffer cache. MLX has no getter, so this sets it and puts it back.
+
+    With no GPU, MLX first waits for its streams.
+
+    Both calls are made from C, so that no other thread and no interrupt comes between them.
+    """
+    limit, same_limit = itertools.tee(map(mx.set_cache_limit, [1 << 62]))
+    _probe.quietly(map(mx.set_cache_limit, same_limit).__next__)
+    return next(limit)
 
 
 _is_checked = False

@@ -10,7 +10,7 @@ enum { LARGE_BYTES = 16 << 10, MOST_LOGGED = 2048 };
 
 struct Life {
     PyObject_HEAD
-    unsigned long long born, evaluation, used, died, ended;
+    unsigned long long born, round, used, died, ended;
     char captured;
 };
 
@@ -131,7 +131,7 @@ PyTypeObject LifeType = {
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_members = (PyMemberDef[]){
         {"born", T_ULONGLONG, offsetof(Life, born), READONLY, NULL},
-        {"evaluation", T_ULONGLONG, offsetof(Life, evaluation), READONLY, NULL},
+        {"round", T_ULONGLONG, offsetof(Life, round), READONLY, NULL},
         {"used", T_ULONGLONG, offsetof(Life, used), READONLY, NULL},
         {"died", T_ULONGLONG, offsetof(Life, died), READONLY, NULL},
         {"ended", T_ULONGLONG, offsetof(Life, ended), READONLY, NULL},
@@ -146,7 +146,7 @@ static PyObject *py_life(PyObject *Py_UNUSED(module), PyObject *array) {
     if (!birth->life) {
         if (!(birth->life = (Life *)PyType_GenericAlloc(&LifeType, 0))) return NULL;
         birth->life->born = birth->order;
-        birth->life->evaluation = birth->evaluation;
+        birth->life->round = birth->round;
         birth->life->used = birth->used;
         birth->life->captured = birth->captured;
     }

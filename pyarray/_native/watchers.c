@@ -7,8 +7,8 @@
 // If a callback fails, it is tried again after this many ticks.
 enum { RETRY_TICKS = 1024 };
 
-bool recording;
-uint64_t ticks, evaluations, gradients, captures_used, alarm_at = UINT64_MAX;
+bool recording, has_worked;
+uint64_t ticks, evaluations, rounds, gradients, captures_used, alarm_at = UINT64_MAX;
 
 // For each token, a tuple: its wish for a recording, and its callbacks or None.
 static PyObject *watchers;
@@ -55,7 +55,7 @@ static int gather(PyObject *array) { return PyList_Append(gathered, array); }
 // Tells the watchers that the arrays in `args` are about to be evaluated, or with a `source` that
 // it is about to be copied in. Returns what to pass to `end_allocation`, or NULL if they refuse.
 PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, PyObject *source,
-                           bool may_be_ignored) {
+                           CallKind kind) {
     if (tracing.quiet || !watchers || !PyDict_GET_SIZE(watchers)) Py_RETURN_NONE;
     // A new watcher has its first call now, in case that brings others.
     if (!alarm_at && call_watchers(false) < 0) return NULL;
@@ -68,9 +68,8 @@ PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, PyObject *so
         status = each_array(args[i], gather, false, 0);
     }
     if (!status) {
-        PyObject *result = PyObject_CallFunctionObjArgs(callback, arrays, source ? source : Py_None,
-                                                        may_be_ignored ? Py_True : Py_False,
-                                                        endings, NULL);
+        PyObject *result = PyObject_CallFunction(callback, "OOiO", arrays,
+                                                 source ? source : Py_None, (int)kind, endings);
         status = unless_too_deep(result ? 0 : -1);
         Py_XDECREF(result);
     }
@@ -107,6 +106,8 @@ int note_evaluation(void) {
     if (!needs || tracing.quiet) return 0;
     ticks++;
     evaluations++;
+    rounds += has_worked;
+    has_worked = false;
     return call_watchers(true);
 }
 
@@ -175,6 +176,11 @@ static PyObject *py_note_moment(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED
     return PyLong_FromUnsignedLongLong(++ticks);
 }
 
+static PyObject *py_note_work(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    has_worked = true;
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_quietly(PyObject *Py_UNUSED(module), PyObject *function) {
     bool before = tracing.quiet;
     tracing.quiet = true;
@@ -185,15 +191,16 @@ static PyObject *py_quietly(PyObject *Py_UNUSED(module), PyObject *function) {
 
 static PyStructSequence_Field counter_fields[] = {
     {"ticks", NULL}, {"evaluations", NULL}, {"gradients", NULL}, {"own_steps", NULL},
-    {"captures_used", NULL}, {NULL, NULL},
+    {"captures_used", NULL}, {"rounds", NULL}, {NULL, NULL},
 };
 
 static PyObject *py_counters(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     static PyStructSequence_Desc description = {"pyarray._native._probe.Counters", NULL,
-                                                counter_fields, 5};
+                                                counter_fields, 6};
     static PyTypeObject *type;
     if (!type && !(type = PyStructSequence_NewType(&description))) return NULL;
-    const uint64_t values[] = {ticks, evaluations, gradients, tracing.own_steps, captures_used};
+    const uint64_t values[] = {ticks, evaluations, gradients, tracing.own_steps, captures_used,
+                               rounds};
     PyObject *counters = PyStructSequence_New(type);
     for (int i = 0; counters && i < description.n_in_sequence; i++) {
         PyObject *value = PyLong_FromUnsignedLongLong(values[i]);
@@ -208,6 +215,7 @@ PyMethodDef watcher_functions[] = {
     {"unwatch", py_unwatch, METH_O, NULL},
     {"before_allocations", py_before_allocations, METH_O, NULL},
     {"note_moment", py_note_moment, METH_NOARGS, NULL},
+    {"note_work", py_note_work, METH_NOARGS, NULL},
     {"quietly", py_quietly, METH_O, NULL},
     {"counters", py_counters, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -4,6 +4,7 @@ The probe calls `_begin` before each evaluation and each copy of data into MLX. 
 `Evaluation` and gives it to every watcher, so that they share one reading of its graph.
 """
 
+import enum
 import sys
 from collections.abc import Callable
 from functools import cached_property
@@ -22,9 +23,24 @@ Ending = Callable[[bool], None]
 """Called after the program's call, with whether that succeeded."""
 Watcher = Callable[["Evaluation"], Ending | None]
 
+# `a[i]` is a gather and a squeeze of an array and an index, and `a[i, j]` a little more.
+_NODES_OF_A_PICK, _BYTES_OF_A_PICK = 6, 32
+
 _watchers: dict[object, Watcher] = {}
 _running = set[int]()
 """The ids of the evaluations that have an outline, and that some watcher may yet explain."""
+
+
+class CallKind(enum.IntEnum):
+    """The calls that make MLX allocate. `CallKind` in `probe.h` has the same values."""
+
+    COPY = 0
+    EVAL = 1
+    ASYNC = 2
+    READ = 3
+    """Such as `item()`, printing or saving."""
+    BUFFER = 4
+    """A read through the buffer protocol. NumPy ignores its error, and tries another way."""
 
 
 class Followed(NamedTuple):
@@ -38,12 +54,13 @@ class Followed(NamedTuple):
 
 class Evaluation:
     def __init__(
-        self, arrays: list[mx.array], source: object, may_be_ignored: bool, call: tuple[int, int]
+        self, arrays: list[mx.array], source: object, kind: int, call: tuple[int, int]
     ) -> None:
         self.arrays, self.source = arrays, source
         """What is evaluated, or else what is copied in. Both are let go of as the work starts."""
         self.is_copy = not arrays
-        self.may_be_ignored = may_be_ignored
+        self._kind = kind
+        self.may_be_ignored = kind == CallKind.BUFFER
         """Whether the caller may ignore an error and try another way, as NumPy does."""
         self.call = call
         """The id of the frame that made the call, and the instruction that it is at."""
@@ -88,6 +105,17 @@ class Evaluation:
         return self.graph
 
     @property
+    def only_reads(self) -> bool:
+        """Whether the call is known to compute nothing, or only to read one element."""
+        if self.is_copy or not self.model:
+            return False
+        return not self.outline or (
+            self._kind in (CallKind.READ, CallKind.BUFFER)
+            and self.outline["nodes"] <= _NODES_OF_A_PICK
+            and self.outline["pending_bytes"] <= _BYTES_OF_A_PICK
+        )
+
+    @property
     def is_measured(self) -> bool:
         """MLX's peak counter says nothing of an evaluation that stayed below an earlier one."""
         return mx.get_peak_memory() > self._counter
@@ -130,17 +158,17 @@ def unwatch(token: object) -> None:
         probe.before_allocations(None)
 
 
-def _begin(
-    arrays: list[mx.array], source: object, may_be_ignored: bool, endings: list[Ending]
-) -> None:
+def _begin(arrays: list[mx.array], source: object, kind: int, endings: list[Ending]) -> None:
     # Under the lock, pyarray is halfway through something.
     if lock._is_owned():  # type: ignore[attr-defined]
         return
-    evaluation = Evaluation(arrays, source, may_be_ignored, _call())
+    evaluation = Evaluation(arrays, source, kind, _call())
     try:
         for watcher in list(_watchers.values()):
             if ending := watcher(evaluation):
                 endings.append(ending)
+        if not evaluation.only_reads:
+            probe.note_work()
         if evaluation.admit:
             evaluation.admit(evaluation)
             if not evaluation.plans:  # The budget may have waited for earlier work, or evicted.

@@ -12,7 +12,7 @@ from pyarray._base import ranks
 from pyarray._cpython.locking import lock
 from pyarray._holders.roots import Roots
 from pyarray._inspection import sites
-from pyarray._inspection.ledger import Ledger, Occasion
+from pyarray._inspection.ledger import CPU_CACHE_LIMIT, NO_CACHE_LIMIT, Ledger, Occasion
 from pyarray._inspection.lives import LiveRow
 from pyarray._inspection.redaction import redacted
 from pyarray._inspection.search import Hurry
@@ -35,6 +35,14 @@ T = TypeVar("T")
 _POOL_GROWTH, _POOL_BEYOND_PEAK = 256 << 10, 2 << 20
 
 
+def earlier_cache_limit(*, may_wait: bool) -> int | None:
+    """Return the cache limit that the program has set so far, or None if asking would wait."""
+    if not (may_wait or mx.metal.is_available() or mx.cuda.is_available()):
+        return None
+    limit = probe.read_cache_limit()
+    return NO_CACHE_LIMIT if limit == CPU_CACHE_LIMIT else limit
+
+
 class Driver:
     """What the `first` roots reach is named after them."""
 
@@ -42,13 +50,14 @@ class Driver:
         self,
         timeline: Timeline,
         *,
+        cache_limit: int | None,
         writer: Writer | None = None,
         redact: bool = False,
         first: Callable[[], Roots] = list,
     ) -> None:
         probe.make_ready()
         self._writer, self._redact, self._first = writer, redact, first
-        self._stacks = Stacks()
+        self._stacks, self._cache_limit = Stacks(), cache_limit
         self.surveyor = Surveyor(self._stacks)
         self.peaks = PeakWatch(self.surveyor, self._stacks, first)
         self.recording = Recording(timeline=timeline, rank=ranks.rank())
@@ -81,6 +90,9 @@ class Driver:
         ledger.occasion, ledger.in_flight = occasion, in_flight or probe.in_flight()
         ledger.seconds, ledger.step = seconds, self.steps
         ledger.ticks, ledger.evaluations = now.ticks, now.evaluations - self.start.evaluations
+        ledger._rounds = now.rounds - self.start.rounds
+        limit = probe.chosen_cache_limit()
+        ledger.cache_limit = self._cache_limit if limit is None else min(limit, NO_CACHE_LIMIT)
         ledger.requests = sites.requests(self._births.copy(), self._stacks)
         return ledger, rows
 

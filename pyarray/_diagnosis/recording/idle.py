@@ -15,8 +15,8 @@ from pyarray._native import probe
 LEAST_BYTES = 1 << 20
 # Active memory is at another level if it differs by this share, and by `LEAST_BYTES`.
 _OTHER_LEVEL = 0.1
-# The program went on if this share of its evaluations came afterwards, and at least this many.
-_WENT_ON_SHARE, _WENT_ON_EVALUATIONS = 1 / 3, 8
+# The program went on if this share of its rounds of work came afterwards, and at least this many.
+_WENT_ON_SHARE, _WENT_ON_ROUNDS = 1 / 3, 8
 
 
 def _is_above(level: int, other: int) -> bool:
@@ -79,11 +79,11 @@ class Unloads:
 
 
 def idle(
-    look: Ledger, rows: list[LiveRow], ledgers: list[Ledger], evaluations: int, unloads: Unloads
+    look: Ledger, rows: list[LiveRow], ledgers: list[Ledger], rounds: int, unloads: Unloads
 ) -> list[Held]:
-    """Of what was alive at the `look`, and still at the last of the `evaluations`."""
-    long_ago = evaluations - max(_WENT_ON_EVALUATIONS, evaluations * _WENT_ON_SHARE)
-    went_on = max((e.ticks or 0 for e in ledgers if (e.evaluations or 0) <= long_ago), default=0)
+    """Of what was alive at the `look`, and still at the last of the `rounds`."""
+    long_ago = rounds - max(_WENT_ON_ROUNDS, rounds * _WENT_ON_SHARE)
+    went_on = max((e.ticks or 0 for e in ledgers if e._rounds <= long_ago), default=0)
     unloaded = unloads.last
     unused, in_use = [], []
     for same in grouped(rows, lambda each: each.row.key).values():

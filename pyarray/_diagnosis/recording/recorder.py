@@ -15,7 +15,7 @@ from pyarray._cpython.locking import lock
 from pyarray._diagnosis.judge import judge
 from pyarray._diagnosis.report import LeakReport
 from pyarray._inspection import storage
-from pyarray._inspection.ledger import Ledger, Occasion, Row
+from pyarray._inspection.ledger import NO_CACHE_LIMIT, Ledger, Occasion, Row
 from pyarray._inspection.lives import LiveRow
 from pyarray._inspection.search import Hurry
 from pyarray._inspection.sums import Held, grouped
@@ -23,7 +23,7 @@ from pyarray._lifetime.sweep import SweepResult
 from pyarray._native import probe
 
 from .contents import Recording
-from .driver import Driver
+from .driver import Driver, earlier_cache_limit
 from .idle import Unloads, idle
 from .schedule import Schedule
 from .timeline import Mark, Span, Timeline
@@ -59,7 +59,10 @@ class Recorder:
     def _begin(self, *, knows_every_array: bool) -> Self:
         _forget_in_forks()
         self._more_notes = self._notes or partial(forks.notes, forks.started())
-        self._driver = Driver(Timeline(), writer=self._open_writer(), redact=self._redact)
+        limit = NO_CACHE_LIMIT if knows_every_array else earlier_cache_limit(may_wait=False)
+        self._driver = Driver(
+            Timeline(), cache_limit=limit, writer=self._open_writer(), redact=self._redact
+        )
         self._schedule, self._unloads = Schedule(), Unloads()
         self._hurry = Hurry(self._driver.surveyor.barren)
         self._busy = _thread.allocate_lock()
@@ -147,8 +150,8 @@ class Recorder:
         return now.ticks - start.ticks, now.evaluations - start.evaluations
 
     def _idle(self, look: tuple[Ledger, list[LiveRow]] | None = None) -> list[Held]:
-        ledgers, evaluations = self._driver.recording.ledgers, self._progress()[1]
-        return idle(*look or self._latest, ledgers, evaluations, self._unloads)
+        rounds = probe.counters().rounds - self._driver.start.rounds
+        return idle(*look or self._latest, self._driver.recording.ledgers, rounds, self._unloads)
 
     def _ending(self) -> tuple[list[Ledger], list[LiveRow]]:
         end, rows = self._driver.survey(Occasion.END, None)
@@ -202,6 +205,7 @@ def _closing(last: Ledger, live_rows: list[LiveRow], end: Ledger) -> Ledger:
         in_flight=fuller.in_flight,
         rows=rows,
         compiled=traced,
+        cache_limit=last.cache_limit,
     )
 
 

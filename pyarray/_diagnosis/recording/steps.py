@@ -15,7 +15,7 @@ from pyarray._inspection.ledger import Occasion
 from pyarray._inspection.search import Hurry
 from pyarray._native import probe
 
-from .driver import Driver
+from .driver import Driver, earlier_cache_limit
 from .timeline import Timeline
 
 Ignore = str | Iterable[object]
@@ -44,7 +44,11 @@ def find_leaks(
     probe.check()
     work.wait()
     mx.clear_cache()
-    driver = Driver(Timeline("steps"), first=lambda: exempt + roots.of_callable(step))
+    driver = Driver(
+        Timeline("steps"),
+        cache_limit=earlier_cache_limit(may_wait=True),
+        first=lambda: exempt + roots.of_callable(step),
+    )
     hurry = Hurry(driver.surveyor.barren, at_once=True, for_any_size=True)
     try:
         driver.watch()

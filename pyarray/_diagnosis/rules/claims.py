@@ -21,12 +21,16 @@ class Case(NamedTuple):
     excused: dict[Suspect, str]
     is_rest_free: bool
     """Whether the unexplained memory is."""
+    claimed_cache_bytes: int
+    """How much of MLX's buffer cache earlier rules have claimed."""
 
 
 class Claim(NamedTuple):
     verdict: Finding | str
     """Text is a note."""
     suspects: list[Suspect]
+    cache_bytes: int = 0
+    """How much of MLX's buffer cache it accounts for."""
 
 
 Rule = Callable[[Case], Iterable[Claim]]

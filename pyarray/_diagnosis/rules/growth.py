@@ -1,10 +1,10 @@
 """Holders that gain arrays or bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pyarray._base.text import counted, size
 from pyarray._diagnosis import trend
-from pyarray._diagnosis.excuses import IN_USE
+from pyarray._diagnosis.excuses import BUILDS_MODELS, IN_USE
 from pyarray._diagnosis.report import LeakKind
 from pyarray._diagnosis.standards import LEAST_ARRAYS, LEAST_BYTES
 from pyarray._diagnosis.suspects import Suspect
@@ -51,8 +51,13 @@ def _gain(suspect: Suspect) -> tuple[int, str]:
     return trend.rise(suspect["kept_bytes"]), words
 
 
+def _with_memory(suspects: Iterable[Suspect]) -> list[Suspect]:
+    """Leave out the holders of 0 bytes, such as a list of views of another holder's buffer."""
+    return [suspect for suspect in suspects if any(row.kept_bytes for row in suspect.last)]
+
+
 def overlooked_holders(case: Case) -> Iterator[Claim]:
-    for suspect in case.leaking:
+    for suspect in _with_memory(case.leaking):
         crossed = {row.via[0] for row in suspect.last} & {"history", "unknown"}
         # Only a holder that multiplies is to blame: one generator with a growing list in it is not.
         if suspect.fork is not None:
@@ -83,7 +88,7 @@ def oversized_views(case: Case) -> Iterator[Claim]:
 
 def containers(case: Case) -> Iterator[Claim]:
     fix = "drop old entries or bound it; for a scalar, keep .item() instead"
-    for suspect in case.leaking:
+    for suspect in _with_memory(case.leaking):
         amount, detail = _gain(suspect)
         if amount < LEAST_BYTES and trend.rise(suspect["arrays"]) >= LEAST_ARRAYS:
             detail += "; few bytes, but Metal caps the number of buffers"
@@ -91,7 +96,8 @@ def containers(case: Case) -> Iterator[Claim]:
 
 
 def excused(case: Case) -> Iterator[Claim]:
-    for suspect in sorted(case.excused, key=lambda suspect: -_gain(suspect)[0])[:_MOST_NOTES]:
+    noted = _with_memory(s for s, reason in case.excused.items() if reason != BUILDS_MODELS)
+    for suspect in sorted(noted, key=lambda suspect: -_gain(suspect)[0])[:_MOST_NOTES]:
         reason, grown = case.excused[suspect], _gain(suspect)[0]
         has_stopped = not case.evidence.goes_on(suspect["kept_bytes"], suspect.times)
         is_loading = all(r.is_weights for r in suspect.last) or (reason == IN_USE and has_stopped)
