@@ -18,7 +18,7 @@ from mlx_lm.models import llama
 from mlx_lm.tuner.trainer import grad_checkpoint
 
 import pyarray as pa
-from pyarray._native.model import loader
+from pyarray._model import loader
 
 from .measure import Row, compare, peak_row, timed
 

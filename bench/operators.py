@@ -9,7 +9,7 @@ import mlx.core as mx
 
 import pyarray as pa
 import pyarray.core as core
-from pyarray._native.probe import process_bytes
+from pyarray._probe.probe import process_bytes
 
 from .measure import Row, compare, peak_row, per_call
 

@@ -1,7 +1,7 @@
 """Explicit lifetimes for MLX arrays, and answers when their memory grows."""
 
 # The `pyarray` command starts here, and must import nothing that the program has yet to set up.
-from ._native import extension as _extension
+from ._probe import extension as _extension
 
 _extension.watch_for_forks()
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from pyarray._diagnosis.recording.steps import UNREAD_GRAPHS, Ignore, find_leaks
-from pyarray._diagnosis.unloading import Release
-from pyarray._native.model import loader
+from pyarray._model import loader
+from pyarray._recording.find_leaks import UNREAD_GRAPHS, Ignore, find_leaks
+from pyarray._testing.released import Release
 
 __all__ = ["assert_no_leaks", "assert_released"]
 

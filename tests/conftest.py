@@ -20,7 +20,7 @@ import pyarray as pa
 from pyarray._arrays import registry
 from pyarray._commands import cli
 from pyarray._config import settings
-from pyarray._native import probe
+from pyarray._probe import probe
 
 # An M5 and a CUDA card would multiply float32 matrices in TF32, which keeps only three digits.
 os.environ["MLX_ENABLE_TF32"] = "0"

@@ -9,7 +9,7 @@ import mlx.core as mx
 from conftest import MIB, active, is_pending, ready
 
 import pyarray as pa
-from pyarray._native.model import loader
+from pyarray._model import loader
 
 BLOCK = MIB // 4
 

@@ -24,7 +24,7 @@ from conftest import MIB, ROOT, active, has_data, plain_megabyte, python, run_co
 from structlog.testing import capture_logs
 
 import pyarray as pa
-from pyarray._native.model import loader
+from pyarray._model import loader
 
 
 def through_cffi(array):
@@ -294,7 +294,7 @@ def test_an_error_against_a_later_mlx_is_not_called_a_missing_compiler(tmp_path,
 def test_a_primitive_with_no_rule_is_named_and_a_strict_budget_warns_once(tmp_path):
     """One has none if it is in a row that cannot read its settings."""
     shutil.copytree(ROOT / "pyarray", tmp_path / "pyarray")
-    table = (rules := tmp_path / "pyarray/_native/model/rules.h").read_text()
+    table = (rules := tmp_path / "pyarray/_model/rules/rules.h").read_text()
     for row, added in (("Transpose", "Exp"), ("Slice", "Cos"), ("Sort Partition", "Scan")):
         table = re.sub(rf'\{{"{added}", [^\n]*\n', "", table)
         assert f'{{"{row}",' in table

@@ -8,7 +8,7 @@ from conftest import ROOT, run_code
 
 @pytest.fixture
 def hook():
-    from pyarray._native.build import ProbeHook
+    from pyarray._probe.build import ProbeHook
 
     return ProbeHook(ROOT, {}, None, None, ROOT, "wheel")
 
@@ -21,7 +21,7 @@ def test_zig_is_needed_only_without_a_working_compiler(hook, monkeypatch):
 
 def test_an_install_leaves_the_extension_in_the_clone_too(hook, monkeypatch, tmp_path):
     """A Python that is started in the clone imports the clone."""
-    from pyarray._native import build
+    from pyarray._probe import build
 
     def compile_into(folder):
         (built := folder / "_probe.so").write_text("new")
@@ -32,7 +32,7 @@ def test_an_install_leaves_the_extension_in_the_clone_too(hook, monkeypatch, tmp
     monkeypatch.setattr(build, "_compile", compile_into)
     hook.initialize("standard", data := {"force_include": {}})
     hook.finalize("standard", data, "")
-    assert list(data["force_include"].values()) == ["pyarray/_native/_probe.so"]
+    assert list(data["force_include"].values()) == ["pyarray/_probe/_probe.so"]
     assert (tmp_path / "_probe.so").read_text() == "new"
 
 
@@ -53,7 +53,7 @@ def test_importing_without_the_extension_says_why(free, message):
     code = f"""
         import sys, sysconfig
         sysconfig.get_config_vars()["Py_GIL_DISABLED"] = {free}
-        sys.modules["pyarray._native._probe"] = None
+        sys.modules["pyarray._probe._probe"] = None
         try:
             import pyarray
         except ImportError as error:

@@ -14,7 +14,7 @@ from test_kernels import installed_primitives
 from test_ranks import on_two_ranks
 
 import pyarray as pa
-from pyarray._native.model import loader
+from pyarray._model import loader
 
 SEEDS = int(os.environ.get("RANDOM_LAYOUTS", "24"))
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)

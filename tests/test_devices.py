@@ -10,8 +10,8 @@ from conftest import MIB, ON_GPU, about, active, blocked_thread, megabyte, plain
 from structlog.testing import capture_logs
 
 import pyarray as pa
-from pyarray._inspection.buffers import is_oversized
-from pyarray._native import probe
+from pyarray._probe import probe
+from pyarray._records.array import is_oversized
 from pyarray.runtime import Runtime
 
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")

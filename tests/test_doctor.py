@@ -8,7 +8,7 @@ import pytest
 from conftest import MIB, ON_GPU, pyarray, with_python_path
 
 import pyarray as pa
-from pyarray._commands import checks, ratios
+from pyarray._commands.doctor import checks, ratios
 
 pytestmark = pytest.mark.once
 

@@ -25,7 +25,7 @@ from mlx import optimizers
 
 import pyarray as pa
 from pyarray._base.errors import KNOWN_MLX
-from pyarray._native.model import loader
+from pyarray._model import loader
 from pyarray._peaks import moment
 
 

@@ -12,7 +12,7 @@ from planning import BLOCK, between_stages, chain, fitting, sines
 from training_cases import CASES, dropout
 
 import pyarray as pa
-from pyarray._native import probe
+from pyarray._probe import probe
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -44,7 +44,7 @@ DECLARES = {
     "vector": "erase_if vector",
 }
 HEADER_OF = {name: header for header, names in DECLARES.items() for name in names.split()}
-MODEL = ROOT / "pyarray/_native/model"
+MODEL = ROOT / "pyarray/_model"
 
 
 def missing_headers(text):

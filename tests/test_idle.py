@@ -11,7 +11,7 @@ import pytest
 from conftest import MIB, about, command, plain_megabyte, ready
 
 import pyarray as pa
-from pyarray._inspection.survey import Surveyor
+from pyarray._inspection.sampler import Surveyor
 
 
 def load():

@@ -12,7 +12,7 @@ from conftest import NO_BYTECODE, has_data, run_code
 import pyarray as pa
 from pyarray._cpython.frames import stack
 from pyarray._cpython.locking import lock
-from pyarray._native import probe
+from pyarray._probe import probe
 
 FINALIZERS = ("forget",)  # Python itself drops an error raised in these.
 

@@ -9,7 +9,7 @@ import pytest
 from conftest import MIB, ON_GPU, about, measured_rise, ready
 
 import pyarray as pa
-from pyarray._native.model import loader
+from pyarray._model import loader
 
 M1, M1_MAX, M5, H100 = "applegpu_g13g", "applegpu_g13s", "applegpu_g17g", "sm_90"
 PAGE = 16384

@@ -74,7 +74,7 @@ def test_importing_the_package_or_its_plugin_loads_no_mlx():
     [
         "import pyarray as pa; pa.scope",
         "import pyarray.core",
-        "from pyarray._native import probe",
+        "from pyarray._probe import probe",
         "import importlib.util; importlib.util.find_spec('mlx.core')",
         "import threading; (t := threading.Thread(target=__import__, args=['mlx.nn'])).start()",
     ],
@@ -199,7 +199,7 @@ BREAKAGES = {
     "deadly pipe": (broken_pipe, "signal.signal(signal.SIGPIPE, signal.SIG_DFL)"),
     "no stderr": (lambda: os.close(2), "mine = open('mine', 'w')"),
     "no stdout": (lambda: os.close(1), "pass"),
-    "a report that fails": (None, "sys.modules['pyarray._commands.summary'] = None"),
+    "a report that fails": (None, "sys.modules['pyarray._commands.run.summary'] = None"),
 }
 
 

@@ -12,8 +12,8 @@ from conftest import MIB, about, active, megabyte, plain_megabyte, run_code
 from IPython.lib.pretty import pretty
 
 import pyarray as pa
+from pyarray._arrays.buffers import buffers_of
 from pyarray._arrays.graph import buffer_size
-from pyarray._inspection.buffers import buffers_of
 
 
 def events(**options):

@@ -13,7 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 import pyarray as pa
-from pyarray._native import probe
+from pyarray._probe import probe
 
 HOSTILE = "</script><b>\n\x1b[31m"
 

@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 from planning import cut_and_evaluated
 from test_kernels import H100, M1, chain, dense, on_gpu, rise
 
-from pyarray._native.model import loader
+from pyarray._model import loader
 
 MEASURED = json.loads((ROOT / "tests/metal_rises.json").read_text())
 TILE, LEAST_PIXELS = 6, 4096  # Of Winograd's kernel.

@@ -13,7 +13,7 @@ from test_kernels import M1, M1_MAX, M5, installed_primitives
 from test_random_graphs import build
 
 import pyarray as pa
-from pyarray._native.model import known_operations, loader
+from pyarray._model import known_operations, loader
 
 
 def is_bounded(arrays):

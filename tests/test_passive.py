@@ -22,7 +22,7 @@ from conftest import (
 from structlog.testing import capture_logs
 
 import pyarray as pa
-from pyarray._native import probe
+from pyarray._probe import probe
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from conftest import ON_GPU, dlpack_view, has_data, on_thread, run_code
 from mlx.core import exp
 
 import pyarray as pa
-from pyarray._native import probe
+from pyarray._probe import probe
 
 
 @contextlib.contextmanager
@@ -239,7 +239,7 @@ def test_a_forked_child_has_its_own_scopes_and_no_other_threads():
         """
         import os, threading, warnings, mlx.core as mx, pyarray as pa
         from pyarray._cpython.locking import lock
-        from pyarray._native import probe
+        from pyarray._probe import probe
 
         warnings.simplefilter("ignore", DeprecationWarning)
         inside, done = threading.Event(), threading.Event()

@@ -15,7 +15,7 @@ import pytest
 from conftest import MIB, ROOT, about, command, plain_megabyte, ready, run_code
 
 import pyarray as pa
-from pyarray._inspection.survey import Surveyor
+from pyarray._inspection.sampler import Surveyor
 from pyarray.testing import assert_no_leaks
 
 
@@ -257,7 +257,7 @@ def test_a_child_forked_during_a_look_has_its_collector_and_is_noted():
     result = run_code(
         """
         import gc, os, threading, warnings, mlx.core as mx, pyarray as pa
-        from pyarray._inspection.survey import Surveyor
+        from pyarray._inspection.sampler import Surveyor
 
         def fork():
             if not (child := os.fork()):
@@ -296,7 +296,7 @@ def test_a_recording_never_goes_into_a_file_that_took_its_descriptor(tmp_path):
 
 @pytest.mark.once
 def test_its_own_memory_stays_bounded(monkeypatch):
-    from pyarray._diagnosis.recording import schedule
+    from pyarray._recording import schedule
 
     monkeypatch.setattr(schedule, "_EARLY_SHARE", 10**9)  # As many looks as a day would bring.
     x = mx.ones(1)

@@ -7,9 +7,9 @@ from conftest import MIB
 
 import pyarray as pa
 from pyarray._diagnosis.judge import RULES, judge
-from pyarray._diagnosis.recording.contents import Recording
 from pyarray._diagnosis.rules.claims import blame
-from pyarray._inspection.ledger import Compiled, Ledger, Memory, Occasion, Request, Row
+from pyarray._records.recording import Recording
+from pyarray._records.sample import Compiled, Ledger, Memory, Occasion, Request, Row
 
 LOOKS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 18, 22, 27, 33, 41, 51, 63, 78, 97]
 TICKS = 10  # For each evaluation.

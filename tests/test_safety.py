@@ -22,7 +22,7 @@ from conftest import (
 )
 
 import pyarray as pa
-from pyarray._native import probe
+from pyarray._probe import probe
 
 TRANSFORMS = {
     "grad": lambda f, x: mx.grad(lambda v: f(v).sum())(x),

@@ -14,7 +14,7 @@ from conftest import MIB, ON_GPU, ROOT, active, command, pyarray
 from mlx.utils import tree_flatten
 
 from pyarray._peaks import moment
-from pyarray._sizing import macs, search
+from pyarray._sizing import macs, most_that_fits
 
 pytestmark = pytest.mark.once
 
@@ -381,6 +381,6 @@ def test_a_models_own_code_never_runs(tmp_path):
 @pytest.mark.parametrize("memory", [1, 5000, 10**9])
 def test_the_search_finds_the_most_that_fits_in_few_tries(cost, memory):
     tried = []
-    found = search.largest(lambda n: tried.append(n) or cost(n), 4096, memory, 4)
+    found = most_that_fits.largest(lambda n: tried.append(n) or cost(n), 4096, memory, 4)
     assert found == max(n for n in range(4097) if cost(n) <= memory)
     assert len(tried) <= 3 * math.log2(4096)

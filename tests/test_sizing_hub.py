@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from conftest import pyarray
 
-from pyarray._sizing import sources
+from pyarray._sizing import model_folder
 
 pytestmark = pytest.mark.once
 
@@ -131,7 +131,7 @@ def test_a_cached_model_is_used_if_its_download_has_ended(tmp_path, present, ind
     if indexed:
         places = dict(enumerate(indexed)) if isinstance(indexed, list) else indexed
         (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    assert sources._is_whole(tmp_path) == is_whole
+    assert model_folder._is_whole(tmp_path) == is_whole
 
 
 def test_no_network_gets_one_line(hub):

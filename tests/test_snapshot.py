@@ -30,7 +30,7 @@ import pyarray as pa
 from pyarray._arrays import graph
 from pyarray._arrays.graph import buffer_size
 from pyarray._holders import threads
-from pyarray._inspection import storage
+from pyarray._records import storage
 
 SAMPLE = ROOT / "tests" / "samples" / "snapshot-1.json"
 LEFT_OUT = "left out where another thread may be evaluating"

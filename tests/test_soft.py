@@ -14,7 +14,7 @@ from structlog.testing import capture_logs
 
 import pyarray as pa
 from pyarray._base.text import format_bytes
-from pyarray._native import probe
+from pyarray._probe import probe
 
 KINDS = [{}, {"fit": True}, {"chunk": True}]
 

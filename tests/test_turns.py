@@ -13,11 +13,11 @@ from conftest import MIB, active, bits, is_pending, ready
 from planning import BLOCK, between_stages, chain, fitting, when_memory_has_moved
 
 import pyarray as pa
-from pyarray._budget import turns
+from pyarray._budget import reservations
 
 
 def until_queued(count):
-    while len(turns._queue) < count:
+    while len(reservations._queue) < count:
         os.sched_yield()
 
 
@@ -59,7 +59,7 @@ def test_a_planned_evaluation_goes_before_those_that_came_later():
             second = pool.submit(small)
             until_queued(3)
         assert (first.result(60), second.result(60)) == (None, (False, 6))
-    assert turns._queue == []
+    assert reservations._queue == []
 
 
 def test_a_copy_that_does_not_fit_beside_an_evaluation_waits_for_it():
@@ -83,7 +83,9 @@ def test_a_copy_waits_for_a_planned_evaluation():
 
     (gradient, first), loading = chain(80), threading.Event()
     with ThreadPoolExecutor(1) as pool, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(turns, "is_plumbing", bool)  # The handler is only there to pick the moment.
+        patch.setattr(
+            reservations, "is_plumbing", bool
+        )  # The handler is only there to pick the moment.
         with fitting(30 * BLOCK), between_stages(let_the_loader_ask, after=first, before=gradient):
             loaded = pool.submit(load)
             mx.eval(gradient)
@@ -174,7 +176,7 @@ def test_an_interrupted_plan_keeps_nothing_alive():
             mx.eval(gradient)
         assert active() > before + 2 * BLOCK
         del gradient
-        assert active() == before and turns._queue == []
+        assert active() == before and reservations._queue == []
 
 
 def test_arrays_made_in_the_middle_of_an_evaluation_do_not_cost_it_its_lines():

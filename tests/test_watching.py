@@ -273,7 +273,7 @@ TARGET = """
     idle()
     leak()
     idle()
-    from pyarray._native import probe
+    from pyarray._probe import probe
     print(probe.is_armed(), state() == before)
     """
 

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, Self
 import mlx.core as mx
 
 from pyarray._base.display import framed
-from pyarray._base.dtypes import dtype_name, stream_for
 from pyarray._base.errors import BadValueError, InUseError
 from pyarray._base.files import replacing
 from pyarray._base.markup import Html, tag
 from pyarray._base.privacy import unless_redacted
 from pyarray._base.text import Bytes, counted, format_shape, size
 from pyarray._cpython.frames import package_of
-from pyarray._native import probe
+from pyarray._probe import probe
 
 from . import freed, registry
+from .dtypes import dtype_name, stream_for
 from .graph import buffer_size
 from .overwrite import TRANSFORM, overwrite
 from .placeholder import WHOLE, in_transform

@@ -9,8 +9,9 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from pyarray._base.dtypes import dtype_name
 from pyarray._base.errors import BadValueError
+
+from .dtypes import dtype_name
 
 _BFLOAT16_OVERFLOW = 2.0**128 - 2.0**119
 _INFINITE = "which would become infinite. Use a wider dtype, or clip it first"

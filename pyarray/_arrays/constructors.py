@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyarray._base.errors import BadTypeError
 from pyarray._cpython.frames import call_site
-from pyarray._native import probe
+from pyarray._probe import probe
 
 from . import freed
 from .array import Array, named

@@ -13,11 +13,11 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pyarray._base.dtypes import DTYPES, stream_for
 from pyarray._base.errors import BadTypeError, BadValueError
 from pyarray._cpython.frames import package_of, stack
 
 from .cast import cast, element
+from .dtypes import DTYPES, stream_for
 from .freed import refuse_freed
 
 DtypeLike: TypeAlias = mx.Dtype | DTypeLike

@@ -10,7 +10,7 @@ import mlx.core as mx
 from pyarray._base.errors import FreedArrayError, PyArrayError
 from pyarray._cpython.collector import referents
 from pyarray._holders.walk import used_by
-from pyarray._native import probe
+from pyarray._probe import probe
 
 from . import freed, graph, placeholder
 

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pyarray._base.dtypes import dtype_name
 from pyarray._base.errors import FreedArrayError
 from pyarray._base.privacy import unless_redacted
 from pyarray._base.text import format_shape
 from pyarray._holders.namer import holder_of
 from pyarray._holders.paths import type_name
 from pyarray._holders.roots import root
-from pyarray._native import probe
+from pyarray._probe import probe
 
 from . import registry
+from .dtypes import dtype_name
 
 
 class Cause(NamedTuple):

@@ -11,9 +11,9 @@ from typing import TypeVar
 import mlx.core as mx
 
 from pyarray._holders import threads
-from pyarray._native import probe
-from pyarray._native.model import loader
-from pyarray._native.model.interface import Graph, Model, Size
+from pyarray._model import loader
+from pyarray._model.interface import Graph, Model, Size
+from pyarray._probe import probe
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from pyarray._native import probe
+from pyarray._probe import probe
 
 from .wrappers import Array  # With its operators.
 

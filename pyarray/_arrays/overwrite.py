@@ -1,14 +1,14 @@
-"""The one place that replaces an array's buffer. `_native/overwrite.c` says why that is safe."""
+"""The one place that replaces an array's buffer. `_probe/overwrite.c` says why that is safe."""
 
 from collections.abc import Collection
 from functools import partial
 
 import mlx.core as mx
 
-from pyarray._base.dtypes import stream_for
 from pyarray._holders.paths import class_name
-from pyarray._native import probe
+from pyarray._probe import probe
 
+from .dtypes import stream_for
 from .placeholder import check_support, in_transform
 
 TRANSFORM = "a transform such as grad, compile or vmap is running; do this outside it"

@@ -13,9 +13,10 @@ from typing import Protocol
 
 import mlx.core as mx
 
-from pyarray._base.dtypes import DTYPES, dtype_name
 from pyarray._base.errors import unsupported
-from pyarray._native import probe
+from pyarray._probe import probe
+
+from .dtypes import DTYPES, dtype_name
 
 WHOLE = ...
 

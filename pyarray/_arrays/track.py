@@ -9,8 +9,8 @@ from pyarray._base.weak import is_weak
 from pyarray._holders.arguments import holders_only
 from pyarray._holders.paths import Paths, dotted
 from pyarray._holders.walk import Walk
-from pyarray._native import probe
-from pyarray._native.probe import is_array
+from pyarray._probe import probe
+from pyarray._probe.probe import is_array
 
 from . import registry
 

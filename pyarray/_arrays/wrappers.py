@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from pyarray._native import probe
+from pyarray._probe import probe
 
 from . import dependents, freed
 from .array import Array, named

@@ -147,4 +147,4 @@ class Shown:
 class Plotted(Shown):
     def plot(self) -> Any:
         """A Plotly figure. Needs the `plot` extra."""
-        return importlib.import_module("pyarray._reporters.charts.plots").figure_of(self)
+        return importlib.import_module("pyarray._charts.plots").figure_of(self)

@@ -26,3 +26,6 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+FilePath = str | os.PathLike[str]

@@ -5,19 +5,19 @@ from functools import partial
 
 import mlx.core as mx
 
-from pyarray._holders import work
+from pyarray._holders import in_flight
 from pyarray._inspection.sites import running_site
-from pyarray._native import probe
-from pyarray._native.model.interface import Graph, Model, Plan, Progress
+from pyarray._model.interface import Graph, Model, Plan, Progress
 from pyarray._peaks import moment
-from pyarray._peaks.budgets import Limit
 from pyarray._peaks.evaluation import Evaluation
+from pyarray._probe import probe
+from pyarray._records.budgets import Limit
 
 from . import refusals
 from .fitting import Fitter
 from .overrun import warn
 from .pressure import WORTH_A_PLAN, Pressure
-from .turns import Turn
+from .reservations import Turn
 
 # A copy into MLX can turn each byte into a float32.
 _MOST_WIDENING = 4
@@ -137,7 +137,7 @@ class Admission:
 
     def _room_once_alone(self, turn: Turn) -> int:
         turn.begin_alone()
-        work.wait(self._pressure.evaluators)
+        in_flight.wait(self._pressure.evaluators)
         return self._budget - mx.get_active_memory()
 
     def _make_room_for(self, rise: int) -> int:

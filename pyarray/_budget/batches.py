@@ -12,17 +12,17 @@ from mlx.utils import tree_flatten, tree_map
 
 from pyarray._arrays import freed
 from pyarray._arrays.array import Array
+from pyarray._arrays.dtypes import stream_for
 from pyarray._arrays.placeholder import in_transform
 from pyarray._arrays.wrappers import evaluate
 from pyarray._base import events
-from pyarray._base.dtypes import stream_for
 from pyarray._base.errors import BadTypeError, BadValueError, InUseError
 from pyarray._base.text import size
 from pyarray._config import device, limits, settings
-from pyarray._holders import work
+from pyarray._holders import in_flight
 from pyarray._lifetime.pins import pinned
 from pyarray._lifetime.scope import scope
-from pyarray._native.probe import arrays_under, call_on
+from pyarray._probe.probe import arrays_under, call_on
 
 from . import guard
 from .overrun import over_budget
@@ -152,7 +152,7 @@ class _Job:
         per_row, sizes = 0.0, [min(1, self.rows)]
         while not per_row or self.done < self.rows:
             budget, limit = guard.in_force(), guard.hard_limit()
-            work.wait()
+            in_flight.wait()
             before = make_room(budget - int(2 * per_row))
             if per_row:
                 sizes = self._plan(budget - before, per_row, sum(sizes))

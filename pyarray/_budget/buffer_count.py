@@ -2,12 +2,12 @@
 
 from pyarray._arrays import graph
 from pyarray._arrays.graph import buffer_size
+from pyarray._arrays.live import everything
 from pyarray._base.logger import emit
 from pyarray._config import device
 from pyarray._cpython import process
 from pyarray._cpython.locking import lock
-from pyarray._inspection.census import everything
-from pyarray._native import probe
+from pyarray._probe import probe
 
 _NEAR = 0.7
 _HOST_BYTES = 250  # The least that MLX's record of an array takes.

@@ -8,12 +8,12 @@ from functools import partial
 
 import mlx.core as mx
 
-from pyarray._holders import work
-from pyarray._native import probe
-from pyarray._native.model.interface import Graph, Model, Plan, Progress
+from pyarray._holders import in_flight
+from pyarray._model.interface import Graph, Model, Plan, Progress
 from pyarray._peaks.evaluation import Evaluation, Followed
+from pyarray._probe import probe
 
-from .turns import Turn
+from .reservations import Turn
 
 # Each thread's plans that a signal's handler has paused, or that its error has stopped. The rest of
 # such a plan is followed as it was made, since the planner may not find it again.
@@ -88,5 +88,5 @@ class Fitter:
             probe.quietly(mx.clear_cache)
             yield
         finally:
-            with work.waited_for(self._evaluators):
+            with in_flight.waited_for(self._evaluators):
                 probe.quietly(partial(mx.set_cache_limit, limit))

@@ -13,17 +13,17 @@ from pyarray._base.text import size
 from pyarray._config import limits, settings
 from pyarray._config.config import is_soft, parse_budget
 from pyarray._inspection.sites import running_site, start_recording
-from pyarray._native import probe
-from pyarray._native.model import loader
+from pyarray._model import loader
 from pyarray._peaks import evaluation as evaluations
-from pyarray._peaks.budgets import Limit
 from pyarray._peaks.evaluation import Ending, Evaluation
+from pyarray._probe import probe
+from pyarray._records.budgets import Limit
 
 from .admission import Admission
 from .buffer_count import BufferWatch
 from .overrun import over_budget, warn
 from .pressure import Evict, Pressure
-from .turns import Turn
+from .reservations import Turn
 
 # An overrun is reported again once it has grown by the first share of the budget. A soft budget's
 # must also have grown by the second share of itself, since it can come to many times the budget.

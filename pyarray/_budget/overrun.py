@@ -7,11 +7,12 @@ from pyarray._base.display import Note, as_text
 from pyarray._base.errors import PyArrayError
 from pyarray._base.logger import emit, is_configured
 from pyarray._base.text import size
-from pyarray._holders import work
-from pyarray._inspection import sums
-from pyarray._inspection.ledger import Figures
-from pyarray._inspection.snapshot import Snapshot, take
-from pyarray._native import probe
+from pyarray._diagnosis.snapshot import Snapshot
+from pyarray._holders import in_flight
+from pyarray._inspection.snapshot import take
+from pyarray._probe import probe
+from pyarray._records import sums
+from pyarray._records.sample import Figures
 
 _HOLDERS = 5
 
@@ -26,7 +27,7 @@ class MemoryBudgetError(PyArrayError, MemoryError):
 
 def over_budget(problem: str, budget: int, advice: str, *, log: bool = True) -> MemoryBudgetError:
     """Make the error that names the largest holders, and log them if structlog is configured."""
-    snapshot = take(in_flight=not work.wait())
+    snapshot = take(in_flight=not in_flight.wait())
     holders, totals = sums.holders_with_graphs(snapshot.groups)[:_HOLDERS], snapshot.totals
     if log and is_configured():  # Otherwise the terminal would show all of it twice.
         with suppress(Exception):

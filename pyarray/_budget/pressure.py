@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection
 import mlx.core as mx
 
 from pyarray._cpython import collector
-from pyarray._holders import work
+from pyarray._holders import in_flight
 from pyarray._inspection import census
-from pyarray._native import probe
-from pyarray._peaks.budgets import Limit
+from pyarray._probe import probe
+from pyarray._records.budgets import Limit
 
 Evict = Callable[[int], object]
 
@@ -77,4 +77,4 @@ def make_room(limit: int, evaluators: Collection[int] | None = None, tolerated: 
 
 
 def _level(evaluators: Collection[int] | None) -> int:
-    return mx.get_active_memory() if work.wait(evaluators) else census.totals().reachable_bytes
+    return mx.get_active_memory() if in_flight.wait(evaluators) else census.totals().reachable_bytes

@@ -7,14 +7,14 @@ import mlx.core as mx
 from pyarray._base.display import as_text
 from pyarray._base.text import size
 from pyarray._inspection.sites import running_site
-from pyarray._native import probe
-from pyarray._native.model.interface import Graph, Model, Plan
+from pyarray._model.interface import Graph, Model, Plan
 from pyarray._peaks import moment
-from pyarray._peaks.advice import WORTHWHILE
-from pyarray._peaks.budgets import Limit, Refusal
 from pyarray._peaks.evaluation import Evaluation
 from pyarray._peaks.lowest import with_spare
-from pyarray._peaks.records import MOST_ROWS, temporary_lines
+from pyarray._probe import probe
+from pyarray._records.advice import WORTHWHILE
+from pyarray._records.budgets import Limit, Refusal
+from pyarray._records.peak import MOST_ROWS, temporary_lines
 
 from .overrun import MemoryBudgetError, over_budget
 

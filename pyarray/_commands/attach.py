@@ -13,7 +13,7 @@ from pathlib import Path
 from pyarray._base.errors import BadValueError, PyArrayError
 from pyarray._cpython import process
 from pyarray._diagnosis.judge import judge
-from pyarray._diagnosis.recording import writer
+from pyarray._records import writer
 
 from .inputs import expand, unfinished
 from .output import render

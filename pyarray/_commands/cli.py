@@ -6,6 +6,8 @@ import sys
 from pyarray._base import imports
 from pyarray._base.errors import PyArrayError
 
+_IN_A_FOLDER = {"run": ".run.command", "doctor": ".doctor.command"}
+
 
 def main() -> int:
     # Under `python -m pyarray`, the working folder comes first on the path.
@@ -17,7 +19,9 @@ def main() -> int:
         from .options import parse
 
         options = parse(sys.argv[1:])
-        command = import_module(f".{options.command}", __package__)
+        command = import_module(
+            _IN_A_FOLDER.get(options.command, f".{options.command}"), __package__
+        )
     try:
         return int(command.main(options))
     except BrokenPipeError:

@@ -9,7 +9,7 @@ from fractions import Fraction
 from pyarray._base.errors import BadValueError
 from pyarray._base.text import parse_bytes, size
 from pyarray._diagnosis.comparison import compare
-from pyarray._inspection.snapshot import Snapshot
+from pyarray._diagnosis.snapshot import Snapshot
 
 from .inputs import read
 from .output import render

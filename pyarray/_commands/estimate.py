@@ -9,8 +9,8 @@ from contextlib import redirect_stdout
 from pyarray._base.errors import BadValueError, PyArrayError
 from pyarray._base.extras import need
 from pyarray._base.text import parse_bytes
+from pyarray._sizing.model_folder import NOT_MLX_LM
 from pyarray._sizing.sizing import MOST_BATCH, MOST_IN_A_BATCH, MOST_TOKENS, Question, answer
-from pyarray._sizing.sources import NOT_MLX_LM
 
 from .output import render, write_aside
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pyarray._cpython import observers, process
-from pyarray._diagnosis.recording.recorder import record
+from pyarray._recording.recorder import record
 
 _POLL_SECONDS = 0.1
 

@@ -9,15 +9,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pyarray._base.errors import BadValueError
+from pyarray._base.files import FilePath
 from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.comparison import Comparison, compare
 from pyarray._diagnosis.judge import judge
-from pyarray._diagnosis.recording import reading, writer
-from pyarray._diagnosis.recording.contents import Recording
-from pyarray._diagnosis.recording.timeline import Entry
 from pyarray._diagnosis.report import LeakReport
-from pyarray._inspection import storage
-from pyarray._inspection.snapshot import Snapshot
+from pyarray._diagnosis.snapshot import Snapshot
+from pyarray._records import reading, storage, writer
+from pyarray._records.recording import Recording
+from pyarray._records.timeline import Entry
 
 _NO_TIMELINE = "a snapshot has no timeline. Record one with `pyarray run -o FILE`"
 
@@ -37,7 +37,7 @@ def read(path: str, ignore: Iterable[str] = ()) -> Snapshot | LeakReport:
         return judge(reading.read(data, lines), ignore)
 
 
-def unfinished(path: storage.FilePath) -> Recording:
+def unfinished(path: FilePath) -> Recording:
     """Of a program that may be in the middle of writing a line."""
     with (
         warnings.catch_warnings(action="ignore"),

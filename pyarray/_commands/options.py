@@ -11,7 +11,7 @@ class _Version(argparse.Action):
     """Looking up a version is slow and imports MLX, so it is not done for every command."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from pyarray._base.versions import versions
+        from .versions import versions
 
         print(versions())
         parser.exit()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from pyarray._base.errors import BadValueError
-from pyarray._inspection import storage
+from pyarray._records import storage
 
 
 def render(result: Any, as_json: bool, in_full: bool = False, kind: str = "report") -> str:

@@ -1,19 +1,29 @@
 """`pyarray show`: explain a snapshot or a recording."""
 
 import argparse
+import os
 import sys
+import time
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 
-from pyarray._base.errors import BadValueError
+from pyarray._base.errors import BadFileError, BadValueError
 from pyarray._base.text import printable
 from pyarray._diagnosis.comparison import Comparison
+from pyarray._diagnosis.judge import judge
 from pyarray._diagnosis.report import LeakReport
-from pyarray._inspection.snapshot import Snapshot
-from pyarray._reporters import live
+from pyarray._diagnosis.snapshot import Snapshot
+from pyarray._records import writer
+from pyarray._reporters import follow
 
-from . import follow
-from .inputs import combined, expand, read
+from .inputs import combined, expand, read, unfinished
 from .output import render
+
+_POLL_SECONDS = 0.25
+# A program that was started at the same moment needs this long for its first sample.
+_PATIENCE_SECONDS = 15
+# Each change has the whole file read again, so a long one is read less often.
+_REST = 4
 
 
 def main(options: argparse.Namespace) -> int:
@@ -42,10 +52,33 @@ def _follow(options: argparse.Namespace) -> LeakReport | None:
         raise BadValueError("--follow takes one recording.")
     path, report = options.files[0], None
     on_screen = sys.stdout.isatty() and not options.json
-    with suppress(KeyboardInterrupt), live.screen(path) if on_screen else nullcontext() as draw:
-        for report in follow.reports(path, options.ignore):
+    with suppress(KeyboardInterrupt), follow.screen(path) if on_screen else nullcontext() as draw:
+        for report in _reports(path, options.ignore):
             if draw:
                 draw(report)
             elif report.running:
-                print(render(report, True) if options.json else live.line(report), flush=True)
+                print(render(report, True) if options.json else follow.line(report), flush=True)
     return report
+
+
+def _reports(path: str, ignore: list[str]) -> Iterator[LeakReport]:
+    """One for each change, until the program has ended."""
+    deadline, size, had_writer = time.monotonic() + _PATIENCE_SECONDS, 0, False
+    while not _has_begun(path) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    while True:
+        start, has_writer = time.monotonic(), writer.is_being_written(path)
+        is_gone, had_writer = had_writer and not has_writer, has_writer
+        if (now := os.path.getsize(path)) != size or is_gone or not size:
+            size = now
+            with suppress(BadFileError) if has_writer else nullcontext():  # It has no sample yet.
+                recording = unfinished(path)
+                recording.running = not is_gone and not recording.end
+                yield judge(recording, ignore)
+                if not recording.running:
+                    return
+        time.sleep(_POLL_SECONDS + _REST * (time.monotonic() - start))
+
+
+def _has_begun(path: str) -> bool:
+    return os.path.exists(path) or not os.path.isdir(os.path.dirname(path) or ".")

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pyarray._base.errors import BadValueError, ConfigError
+from pyarray._base.files import FilePath
 from pyarray._base.text import format_bytes, parse_bytes, printable
-from pyarray._inspection.storage import FilePath
 
 FILE_NAME = "pyarray.config.json"
 _MAX_FILE = 64 << 10

@@ -14,7 +14,7 @@ from pyarray._base.weak import Table, weak_if_possible
 from pyarray._cpython.locking import lock
 from pyarray._holders.code import compiles
 from pyarray._holders.walk import used_by
-from pyarray._native import probe
+from pyarray._probe import probe
 
 from . import device, limits
 from .config import Config, checked, load

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from pyarray._base import events, ranks
 from pyarray._base.logger import emit, is_configured
-from pyarray._lifetime.sweep import SweepResult
+from pyarray._lifetime.result import SweepResult
 
 from .settings import current
 

@@ -4,7 +4,7 @@ import gc
 import os
 import threading
 
-from pyarray._base.blocks import Block
+from pyarray._base.interrupt_safe import Block
 
 collect = gc.collect
 referents = gc.get_referents

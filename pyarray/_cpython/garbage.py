@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 from itertools import chain
 from typing import Any
 
-from pyarray._native import probe
+from pyarray._probe import probe
 
 
 def young_objects() -> list[Any]:

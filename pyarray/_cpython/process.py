@@ -5,7 +5,7 @@ import sys
 
 import mlx.core as mx
 
-from pyarray._native import probe
+from pyarray._probe import probe
 
 
 def exists(pid: int) -> bool:

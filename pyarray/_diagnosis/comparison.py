@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 from pyarray._base.display import Amount, Block, Line, Title
-from pyarray._base.records import Record
+from pyarray._base.keyed import Record
 from pyarray._base.text import size
-from pyarray._inspection.ledger import Ledger
-from pyarray._inspection.snapshot import Diff, Snapshot, difference
-from pyarray._peaks.records import NEGLIGIBLE, Peak
+from pyarray._records.peak import NEGLIGIBLE, Peak
+from pyarray._records.sample import Ledger
 
 from .report import LeakReport
+from .snapshot import Diff, Snapshot, difference
 
 _MOST_CAUSES = 4
 

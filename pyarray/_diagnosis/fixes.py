@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from pyarray._inspection.ledger import Row
-from pyarray._inspection.sums import tree
+from pyarray._records.sample import Row
+from pyarray._records.sums import tree
 
-from .suspects import Suspect
+from .holder_series import Suspect
 
 _MOST_ARGUMENTS = 4
 _ITEMS = ("x", "y", "z")

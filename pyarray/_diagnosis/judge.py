@@ -4,21 +4,22 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from pyarray._base.text import counted
-from pyarray._inspection import sums
-from pyarray._inspection.ledger import Ledger, Memory, unread_notes
-from pyarray._inspection.sums import Holder, are_related
-from pyarray._peaks.advice import WORTHWHILE, Advice, in_place_of
-from pyarray._peaks.records import IN_THE_GRAPH, HeldAtPeak, Peak
+from pyarray._peaks.advice import in_place_of
+from pyarray._records import sums
+from pyarray._records.advice import WORTHWHILE, Advice
+from pyarray._records.peak import IN_THE_GRAPH, HeldAtPeak, Peak
+from pyarray._records.recording import Recording
+from pyarray._records.sample import Ledger, Memory, unread_notes
+from pyarray._records.sums import Holder, are_related
 
 from . import trend
-from .evidence import Evidence
-from .excuses import excuse
-from .recording.contents import Recording
+from .benign import excuse
+from .holder_series import Suspect, join
 from .report import LEAST_HELD, Finding, LeakKind, LeakReport, names_any
 from .rules import cache, compiled, cycles, graphs, growth, waste
 from .rules.claims import Case, Claim, Rule
-from .standards import LEAST_BYTES
-from .suspects import Suspect, join
+from .series import Evidence
+from .thresholds import LEAST_BYTES
 
 RULES: list[Rule] = [
     growth.overlooked_holders,

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pyarray._base.display import Block, Fact, Folded, Line, Note, Plotted, Shown, Title, as_text
-from pyarray._base.records import Record
+from pyarray._base.keyed import Record
 from pyarray._base.text import counted, size
-from pyarray._inspection.ledger import Figures, Memory
-from pyarray._inspection.stacks import Call, chain
-from pyarray._inspection.sums import Held, Holder, are_related, by_part, holder_lines
-from pyarray._peaks.budgets import BudgetUse, Refusal
-from pyarray._peaks.records import NEGLIGIBLE, ROWS, Peak
+from pyarray._records.budgets import BudgetUse, Refusal
+from pyarray._records.calls import Call, chain
+from pyarray._records.peak import NEGLIGIBLE, ROWS, Peak
+from pyarray._records.recording import Recording
+from pyarray._records.sample import Figures, Memory
+from pyarray._records.sums import Held, Holder, are_related, by_part, holder_lines
 
-from .evidence import Evidence
-from .recording.contents import Recording
-from .suspects import Suspect
+from .holder_series import Suspect
+from .series import Evidence
 
 # A terminal has 24 lines, and `pyarray run` prints an empty one first. Each further finding may add
 # its own.

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from types import ModuleType
 
 from pyarray._base.errors import BadTypeError
-from pyarray._native.probe import is_globals
+from pyarray._probe.probe import is_globals
 
 from .paths import type_name
 from .walk import is_numpy

@@ -9,8 +9,8 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from pyarray._cpython.collector import referents
-from pyarray._native import probe
-from pyarray._native.probe import is_array
+from pyarray._probe import probe
+from pyarray._probe.probe import is_array
 
 
 def code_of(function: Any) -> CodeType | None:

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from pyarray._base.notebook import shell
-from pyarray._native.probe import held_by
+from pyarray._probe.probe import held_by
 
 from . import roots
 from .paths import Path, Paths, brief, spelled

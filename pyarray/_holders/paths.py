@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from pyarray._base.privacy import unless_redacted
 from pyarray._cpython.collector import referents
-from pyarray._native.probe import variables
+from pyarray._probe.probe import variables
 
 from .walk import Walk, frame_of, is_numpy, known_class, namespaces_of
 

@@ -15,7 +15,7 @@ import mlx.core as mx
 from pyarray._base.notebook import LAST_ERROR, is_history, looped_names, shell
 from pyarray._base.sources import cite, is_ours, is_plumbing, is_users
 from pyarray._cpython.frames import loop_variables, package_of, stack
-from pyarray._native.probe import being_built, other_threads, variables
+from pyarray._probe.probe import being_built, other_threads, variables
 
 from .code import code_of
 from .paths import Path, Step, class_name, type_name, variable

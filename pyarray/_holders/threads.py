@@ -14,7 +14,7 @@ from typing import Any
 from pyarray._cpython import observers
 from pyarray._cpython.collector import referents
 from pyarray._cpython.frames import package_of, stack
-from pyarray._native.probe import held_by, is_array, other_threads, variables
+from pyarray._probe.probe import held_by, is_array, other_threads, variables
 
 from .walk import Walk, named_by
 

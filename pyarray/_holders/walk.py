@@ -13,7 +13,7 @@ from types import (
 )
 from typing import Any
 
-from pyarray._native.probe import held_by, is_array
+from pyarray._probe.probe import held_by, is_array
 
 # Types are looked up by id, since hashing one would run its metaclass.
 _ATOMS = {id(cls) for cls in (str, bytes, int, float, complex, bool, type(None), CodeType)}

@@ -2,55 +2,24 @@
 
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import compress, count, repeat
 from operator import attrgetter, is_, ne
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pyarray._arrays import freed
 from pyarray._arrays.array import Array
+from pyarray._arrays.buffers import Buffers, buffers_of
 from pyarray._arrays.graph import buffer_size
-from pyarray._arrays.placeholder import Placeholder
-from pyarray._base.errors import BadValueError
-from pyarray._base.records import Record
+from pyarray._arrays.live import everything
 from pyarray._cpython import collector
 from pyarray._cpython.locking import lock
 from pyarray._lifetime import pins
-from pyarray._lifetime.sweep import records
-from pyarray._native import probe
-from pyarray._native.model import loader
-from pyarray._native.probe import is_array
-
-from .buffers import Buffers, buffers_of
-from .ledger import Memory
-
-
-@dataclass(slots=True)
-class ArrayRecord(Record):
-    name: str | None
-    dtype: str
-    shape: tuple[int, ...]
-    nbytes: int
-    buffer_bytes: int
-    pins: int
-    pinned_by: tuple[str, ...]
-    pending: bool
-    shared: bool
-    tracked: bool
-
-
-R = TypeVar("R", bound=ArrayRecord)
-
-
-def is_live(obj: object) -> bool:
-    return is_array(obj) and type(obj) is not Placeholder and type(obj) not in freed.classes
-
-
-def everything() -> list[mx.array]:
-    gone = {Placeholder, *freed.classes}
-    return [array for array in probe.instances(mx.array) if type(array) not in gone]
+from pyarray._lifetime.result import records
+from pyarray._model import loader
+from pyarray._probe import probe
+from pyarray._records.array import ArrayRecord
+from pyarray._records.sample import Memory
 
 
 def columns(arrays: list[mx.array], buffers: Buffers) -> list[Iterable[Any]]:
@@ -105,13 +74,3 @@ def census() -> Census:
         found = list(map(ArrayRecord, *columns(arrays, buffers)))
         references = list(map(weakref.ref, arrays))
     return Census(found, memory, references)
-
-
-def largest(found: list[R], limit: int | None, min_bytes: int) -> list[R]:
-    for name, value in (("limit", 0 if limit is None else limit), ("min_bytes", min_bytes)):
-        if not hasattr(value, "__index__") or value < 0:
-            raise BadValueError(f"{name} must be a whole number, 0 or more, not {value!r}.")
-    chosen = [record for record in found if record.buffer_bytes >= min_bytes]
-    for key in ("nbytes", "buffer_bytes"):
-        chosen.sort(key=attrgetter(key), reverse=True)
-    return chosen[:limit]

@@ -7,9 +7,8 @@ from operator import attrgetter
 
 import mlx.core as mx
 
-from pyarray._native import probe
-
-from .ledger import Key, Row
+from pyarray._probe import probe
+from pyarray._records.sample import Key, Row
 
 # How many of a row's arrays stand for it in its `lives`.
 _WITNESSES = 16

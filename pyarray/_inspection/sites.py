@@ -8,9 +8,9 @@ import mlx.core as mx
 
 from pyarray._base.sources import cite, is_plumbing, is_users
 from pyarray._cpython import frames
-from pyarray._native import probe
+from pyarray._probe import probe
+from pyarray._records.sample import CALLED_FROM, Request
 
-from .ledger import CALLED_FROM, Request
 from .stacks import Calls, Stacks
 
 _MOST_REQUESTS = 32

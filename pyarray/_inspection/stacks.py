@@ -3,53 +3,22 @@
 import linecache
 import tokenize
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from types import CodeType
 
-from pyarray._base.markup import Html, tag
 from pyarray._base.privacy import unless_redacted
 from pyarray._base.sources import cite, is_command, is_ours, is_users
 from pyarray._cpython.locking import lock
-from pyarray._native import probe
+from pyarray._probe import probe
+from pyarray._records.calls import NO_STACK, Call, Shares
 
 Calls = list[tuple[CodeType, int]]
 """As the probe gives them: innermost first."""
-Shares = list[tuple[int, ...]]
-"""Pairs of a call's number and the bytes that were made there."""
 
-NO_STACK = 0
 # These bound what a program that generates code, or recurses to many depths, adds to a recording.
 _MOST_CALLS, _MOST_SHARES, _MOST_SOURCE = 20_000, 200, 200
-
-
-@dataclass(slots=True)
-class Call:
-    number: int
-    caller: int
-    function: str
-    site: str
-    source: str
-    in_library: bool
-
-    def text(self) -> Iterator[str]:
-        yield f"{self.site} in {self.function}"
-
-    def html(self) -> Html:
-        where = tag("div.pa-name.pa-note", *self.text())
-        source = tag("code.pa-name", self.source) if self.source else None
-        return tag("div.pa-call" if self.in_library else "div.pa-call.pa-users", where, source)
-
-
-def chain(calls: dict[int, Call], number: int | None) -> list[Call]:
-    """The call and its callers, outermost first. A file may lack some."""
-    found: list[Call] = []
-    while (call := calls.get(number or NO_STACK)) and (not found or call.number < found[-1].number):
-        found.append(call)
-        number = call.caller
-    return found[::-1]
 
 
 class Stacks:

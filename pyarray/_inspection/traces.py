@@ -8,9 +8,9 @@ from pyarray._base.sources import cite
 from pyarray._holders.code import compiled_body, compiles
 from pyarray._holders.namer import Namer
 from pyarray._holders.paths import folded, pattern
-from pyarray._native import probe
+from pyarray._probe import probe
+from pyarray._records.sample import Compiled
 
-from .ledger import Compiled
 from .sites import site_of_calls
 from .stacks import Calls, Stacks
 

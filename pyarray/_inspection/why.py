@@ -5,6 +5,8 @@ from typing import Any
 import mlx.core as mx
 
 from pyarray._arrays import graph
+from pyarray._arrays.buffers import buffers_of
+from pyarray._arrays.live import everything, is_live
 from pyarray._base.errors import BadTypeError
 from pyarray._cpython import collector, garbage
 from pyarray._cpython.locking import lock
@@ -13,12 +15,10 @@ from pyarray._holders.code import compiled_body
 from pyarray._holders.paths import Path, spelled
 from pyarray._holders.roots import Roots
 from pyarray._holders.walk import Walk, used_by
-from pyarray._native import probe
-from pyarray._native.model import loader
+from pyarray._model import loader
+from pyarray._probe import probe
 
-from .buffers import buffers_of
-from .census import everything, is_live
-from .search import Search
+from .holder_search import Search
 
 SHARES, PENDING, COMPILED = "shares a buffer", "pending graph", "compiled function"
 

@@ -13,20 +13,21 @@ from IPython.display import display
 
 from pyarray._base.text import printable, size
 from pyarray._base.wrapping import fitted
-from pyarray._diagnosis.recording.recorder import record
-from pyarray._diagnosis.recording.steps import find_leaks
 from pyarray._diagnosis.report import LeakReport
 from pyarray._holders.paths import type_name
 from pyarray._holders.roots import root
 from pyarray._inspection import sites
-from pyarray._inspection.search import UNKNOWN
+from pyarray._inspection.holder_search import UNKNOWN
 from pyarray._inspection.snapshot import snapshot, take
 from pyarray._inspection.why import why
-from pyarray._lifetime.sweep import SweepResult, sweep
-from pyarray._native import probe
-from pyarray._native.model import loader
+from pyarray._lifetime.result import SweepResult
+from pyarray._lifetime.sweep import sweep
+from pyarray._model import loader
 from pyarray._peaks.estimate import estimate
-from pyarray._peaks.records import Estimate, Peak
+from pyarray._probe import probe
+from pyarray._recording.find_leaks import find_leaks
+from pyarray._recording.recorder import record
+from pyarray._records.peak import Estimate, Peak
 from pyarray._reporters.variables import Listing, Variable, variables
 
 from .release import release

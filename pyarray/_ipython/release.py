@@ -13,10 +13,10 @@ from pyarray._base import notebook
 from pyarray._cpython import collector
 from pyarray._holders.paths import spelled
 from pyarray._holders.walk import Walk
-from pyarray._inspection.survey import Surveyor
+from pyarray._inspection.sampler import Surveyor
 from pyarray._lifetime import pins
-from pyarray._lifetime.sweep import SweepResult, Swept, level, records
-from pyarray._native.probe import arrays_under
+from pyarray._lifetime.result import SweepResult, Swept, level, records
+from pyarray._probe.probe import arrays_under
 
 _PINNED = "it is pinned, or stored together with an array that is"
 _HELD = "something else refers to it too; %arrays names that"

@@ -11,8 +11,8 @@ from IPython.display import display
 from pyarray._arrays import freed
 from pyarray._base import notebook
 from pyarray._lifetime.scope import Scope, scope
-from pyarray._native import probe
-from pyarray._native.probe import arrays_under, is_array
+from pyarray._probe import probe
+from pyarray._probe.probe import arrays_under, is_array
 
 from .source import compiled
 

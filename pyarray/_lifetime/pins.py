@@ -11,15 +11,15 @@ import mlx.core as mx
 from pyarray._arrays import registry
 from pyarray._arrays.freed import describe
 from pyarray._arrays.registry import Pin, pins
-from pyarray._base.blocks import Block
 from pyarray._base.errors import BadValueError, PinError
+from pyarray._base.interrupt_safe import Block
 from pyarray._base.weak import is_weak
 from pyarray._cpython.frames import call_site
 from pyarray._cpython.locking import lock
 from pyarray._holders.arguments import holders_only
 from pyarray._holders.paths import type_name
-from pyarray._native import probe
-from pyarray._native.probe import is_array
+from pyarray._probe import probe
+from pyarray._probe.probe import is_array
 
 
 def pin(*objs: object) -> None:

@@ -13,14 +13,15 @@ import mlx.core as mx
 
 from pyarray._arrays import freed, registry
 from pyarray._base import events
-from pyarray._base.blocks import Block
 from pyarray._base.errors import BadTypeError, BadValueError
+from pyarray._base.interrupt_safe import Block
 from pyarray._cpython.frames import call_site, stack
 from pyarray._holders.walk import namespaces_of
-from pyarray._native import probe
-from pyarray._native.probe import is_array
+from pyarray._probe import probe
+from pyarray._probe.probe import is_array
 
-from .sweep import SweepResult, release
+from .result import SweepResult
+from .sweep import release
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])

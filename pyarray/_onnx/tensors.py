@@ -8,8 +8,8 @@ import numpy as np
 
 from pyarray._arrays import freed
 from pyarray._arrays.convert import DtypeLike, to_dtype
+from pyarray._arrays.dtypes import dtype_name
 from pyarray._arrays.wrappers import evaluate
-from pyarray._base.dtypes import dtype_name
 from pyarray._base.errors import BadValueError
 from pyarray._base.extras import need
 

@@ -3,15 +3,14 @@
 from typing import NamedTuple
 
 from pyarray._base.text import counted, size
-from pyarray._inspection.ledger import Row
-from pyarray._inspection.sums import Part, by_part, is_within
+from pyarray._records.advice import WORTHWHILE, Advice
+from pyarray._records.peak import Temporary
+from pyarray._records.sample import Row
+from pyarray._records.sums import Part, by_part, is_within
 
 from .lowest import Lowest
 from .moment import Moment, temporaries
-from .records import Temporary
 
-# Advice is given for what is at least this share of the peak, or else for the largest part.
-WORTHWHILE = 0.2
 # A buffer that lasts this many operations is waiting for something, and not passing through.
 _LONG_WAIT = 10
 # One step may take a few gradients, as a GAN's does. This many are several steps.
@@ -24,16 +23,6 @@ _EACH_STEP = "Call mx.eval on the results of each step"
 # What is left of a weight in half precision, and at 4 bits with a scale and a bias for each 64.
 _IN_HALF = {"float32": 1 / 2, "float64": 1 / 4}
 _QUANTIZED = {"float16": 4.5 / 16, "bfloat16": 4.5 / 16}
-
-
-class Advice(NamedTuple):
-    step: str
-    saving: float
-    is_cure: bool = False
-    """Whether it mends a mistake, at no cost. Then it comes before any command."""
-
-    def __str__(self) -> str:
-        return f"{self.step} (saves up to {size(self.saving)})"
 
 
 class Work(NamedTuple):

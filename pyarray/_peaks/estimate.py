@@ -3,17 +3,17 @@
 import mlx.core as mx
 
 from pyarray._arrays.graph import read
+from pyarray._arrays.live import is_live
 from pyarray._base.errors import BadValueError, InUseError
 from pyarray._holders.arguments import holders_only
-from pyarray._inspection.census import is_live
-from pyarray._native import probe
-from pyarray._native.model import loader
-from pyarray._native.model.interface import Graph, Model
-from pyarray._native.probe import is_array
+from pyarray._model import loader
+from pyarray._model.interface import Graph, Model
+from pyarray._probe import probe
+from pyarray._probe.probe import is_array
+from pyarray._records.peak import Estimate
 
 from . import moment
 from .lowest import work_of
-from .records import Estimate
 
 
 def estimate(

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from pyarray._cpython.locking import lock
-from pyarray._native import probe
-from pyarray._native.model.interface import Graph, Model, Outline, Plan
+from pyarray._model.interface import Graph, Model, Outline, Plan
+from pyarray._probe import probe
+from pyarray._records.budgets import Limit, Refusal
 
-from .budgets import Limit, Refusal
 from .moment import headroom
 
 Ending = Callable[[bool], None]

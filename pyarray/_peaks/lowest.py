@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pyarray._base.text import rounded_up
-from pyarray._native.model.interface import Model, Outline, Plan
+from pyarray._model.interface import Model, Outline, Plan
 
 from .evaluation import Evaluation
 

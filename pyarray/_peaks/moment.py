@@ -10,10 +10,9 @@ import mlx.core as mx
 from pyarray._holders.namer import paths_to_modules
 from pyarray._holders.paths import pattern, spelled
 from pyarray._inspection.sites import site_of_stack
-from pyarray._native import probe
-from pyarray._native.model.interface import Graph, Lag, Largest, Model, Plan
-
-from .records import NEGLIGIBLE, Cut, Temporary, TooLarge
+from pyarray._model.interface import Graph, Lag, Largest, Model, Plan
+from pyarray._probe import probe
+from pyarray._records.peak import NEGLIGIBLE, Cut, Temporary, TooLarge
 
 # Finding a buffer's line takes 10 us, so of a million only the largest get one.
 _MOST_NAMED = 5000

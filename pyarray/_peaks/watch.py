@@ -11,21 +11,17 @@ import mlx.core as mx
 from pyarray._base.text import size
 from pyarray._cpython.locking import lock
 from pyarray._holders.roots import Roots
+from pyarray._inspection.holder_search import Hurry
 from pyarray._inspection.lives import LiveRow, part_of
-from pyarray._inspection.search import Hurry
+from pyarray._inspection.sampler import Ended, Surveyor
 from pyarray._inspection.sites import running_site
 from pyarray._inspection.stacks import Stacks
-from pyarray._inspection.sums import by_part
-from pyarray._inspection.survey import Ended, Surveyor
-from pyarray._native import probe
-from pyarray._native.model import loader
-from pyarray._native.model.interface import Graph, Model, Plan
-
-from . import advice, moment
-from .budgets import BudgetUse, Refusal
-from .evaluation import Ending, Evaluation, Followed
-from .lowest import HighestGraphs, Lowest, work_ratio
-from .records import (
+from pyarray._model import loader
+from pyarray._model.interface import Graph, Model, Plan
+from pyarray._probe import probe
+from pyarray._records.advice import WORTHWHILE, Advice
+from pyarray._records.budgets import BudgetUse, Refusal
+from pyarray._records.peak import (
     IN_THE_GRAPH,
     MOST_ROWS,
     NEGLIGIBLE,
@@ -37,6 +33,11 @@ from .records import (
     Temporary,
     caveats,
 )
+from pyarray._records.sums import by_part
+
+from . import advice, moment
+from .evaluation import Ending, Evaluation, Followed
+from .lowest import HighestGraphs, Lowest, work_ratio
 
 # Explaining takes a survey. So a line is explained again only once its peak is 4% higher, and
 # by more if there are many arrays to survey.
@@ -51,7 +52,7 @@ class _Explanation(NamedTuple):
     """An array that is an operation's input from this tick on counts as used."""
     inputs: list[HeldAtPeak]
     temporaries: list[Temporary]
-    advice: tuple[advice.Advice | None, advice.Advice | None]
+    advice: tuple[Advice | None, Advice | None]
     notes: list[str]
     shares: PeakShares
 
@@ -244,7 +245,7 @@ class PeakWatch:
             if not self._graphs:
                 return self.peak()
             # After a run that went over a soft budget, the user needs one that it would meet.
-            use, share = self.budget, 1 - advice.WORTHWHILE
+            use, share = self.budget, 1 - WORTHWHILE
             went_over = bool(use and use.soft and use.over_bytes)
             below = math.inf if went_over else share * self._bytes
             fit = self._graphs.lowest(below=below, chunk=False)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from pyarray._base.text import printable
-from pyarray._diagnosis.recording.timeline import Entry, Mark, Point
-from pyarray._inspection import storage
+from pyarray._records import storage
+from pyarray._records.timeline import Entry, Mark, Point
 
 
 def write(file: BinaryIO, events: Iterable[dict[str, Any]]) -> None:

@@ -7,11 +7,13 @@ from pyarray._arrays import track
 from pyarray._base import ranks
 from pyarray._base.logger import emit, is_configured
 from pyarray._base.text import counted, printable, size
-from pyarray._holders import work
-from pyarray._inspection.census import ArrayRecord, census, largest
-from pyarray._inspection.ledger import Figures, Memory
-from pyarray._inspection.snapshot import Snapshot, take
+from pyarray._diagnosis.snapshot import Snapshot
+from pyarray._holders import in_flight
+from pyarray._inspection.census import census
+from pyarray._inspection.snapshot import take
 from pyarray._lifetime import pins
+from pyarray._records.array import ArrayRecord, largest
+from pyarray._records.sample import Figures, Memory
 
 from .table import table
 
@@ -23,7 +25,7 @@ def log_arrays(*, limit: int | None = None, min_bytes: int = 0, holders: bool = 
     Without one it is a table on stderr. `holders` adds the path that holds each array.
     It first waits for MLX's work in flight.
     """
-    with work.waited_for() as is_settled:
+    with in_flight.waited_for() as is_settled:
         log_now(limit=limit, min_bytes=min_bytes, holders=holders, in_flight=not is_settled)
 
 

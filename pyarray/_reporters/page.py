@@ -10,15 +10,16 @@ from pyarray._base.display import Line
 from pyarray._base.extras import need
 from pyarray._base.markup import Html, asset
 from pyarray._base.text import counted, printable, size
+from pyarray._charts import flames
+from pyarray._charts.by_holder import growth, treemap
+from pyarray._charts.over_time import ranks, timeline
 from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.comparison import Comparison
 from pyarray._diagnosis.report import LeakReport
-from pyarray._inspection.ledger import Figures, unread_notes
-from pyarray._inspection.snapshot import HeldArray, Snapshot
+from pyarray._diagnosis.snapshot import Snapshot
+from pyarray._records.array import HeldArray
+from pyarray._records.sample import Figures, unread_notes
 
-from .charts import flames
-from .charts.by_holder import growth, treemap
-from .charts.over_time import ranks, timeline
 from .table import kind, traits
 
 _ROWS, _DETAILS = 1000, 8

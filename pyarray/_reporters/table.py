@@ -1,18 +1,10 @@
 """Arrays as an aligned table, and `live_arrays`, whose result shows as one."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from pyarray._arrays import track
-from pyarray._base.display import Note, framed
-from pyarray._base.markup import tag
 from pyarray._base.text import counted, format_shape, printable, size
 from pyarray._base.wrapping import fitted, shortened, terminal_width
-from pyarray._holders.paths import spelled
-from pyarray._inspection.buffers import is_oversized
-from pyarray._inspection.census import ArrayRecord, Census, census, largest
-from pyarray._inspection.snapshot import HeldArray
-from pyarray._inspection.survey import Surveyor
+from pyarray._records.array import ArrayRecord, HeldArray, is_oversized
 
 ROWS = 40
 _WIDEST = 100
@@ -56,7 +48,7 @@ def left_out(count: int, noun: str) -> list[str]:
     return [f"and {counted(count - ROWS, f'more {noun}')}"]
 
 
-def _cells(arrays: Sequence[HeldArray], *, holders: bool) -> list[tuple[str, ...]]:
+def cells(arrays: Sequence[HeldArray], *, holders: bool) -> list[tuple[str, ...]]:
     """An array with no name goes by its holder. With `holders`, a named one does too."""
     rows: list[tuple[str, ...]] = [("size", "dtype", "shape", "name", "")]
     for array in arrays:
@@ -68,7 +60,7 @@ def _cells(arrays: Sequence[HeldArray], *, holders: bool) -> list[tuple[str, ...
 
 
 def table(arrays: Sequence[HeldArray], after: Iterable[str], *, holders: bool = False) -> str:
-    rows = _cells(arrays, holders=holders)
+    rows = cells(arrays, holders=holders)
     sizes, dtypes, shapes = (max(len(row[i]) for row in rows) for i in range(3))
     width, lines = min(_WIDEST, terminal_width(_WIDEST)), []
     for shown, dtype, shape, name, notes in rows if arrays else ():
@@ -77,54 +69,3 @@ def table(arrays: Sequence[HeldArray], after: Iterable[str], *, holders: bool = 
         line = start + shortened(printable(name), room)
         lines.append(f"{line} ({shortened(printable(notes), _WIDEST // 2)})" if notes else line)
     return fitted(*lines, *after, width=width)
-
-
-class LiveArrays(list[ArrayRecord]):
-    """A list that shows as a table. Holders take a search, so they are found only then."""
-
-    def __init__(self, records: Iterable[ArrayRecord], taken: Census) -> None:
-        super().__init__(records)
-        self._taken = taken
-
-    def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return LiveArrays(found, self._taken) if isinstance(index, slice) else found
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-    def _first_rows(self) -> list[HeldArray]:
-        references = dict(zip(map(id, self._taken.records), self._taken.arrays, strict=True))
-        _, _, arrays, paths, _ = Surveyor().survey(with_rows=False)
-        found = dict(zip(map(id, arrays), paths, strict=True))
-        rows = []
-        for record in self[:ROWS]:
-            reference = references.get(id(record))
-            path = found.get(id(reference and reference()))
-            holder = spelled(path) if path else "<gone since>"
-            rows.append(HeldArray(**record, holder=holder, garbage=holder.startswith("<cycle>")))
-        return rows
-
-    def __repr__(self) -> str:
-        return table(self._first_rows(), left_out(len(self), "array")) or "[]"
-
-    def _repr_html_(self) -> str:
-        head, *rows = _cells(self._first_rows(), holders=False)
-        styles = ".pa-size", "", "", ".pa-name", ".pa-note"
-        lines = [
-            tag("tr", *(tag(cell + style, text) for style, text in zip(styles, row, strict=True)))
-            for cell, row in [("th", head), *(("td", row) for row in rows)]
-        ]
-        more = (Note(text).html() for text in left_out(len(self), "array"))
-        return framed(tag("table.pa-table", *lines), *more)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """IPython would print it as it does any list."""
-        printer.text(repr(self))
-
-
-def live_arrays(*, limit: int | None = None, min_bytes: int = 0) -> list[ArrayRecord]:
-    """A record for every MLX array in the process, largest buffer first. Evaluates nothing."""
-    track.refresh()
-    taken = census()
-    return LiveArrays(largest(taken.records, limit, min_bytes), taken)

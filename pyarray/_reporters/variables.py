@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from pyarray._base.display import Amount, Folded, Line, Note, Shown
 from pyarray._base.text import counted, size
-from pyarray._inspection.ledger import Figures, Memory
-from pyarray._inspection.snapshot import HeldArray, Snapshot
+from pyarray._diagnosis.snapshot import Snapshot
+from pyarray._records.array import HeldArray
+from pyarray._records.sample import Figures, Memory
 
 from .table import ROWS, amount, kind, left_out, pending_bytes, traits
 

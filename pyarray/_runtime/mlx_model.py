@@ -14,14 +14,14 @@ import numpy as np
 
 from pyarray._arrays import freed
 from pyarray._arrays.convert import convert
+from pyarray._arrays.live import is_live
 from pyarray._arrays.wrappers import evaluate
 from pyarray._base.errors import BadTypeError, BadValueError
 from pyarray._config import device
 from pyarray._config.config import Config
 from pyarray._holders.walk import used_by
-from pyarray._inspection.census import is_live
 from pyarray._lifetime.pins import pin
-from pyarray._native.probe import call_on
+from pyarray._probe.probe import call_on
 
 _DEVICES = {"gpu": mx.Device(mx.gpu), "cpu": mx.Device(mx.cpu)}
 

@@ -13,7 +13,7 @@ from pyarray._config import settings
 
 from .mlx_model import MlxModel
 from .onnx_model import OnnxModel, session_options
-from .records import Status
+from .results import Status
 from .session import Session
 from .worker import Worker
 

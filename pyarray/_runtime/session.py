@@ -8,11 +8,11 @@ from typing import Any
 from pyarray._base import events
 from pyarray._base.errors import BadTypeError, BadValueError, InUseError
 from pyarray._lifetime.pins import pin
-from pyarray._lifetime.sweep import SweepResult
+from pyarray._lifetime.result import SweepResult
 
 from .mlx_model import MlxModel, refuse_unknown
 from .onnx_model import OnnxModel
-from .records import Pending, Result, Timings
+from .results import Pending, Result, Timings
 from .worker import Worker, without_frames
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from pyarray._base.errors import InUseError
 from pyarray._base.logger import emit
-from pyarray._native.probe import arrays_under
+from pyarray._probe.probe import arrays_under
 
-from .records import PROGRESS, Status
+from .results import PROGRESS, Status
 
 
 class Worker:

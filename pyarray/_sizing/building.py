@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 from pyarray._base.extras import need
 
 from .laziness import lazily
-from .sources import WEIGHTS
+from .model_folder import WEIGHTS
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "model_max_length")
 # Where the Hub's formats list the layers that they leave as they are.

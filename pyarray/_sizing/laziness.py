@@ -7,9 +7,9 @@ from typing import NoReturn
 import mlx.core as mx
 
 from pyarray._base.errors import BadValueError
-from pyarray._native import probe
-from pyarray._native.model import loader
+from pyarray._model import loader
 from pyarray._peaks import evaluation as evaluations
+from pyarray._probe import probe
 
 # A model may work out a small table, such as its frequencies.
 _MOST_EVALUATED_BYTES = 16 << 20

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from numpy.polynomial import Polynomial
 
-from pyarray._native.model.interface import Kind
+from pyarray._model.interface import Kind
 
 # A graph of this many nodes is built and replayed in about a fifth of a second.
 _AFFORDABLE_NODES = 30_000

@@ -1,6 +1,6 @@
 """The sizes that Macs come in, and how much of each its GPU may use."""
 
-from pyarray._peaks.records import TooLarge
+from pyarray._records.peak import TooLarge
 
 SIZES_GB = (8, 16, 18, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)
 _GIB = 1 << 30

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pyarray._native.model import loader
-from pyarray._native.model.interface import Graph, Kind, Largest
+from pyarray._model import loader
+from pyarray._model.interface import Graph, Kind, Largest
 from pyarray._peaks.moment import too_large
 
 from . import loops
+from .answer import Need
 from .building import arrays_in, blank, handles, mlx_lm
 from .laziness import lazily
-from .records import Need
-from .search import CACHE_GRAIN
+from .most_that_fits import CACHE_GRAIN
 
 # That of `mlx_lm.generate --kv-group-size`.
 _KV_GROUP = 64

@@ -14,14 +14,14 @@ import mlx.core as mx
 
 from pyarray._base.text import counted, rounded_up
 from pyarray._config import device
-from pyarray._native.model import loader
+from pyarray._model import loader
 from pyarray._peaks.moment import too_large
-from pyarray._peaks.records import caveats
+from pyarray._records.peak import caveats
 
-from . import macs, search, sources, training
+from . import macs, model_folder, most_that_fits, training
+from .answer import Length, Need, Quantized, Sizing
 from .building import Built, arrays_in, build
 from .prompts import Prompts
-from .records import Length, Need, Quantized, Sizing
 
 # Past these, shapes overflow in MLX.
 MOST_TOKENS, MOST_BATCH, MOST_IN_A_BATCH = 1 << 24, 4096, 1 << 26
@@ -54,7 +54,7 @@ def answer(question: Question, progress: Callable[[str], None]) -> Sizing:
 
     with tempfile.TemporaryDirectory() as folder:
         progress("reading the model's config and headers")
-        sources.gather(question.model, Path(folder))
+        model_folder.gather(question.model, Path(folder))
         sizer = sizer_at(question.bits)
         sizing = sizer.of_training() if question.lora else sizer.of_prompts()
         if sizing._nothing_fits:
@@ -114,7 +114,9 @@ class _Sizer:
         longest = max((tokens for tokens in needs if tokens <= top), default=0)
         if self._can_load and longest < top:
             step = prompts.step
-            found = search.longest(lambda n: need(n).cost, top, self._memory, step, longest or top)
+            found = most_that_fits.longest(
+                lambda n: need(n).cost, top, self._memory, step, longest or top
+            )
             longest = max(longest, found)
         sizing.longest_tokens = longest
         if longest == most:
@@ -129,9 +131,9 @@ class _Sizer:
             self._progress(f"sizing a batch of {texts:,} with {counted(tokens, 'token')} each")
             return self._with_loading(trainer.need(tokens, texts, fit=fit))
 
-        def largest_batch(cost: search.Cost) -> int:
+        def largest_batch(cost: most_that_fits.Cost) -> int:
             most = min(MOST_BATCH, MOST_IN_A_BATCH // first) if self._can_load else 0
-            return search.largest(cost, most, self._memory, batch_size)
+            return most_that_fits.largest(cost, most, self._memory, batch_size)
 
         first, *_ = lengths = self._lengths(_TEXTS, self._built.context or MOST_TOKENS)
         needs = {tokens: need(tokens, batch_size, fit=True) for tokens in lengths}

@@ -10,16 +10,16 @@ from mlx import optimizers
 from mlx.nn.utils import value_and_grad
 
 from pyarray._base.errors import BadValueError
-from pyarray._native.model import loader
-from pyarray._native.model.interface import Kind
+from pyarray._model import loader
+from pyarray._model.interface import Kind
 from pyarray._peaks.estimate import estimate
 from pyarray._peaks.lowest import with_spare
-from pyarray._peaks.records import Estimate
+from pyarray._records.peak import Estimate
 
 from . import loops
+from .answer import Need
 from .building import arrays_in, handles, mlx_lm
 from .laziness import lazily
-from .records import Need
 
 # The trainer pads its texts to a multiple of this, and one more token.
 _PADDING = 32

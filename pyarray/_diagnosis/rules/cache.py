@@ -6,11 +6,11 @@ from itertools import accumulate
 
 from pyarray._base.text import size
 from pyarray._diagnosis import trend
-from pyarray._diagnosis.evidence import Evidence
+from pyarray._diagnosis.holder_series import Suspect
 from pyarray._diagnosis.report import Finding, LeakKind
-from pyarray._diagnosis.suspects import Suspect
-from pyarray._inspection.ledger import CPU_CACHE_LIMIT, Ledger, Request, Row
-from pyarray._inspection.sums import grouped, whole
+from pyarray._diagnosis.series import Evidence
+from pyarray._records.sample import CPU_CACHE_LIMIT, Ledger, Request, Row
+from pyarray._records.sums import grouped, whole
 
 from .claims import Case, Claim
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from pyarray._diagnosis.evidence import Evidence
+from pyarray._diagnosis.holder_series import Suspect
 from pyarray._diagnosis.report import Finding, LeakKind
-from pyarray._diagnosis.suspects import Suspect
+from pyarray._diagnosis.series import Evidence
 
 NODE_BYTES = 400  # About what one pending operation takes on the host.
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from pyarray._base.text import counted
 from pyarray._diagnosis import trend
-from pyarray._diagnosis.evidence import Evidence
 from pyarray._diagnosis.report import Finding, LeakKind
-from pyarray._diagnosis.standards import LEAST_IN_A_LIBRARY
-from pyarray._inspection.ledger import Compiled
+from pyarray._diagnosis.series import Evidence
+from pyarray._diagnosis.thresholds import LEAST_IN_A_LIBRARY
+from pyarray._records.sample import Compiled
 
 from .claims import NODE_BYTES, Case, Claim
 

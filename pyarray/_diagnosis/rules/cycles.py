@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from pyarray._base.text import size
+from pyarray._diagnosis.holder_series import join
 from pyarray._diagnosis.report import LeakKind
-from pyarray._diagnosis.standards import LEAST_BYTES
-from pyarray._diagnosis.suspects import join
+from pyarray._diagnosis.thresholds import LEAST_BYTES
 
 from .claims import Case, Claim, blame
 

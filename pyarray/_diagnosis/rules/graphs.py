@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from pyarray._base.text import counted
 from pyarray._diagnosis import fixes, trend
+from pyarray._diagnosis.holder_series import Suspect
 from pyarray._diagnosis.report import LeakKind
-from pyarray._diagnosis.standards import LEAST_BYTES
-from pyarray._diagnosis.suspects import Suspect
-from pyarray._inspection.search import RANDOM_STATE
+from pyarray._diagnosis.thresholds import LEAST_BYTES
+from pyarray._inspection.holder_search import RANDOM_STATE
 
 from .claims import NODE_BYTES, Case, Claim, blame
 

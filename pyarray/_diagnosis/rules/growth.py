@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 from pyarray._base.text import counted, size
 from pyarray._diagnosis import trend
-from pyarray._diagnosis.excuses import BUILDS_MODELS, IN_USE
+from pyarray._diagnosis.benign import BUILDS_MODELS, IN_USE
+from pyarray._diagnosis.holder_series import Suspect
 from pyarray._diagnosis.report import LeakKind
-from pyarray._diagnosis.standards import LEAST_ARRAYS, LEAST_BYTES
-from pyarray._diagnosis.suspects import Suspect
-from pyarray._inspection.buffers import is_oversized
+from pyarray._diagnosis.thresholds import LEAST_ARRAYS, LEAST_BYTES
+from pyarray._records.array import is_oversized
 
 from .claims import Case, Claim, blame
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from pyarray._base.text import counted, size
 from pyarray._diagnosis import fixes
-from pyarray._diagnosis.evidence import Evidence
+from pyarray._diagnosis.holder_series import Suspect
 from pyarray._diagnosis.report import LeakKind
-from pyarray._diagnosis.suspects import Suspect
-from pyarray._inspection.ledger import Row
-from pyarray._inspection.sums import by_part, grouped
+from pyarray._diagnosis.series import Evidence
+from pyarray._records.sample import Row
+from pyarray._records.sums import by_part, grouped
 
 from .claims import Case, Claim, blame
 from .growth import COPY

@@ -1,0 +1,116 @@
+"""Taking turns, for evaluations on several threads that do not fit a budget together.
+
+Turns are given in the order that they were asked for. A signal's handler can run between any two
+lines here, and can wait for another thread. So no lock guards the queue: a thread first claims its
+memory and then looks for the claims of others, and of two that do so at once, one sees the other.
+"""
+
+import _thread
+import math
+import os
+import sys
+from contextlib import suppress
+
+import mlx.core as mx
+
+from pyarray._base.sources import is_plumbing
+from pyarray._config import limits
+from pyarray._cpython import frames
+from pyarray._probe import probe
+
+# Nothing announces that a thread has gone into a signal's handler, so a waiter looks this often.
+_POLL_SECONDS = 0.05
+_EVERYTHING = math.inf
+
+_queue: list["Turn"] = []
+
+
+class Turn:
+    """Make one on the evaluation's thread, with `Evaluation.call`."""
+
+    def __init__(self, call: tuple[int, int]) -> None:
+        self._thread, self._call = _thread.get_ident(), call
+        self._claim: float | None = None  # The memory that it may add, or None while it waits.
+        self._is_holding_back = False
+        self._wake = _thread.allocate_lock()
+
+    def begin_if_free(self, rise: int, budget: int) -> bool:
+        """Begin if it fits beside the others now, and otherwise keep its place in the queue."""
+        others = self._claim_beside(rise)
+        claimed = sum(_EVERYTHING if turn._claim is None else turn._claim for turn in others)
+        if mx.get_active_memory() + claimed + rise > budget:
+            self._claim = None
+            return False
+        self._wake_others()
+        return True
+
+    def begin_beside_others(self, rise: int, budget: int) -> bool:
+        """Wait until it fits. False if it does not fit even when the others have ended."""
+        while True:
+            is_alone = not self._claim_beside(None)
+            if self.begin_if_free(rise, budget):
+                return True
+            if is_alone:
+                return False
+            self._wake.acquire(timeout=_POLL_SECONDS)
+
+    def begin_alone(self) -> None:
+        """Call this again after any of the program's own code may have run on this thread."""
+        while self._claim_beside(_EVERYTHING):
+            self._claim = None
+            self._wake.acquire(timeout=_POLL_SECONDS)
+
+    def hold_back(self) -> None:
+        """For this turn. Over its limit, MLX waits for its work instead of allocating ahead."""
+        self._is_holding_back = True
+        limits.cap(self, 0)
+
+    def end(self) -> None:
+        if self._is_holding_back:
+            limits.cap(self, None)
+        if self in _queue:
+            _queue.remove(self)
+            self._wake_others()
+
+    def _claim_beside(self, claim: float | None) -> list["Turn"]:
+        """Make the claim. Returns the turns that came first or have begun, unless they are away."""
+        if self not in _queue:
+            self._end_abandoned()
+            _queue.append(self)
+        self._claim = claim
+        queue = _queue.copy()
+        place = queue.index(self)
+        others = queue[:place] + [turn for turn in queue[place + 1 :] if turn._claim is not None]
+        return [turn for turn in others if turn._thread != self._thread and not turn._is_away()]
+
+    def _is_away(self) -> bool:
+        """Whether its thread is running the program's code, which may be waiting for the caller.
+
+        That is a signal's handler, `on_pressure`, or the `write` of a file that MLX saves to.
+        """
+        for frame in frames.stack(probe.other_threads().get(self._thread)):
+            if (id(frame), frame.f_lasti) == self._call:
+                return False
+            if not is_plumbing(frame.f_code.co_filename):
+                break
+        return True
+
+    def _end_abandoned(self) -> None:
+        """End this thread's earlier turns, if an interrupt came just as they were to end."""
+        for turn in [turn for turn in _queue if turn._thread == self._thread]:
+            calls = {(id(frame), frame.f_lasti) for frame in frames.stack(sys._getframe())}
+            if turn._call not in calls - {self._call}:
+                turn.end()
+
+    def _wake_others(self) -> None:
+        for turn in _queue.copy():
+            if turn is not self:
+                with suppress(RuntimeError):  # It has been woken already.
+                    turn._wake.release()
+
+
+def _forget_other_threads() -> None:
+    _queue[:] = [turn for turn in _queue if turn._thread == _thread.get_ident()]
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)

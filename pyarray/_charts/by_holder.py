@@ -1,0 +1,87 @@
+"""Memory by holder: a treemap of one moment, and bars of the change between two."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from pyarray._base.text import counted, size
+from pyarray._diagnosis.snapshot import Diff
+from pyarray._records.sample import Ledger, Row
+
+from .style import GREEN, GREY, GRID, ORANGE, PALETTE, UNOWNED, figure, label, rgba, unit_for
+
+_BARS = 20
+
+
+def tiles(ledger: Ledger) -> dict[str, Any]:
+    """A tile for each path at which holders branch."""
+    sizes, arrays = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
+    branches = defaultdict(set)
+    unowned = Row((UNOWNED,), ("",), (0,), buffer_bytes=ledger.unexplained_bytes)
+    largest = sorted([*ledger.rows, unowned], key=lambda row: -row.kept_bytes)
+    for row in (row for row in largest if row.kept_bytes > 0):
+        for end in range(len(row.path) + 1):
+            sizes[row.path[:end]] += row.kept_bytes
+            arrays[row.path[:end]] += row.arrays
+            branches[row.path[:end]].add(row.path[end : end + 1])
+    kept = [(), *(p for p in sizes if p and (len(branches[p]) > 1 or () in branches[p]))]
+    ids = {path: str(i) for i, path in enumerate(kept)}
+    roots = dict.fromkeys(path[0] for path in kept[1:])
+    colours = {root: PALETTE[i % len(PALETTE)] for i, root in enumerate(roots)}
+    colours[unowned.path[0]] = ORANGE
+    above = [next(p[:n] for n in reversed(range(len(p))) if p[:n] in ids) for p in kept[1:]]
+    labels = []
+    for path, parent in zip(kept[1:], above, strict=True):
+        name = label("".join(path[len(parent) :]).lstrip(" ."))
+        # A tile with others inside shows only its label.
+        labels.append(f"{name}: {size(sizes[path])}" if len(branches[path]) > 1 else name)
+    return {
+        "type": "treemap",
+        "ids": list(ids.values()),
+        "parents": ["", *map(ids.__getitem__, above)],
+        "labels": [f"active: {size(ledger.totals.active_bytes)}", *labels],
+        "values": [sizes[path] for path in kept],
+        "text": [size(sizes[path]) for path in kept],
+        "hovertext": [
+            f"{label(''.join(path) or 'active')}<br>"
+            f"{size(sizes[path])} in {counted(arrays[path], 'array')}"
+            for path in kept
+        ],
+        "hoverinfo": "text",
+        "branchvalues": "total",
+        "marker": {
+            "colors": [rgba(GRID), *(colours[path[0]] for path in kept[1:])],
+            "line": {"width": 1, "color": "rgba(255,255,255,.55)"},
+        },
+        "textfont": {"color": [GREY] + ["#fff"] * len(above), "size": 13},
+        "pathbar": {"visible": False},
+    }
+
+
+def treemap(ledger: Ledger) -> Any:
+    return figure([tiles(ledger)], 340, margin={"l": 0, "r": 0, "t": 0, "b": 0})
+
+
+def growth(diff: Diff) -> Any:
+    changes = [(row.holder, row.bytes) for row in diff.holders]
+    changes += [(UNOWNED, diff.totals.ownerless_bytes)]
+    changes.sort(key=lambda row: -abs(row[1]))
+    rows = [row for row in changes[:_BARS] if abs(row[1]) > abs(changes[0][1]) / 1000]
+    scale, unit = unit_for(abs(changes[0][1]))
+    places = list(range(len(rows)))
+    bars = {
+        "type": "bar",
+        "orientation": "h",
+        "y": places,
+        "x": [amount / scale for _, amount in rows],
+        "text": [size(amount, signed=True) for _, amount in rows],
+        "hoverinfo": "text",
+        "insidetextfont": {"color": "#fff"},
+        "marker": {"color": [ORANGE if amount > 0 else GREEN for _, amount in rows]},
+    }
+    names = {"tickvals": places, "ticktext": [label(name, 36) for name, _ in rows]}
+    return figure(
+        [bars],
+        90 + 28 * len(rows),
+        xaxis={"ticksuffix": unit},
+        yaxis=names | {"autorange": "reversed", "showgrid": False, "zeroline": False},
+    )

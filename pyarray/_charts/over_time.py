@@ -1,0 +1,182 @@
+"""Memory over time: stacked by holder for one program, and a line for each rank."""
+
+from itertools import cycle
+from typing import Any
+
+from pyarray._base.text import size
+from pyarray._diagnosis.bands import growing_and_other
+from pyarray._diagnosis.cluster import Cluster
+from pyarray._diagnosis.report import LeakKind, LeakReport
+from pyarray._records.bands import Band, totals
+from pyarray._records.timeline import Mark, Span, Spans, Timeline, buckets, by_name
+
+from .style import BLUE, GREEN, GREY, ORANGE, PALETTE, UNOWNED, figure, label, rgba, unit_for
+
+Trace = dict[str, Any]
+
+_MARKS, _LABELS, _LABEL_LETTERS = 100, 8, 14
+_BRIGHT = PALETTE[1:]
+_MUTED = ["#6f97c9", "#a3bbd9", "#8f93b8", "#86a8b0", "#b5b2a8"]
+# Heights in pixels.
+_WHOLE, _UPPER, _LOWER, _GAP, _LANE, _MARGINS, _LEGEND_ENTRY = 260, 220, 130, 24, 22, 70, 12
+# Less does not earn a panel.
+_LEAST_GROWTH = 64 << 10
+
+
+def _line(name: str, times: list[float], values: list[int], scale: int) -> Trace:
+    y, hover = [value / scale for value in values], list(map(size, values))
+    trace = {"type": "scatter", "mode": "lines", "name": label(name, 40), "x": times, "y": y}
+    return trace | {"text": hover, "hovertemplate": "%{text}"}
+
+
+def _areas(bands: list[tuple[Band, str]], times: list[float], scale: int, axis: str) -> list[Trace]:
+    return [
+        _line(band.name, times, band.values, scale)
+        | {"line": {"color": colour, "width": 0}, "fillcolor": rgba(f"{colour}b0")}
+        | {"yaxis": axis, "stackgroup": axis, "legendgroup": band.name}
+        for band, colour in bands
+    ]
+
+
+def timeline(report: LeakReport) -> Any:
+    """Where the rest would flatten what grows, that has a panel and a scale of its own."""
+    line, ledgers = report._recording.timeline, report._evidence.ledgers
+    times = [each.step if line.unit == "steps" else each.seconds for each in ledgers]
+    growing, other = growing_and_other(report)
+    unowned = Band(UNOWNED, report._evidence.unexplained)
+    cache = Band("cache", report._evidence.total("cache_bytes"))
+    rising = list(zip(growing, cycle(_BRIGHT)))
+    top = max(report.peak.bytes if report.peak else 0, *(p.totals.pool_bytes for p in line.points))
+    scale, unit = unit_for(top)
+    stacked = [*zip(other, cycle(_MUTED)), *rising, (unowned, ORANGE), (cache, GREY)]
+    traces = [*_areas(stacked, times, scale, "y"), _active(line, scale)]
+    peak = _peak(line, report.peak.bytes, scale) if report.peak else {}
+    lanes = _lanes(line)
+    # From the bottom up, each with its height.
+    panels: list[tuple[str, int, Trace]] = [("yaxis", _WHOLE, {"ticksuffix": unit})]
+    kinds = {finding.kind for finding in report.findings}
+    if kinds & {LeakKind.COMPILE_CAPTURE, LeakKind.UNEXPLAINED}:
+        rising.append((unowned, ORANGE))
+    if LeakKind.BUFFER_CACHE in kinds:
+        rising.append((cache, GREY))
+    growth = max(totals([band for band, _ in rising]), default=0)
+    if _LEAST_GROWTH <= growth < top / 2:
+        scale, small_unit = unit_for(growth)
+        traces += [area | {"showlegend": False} for area in _areas(rising, times, scale, "y3")]
+        panels = [
+            ("yaxis", _LOWER, {"ticksuffix": unit, "title": _title("everything")}),
+            ("yaxis3", _UPPER, {"ticksuffix": small_unit, "title": _title("what grows")}),
+        ]
+    if lanes:
+        style: Trace = {"type": "category", "showgrid": False, "fixedrange": True}
+        panels.insert(0, ("yaxis2", _LANE * len(lanes), style))
+    height, axes = _laid_out(panels)
+    return figure(
+        traces + lanes,
+        height + _MARGINS + _LEGEND_ENTRY * len(stacked),
+        hovermode="x unified",
+        barmode="overlay",
+        xaxis={
+            "title": _title(line.unit),
+            "anchor": "y2" if lanes else "y",
+            "zeroline": False,
+            "autorangeoptions": {"minallowed": 0},
+        },
+        **axes,
+        **peak,
+    )
+
+
+def _title(text: str) -> Trace:
+    return {"text": text, "standoff": 14}
+
+
+def _laid_out(panels: list[tuple[str, int, Trace]]) -> tuple[int, dict[str, Trace]]:
+    whole = sum(height + _GAP for _, height, _ in panels) - _GAP
+    axes, bottom = {}, 0
+    for name, height, style in panels:
+        domain = [bottom / whole, (bottom + height) / whole]
+        axes[name] = {"domain": domain, "rangemode": "tozero"} | style
+        bottom += height + _GAP
+    return whole, axes
+
+
+def _active(line: Timeline, scale: int) -> Trace:
+    """This keeps every high and low of a long run, which the holders' fewer ledgers can miss."""
+    times, active = zip(*((p.seconds, p.totals.active_bytes) for p in line.points), strict=True)
+    return _line("active", [*times], [*active], scale) | {"line": {"color": GREY, "width": 1}}
+
+
+def _peak(line: Timeline, peak: int, scale: int) -> Trace:
+    """A line across the chart, with its label over the first look that came after it."""
+    when = next((p for p in line.points if p.totals.peak_bytes >= peak), line.points[-1]).seconds
+    is_late = 2 * when > line.points[-1].seconds
+    level = {"y0": peak / scale, "y1": peak / scale, "line": {"color": ORANGE, "dash": "dot"}}
+    text = {"text": f"peak {size(peak)}", "font": {"color": ORANGE}, "arrowcolor": ORANGE}
+    return {
+        "shapes": [{"type": "line", "xref": "paper", "x0": 0, "x1": 1} | level],
+        "annotations": [
+            {"x": when, "y": peak / scale, "ax": -60 if is_late else 60, "ay": -12} | text
+        ],
+    }
+
+
+def _lanes(line: Timeline) -> list[Trace]:
+    lanes = [_scopes(name, spans) for name, spans in by_name(line.spans).items()]
+    if marks := [bucket[0] for bucket in buckets(line.marks, _MARKS)]:
+        lanes.append(
+            {
+                "type": "scatter",
+                "mode": "markers+text",
+                "text": _some_labels(marks),
+                "textposition": "top center",
+                "textfont": {"size": 10},
+                "cliponaxis": False,
+                "x": [mark.seconds for mark in marks],
+                "y": ["marks "] * len(marks),
+                "hovertext": [label(mark.mark or "mark") for mark in marks],
+                "marker": {"symbol": "line-ns-open", "size": 11, "color": PALETTE[2]},
+            }
+        )
+    return [lane | {"yaxis": "y2", "showlegend": False, "hoverinfo": "text"} for lane in lanes]
+
+
+def _some_labels(marks: list[Mark]) -> list[str]:
+    """As many as have room beside each other."""
+    room, texts = (marks[-1].seconds - marks[0].seconds) / _LABELS, []
+    free_from = marks[0].seconds
+    for mark in marks:
+        fits = bool(mark.mark) and mark.seconds >= free_from
+        texts.append(label(mark.mark, _LABEL_LETTERS) if fits else "")
+        free_from = mark.seconds + room if fits else free_from
+    return texts
+
+
+def _scopes(name: str, spans: list[Span]) -> dict[str, Any]:
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "base": [span.seconds for span in spans],
+        "x": [span.duration for span in spans],
+        "y": [label(name, 24)] * len(spans),
+        "hovertext": [
+            label(s.scope)
+            + (f" ({s.times:,} times)" if isinstance(s, Spans) else "")
+            + f": {s.duration:.3g} s, {size(s.released_bytes)} released"
+            for s in spans
+        ],
+        "width": 0.6,
+        "marker": {"color": rgba(f"{GREEN}80"), "line": {"color": GREEN, "width": 1}},
+    }
+
+
+def ranks(cluster: Cluster) -> Any:
+    lines = [report._recording.timeline.points for report in cluster.ranks]
+    scale, unit = unit_for(max(point.totals.active_bytes for line in lines for point in line))
+    traces = []
+    for report, points in zip(cluster.ranks, lines, strict=True):
+        times, active = [p.seconds for p in points], [p.totals.active_bytes for p in points]
+        colour = {"line": {"color": ORANGE if report.findings else BLUE}}
+        traces.append(_line(f"rank {report.rank}", times, active, scale) | colour)
+    axes = {"xaxis": {"title": "seconds"}, "yaxis": {"ticksuffix": unit, "rangemode": "tozero"}}
+    return figure(traces, 280, hovermode="x unified", **axes)

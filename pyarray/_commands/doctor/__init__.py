@@ -1,0 +1,1 @@
+"""`pyarray doctor`: checking what pyarray assumes of this machine."""

@@ -1,0 +1,1 @@
+"""`pyarray run`: starting a program as `python` would, and watching it."""

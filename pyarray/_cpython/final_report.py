@@ -1,0 +1,85 @@
+"""Having a last word when the process is ended by SIGTERM or `os._exit`, which run no clean-up.
+
+The program still finds SIGTERM's default in place, and if it sets the default again, that is ours.
+"""
+
+import functools
+import importlib
+import os
+import signal
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from pyarray._probe.extension import compiled
+
+_signal: Any = importlib.import_module("_signal")  # `signal` looks up its functions at each call.
+_set_handler, _get_handler, _exit = _signal.signal, _signal.getsignal, os._exit
+# Enough for a long evaluation to end, and for the report after it.
+_PATIENCE_SECONDS = 30
+
+_pending: list[Callable[[], object]] = []
+_is_safe: Callable[[], bool] = bool
+_speaking = False
+
+
+def arrange(last_word: Callable[[], object], is_safe: Callable[[], bool]) -> None:
+    """Call this on the main thread. `is_safe` says whether `last_word` can run at this moment."""
+    global _is_safe
+    _stand_in()
+    _pending[:], _is_safe = [last_word], is_safe
+    if _get_handler(signal.SIGTERM) == signal.SIG_DFL:
+        _take_sigterm()
+
+
+def speak() -> None:
+    """Have the last word now, if it has not been had."""
+    global _speaking
+    if _pending:
+        _speaking = True
+        try:
+            _pending.pop()()
+        finally:
+            _speaking = False
+
+
+def _on_terminate(signum: int, frame: object) -> None:
+    if _speaking or (_pending and not _is_safe()):
+        return  # The signal comes again in a moment.
+    try:
+        speak()
+    finally:
+        _set_handler(signal.SIGTERM, _signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _take_sigterm() -> object:
+    earlier = _set_handler(signal.SIGTERM, _on_terminate)
+    compiled.insist_on_sigterm(_PATIENCE_SECONDS)
+    return earlier
+
+
+@functools.cache
+def _stand_in() -> None:
+    def as_seen(handler: object) -> object:
+        return _signal.SIG_DFL if handler is _on_terminate else handler
+
+    def set_handler(signum: int, handler: object) -> object:
+        is_ours = _pending and signum == signal.SIGTERM and handler == signal.SIG_DFL
+        return as_seen(_take_sigterm() if is_ours else _set_handler(signum, handler))
+
+    def leave(status: int) -> NoReturn:
+        try:
+            if _is_safe():
+                speak()
+        finally:
+            _exit(status)
+
+    def forget_in_child() -> None:
+        global _speaking
+        _pending[:], _speaking = [], False
+        if _get_handler(signal.SIGTERM) is _on_terminate:
+            _set_handler(signal.SIGTERM, _signal.SIG_DFL)
+
+    _signal.signal, _signal.getsignal = set_handler, lambda signum: as_seen(_get_handler(signum))
+    os._exit = leave
+    os.register_at_fork(after_in_child=forget_in_child)

@@ -1,0 +1,154 @@
+"""A holder's rows, followed from ledger to ledger."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pyarray._records.sample import Key, Ledger, Row
+from pyarray._records.sums import common_path, grouped
+
+# A line is steady if it has not changed since this share of the time had passed.
+LATE = 3 / 4
+
+
+class Life(NamedTuple):
+    born: int
+    evaluation: int
+    """How many evaluations came before its birth."""
+    used: int
+
+
+@dataclass(eq=False)
+class Suspect:
+    """Some rows in each ledger."""
+
+    rows: list[list[Row]]
+    clock: list[int]
+    """The time of each ledger."""
+    fork: int | None = None
+    """The step of its path at which it gains members, if it does."""
+
+    def __getitem__(self, figure: str) -> list[int]:
+        return [sum(getattr(row, figure) or 0 for row in now) for now in self.rows]
+
+    @property
+    def times(self) -> list[int]:
+        """A closing ledger can have its rows from an earlier look."""
+        seen = max((row.seen or self.clock[-1] for row in self.rows[-1]), default=self.clock[-1])
+        return [*self.clock[:-1], seen]
+
+    @property
+    def last(self) -> list[Row]:
+        return next((now for now in reversed(self.rows) if now), [])
+
+    @property
+    def holder(self) -> str:
+        return "".join(common_path(self.last)) or "<many variables>"
+
+    @property
+    def in_library(self) -> bool:
+        """Whether no line of the user's made any of it."""
+        return all(row.in_library for row in self.last)
+
+    @property
+    def made(self) -> Row | None:
+        """A row from the line that has gained most of late."""
+        sited = next((s for now in self.rows[::-1] if (s := [r for r in now if r.site])), [])
+        before, now = _by_line(self._late), _by_line(sited)
+
+        def gain(row: Row) -> tuple[int, ...]:
+            pairs = zip(now[row.site], before.get(row.site, (0, 0, 0)), strict=True)
+            return *(max(0, a - b) for a, b in pairs), row.kept_bytes, row.oldest
+
+        return max(sited, key=gain, default=None)
+
+    @property
+    def _late(self) -> list[Row]:
+        start, end = self.clock[0], self.clock[-1]
+        index = bisect_right(self.clock, start + (end - start) * LATE) - 1
+        return self.rows[max(0, min(index, len(self.rows) - 3))]
+
+    def by_steadiness(self) -> list["Suspect"]:
+        """Itself, or the lines that still change and those that do not, such as a model's."""
+        before, now = _by_line(self._late), _by_line(self.rows[-1])
+        steady = {site for site in now if now[site] == before.get(site)}
+        if not 0 < len(steady) < len(now):
+            return [self]
+        return [
+            replace(
+                self, rows=[[r for r in rows if (r.site in steady) == is_in] for rows in self.rows]
+            )
+            for is_in in (False, True)
+        ]
+
+    def lives(self, index: int = -1) -> list[Life]:
+        """Those that stand for its arrays in one ledger, oldest first."""
+        return sorted(Life(*dates) for row in self.rows[index] for dates in row.lives or ())
+
+    @property
+    def rounds(self) -> int:
+        """After how many different evaluations the survivors were born, up to about 16."""
+        # The parts of one entry can be made at different moments, so alike arrays are compared.
+        alike: dict[Key, set[int]] = defaultdict(set)
+        for row in self.rows[-1]:
+            alike[row.key].update(dates[1] for dates in row.lives or ())
+        most = max(map(len, alike.values()), default=0)
+        return most if most > 1 else len(set().union(*alike.values()))
+
+
+def _by_line(rows: list[Row]) -> dict[str | None, tuple[int, ...]]:
+    lines: dict[str | None, tuple[int, ...]] = {}
+    for row in rows:
+        figures = row.kept_bytes, row.arrays, row.pending_nodes or 0
+        lines[row.site] = tuple(map(sum, zip(figures, lines.get(row.site, (0, 0, 0)), strict=True)))
+    return lines
+
+
+def join(parts: Iterable[Suspect], fork: int | None = None) -> Suspect:
+    first, *_ = members = list(parts)
+    moments = zip(*(part.rows for part in members), strict=True)
+    return Suspect([[row for rows in now for row in rows] for now in moments], first.clock, fork)
+
+
+def follow(ledgers: list[Ledger]) -> list[Suspect]:
+    """One for each holder. The shortest path to a holder can change from ledger to ledger."""
+    clock = [ledger.ticks or 0 for ledger in ledgers]
+    suspects: dict[Key, Suspect] = {}
+    before: dict[Key, list[Row]] = {}
+    for i, ledger in enumerate(ledgers):
+        now = grouped(ledger.rows, lambda row: row.key)
+        gone = {mark: key for key in before if key not in now for mark in _marks(before[key][0])}
+        for key, rows in now.items():
+            if key not in suspects:
+                marks = *_marks(rows[0]), rows[0].oldest
+                old = next((gone[mark] for mark in marks if gone.get(mark) in suspects), None)
+                if old and sum(r.arrays for r in before[old]) <= sum(r.arrays for r in rows):
+                    suspects[key] = suspects.pop(old)
+                else:
+                    suspects[key] = Suspect([[] for _ in ledgers], clock)
+            suspects[key].rows[i] += rows
+        before = now
+    for suspect in suspects.values():
+        via = _usual_kinds([row for now in reversed(suspect.rows) for row in now])
+        suspect.last[:] = [replace(row, via=via) for row in suspect.last]
+    return list(suspects.values())
+
+
+def _marks(row: Row) -> list[object]:
+    """A holder is known under another path by its ending, or if nameless by its first birth."""
+    ending = row.path[-2:], row.is_garbage
+    return [ending, row.oldest] if row.is_nameless and row.oldest else [ending]
+
+
+def _usual_kinds(rows: list[Row]) -> tuple[str, ...]:
+    """The usual kind of holder at each step of the first one's path.
+
+    The latest can mislead: at exit, tasks that waited all along are cancelled and hold exceptions.
+    """
+    path = rows[0].path
+    if all(row.via == rows[0].via for row in rows):
+        return rows[0].via
+    seen = (Counter(r.via[i] for r in rows if r.path[i:] == path[i:]) for i in range(-len(path), 0))
+    return tuple(kinds.most_common(1)[0][0] for kinds in seen)

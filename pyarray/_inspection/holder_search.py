@@ -1,0 +1,275 @@
+"""A holder for every array: where to look, and for how long."""
+
+import datetime
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Set
+from functools import partial
+from itertools import chain
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+import mlx.core as mx
+
+from pyarray._arrays.graph import buffer_size
+from pyarray._base.notebook import shell
+from pyarray._base.weak import Table
+from pyarray._cpython import garbage
+from pyarray._holders import roots
+from pyarray._holders.namer import Namer
+from pyarray._holders.paths import Path, module_class, type_name
+from pyarray._holders.roots import Roots, root
+from pyarray._holders.walk import frame_of, is_numpy
+from pyarray._lifetime import pins
+from pyarray._probe.probe import any_has_a_holder, counters, held_by, is_array, is_globals, order
+
+RANDOM_STATE = root("mx.random.state")
+_UNSEEN = "C code or an unfinished expression"
+UNKNOWN = root(f"<{_UNSEEN}>", "unknown")
+_UNSEARCHED = root(UNKNOWN[0].text, "unknown")
+
+_NAMESPACES = (type, ModuleType)
+_CAPSULE = type(datetime.datetime_CAPI)
+# Fewer strays, and smaller ones, could not be a finding.
+_STRAYS_THAT_MATTER, _BYTES_THAT_MATTER = 64, 64 << 10
+_TICKS_OF_AN_EXPRESSION = 16
+
+
+def _matter(arrays: list[mx.array]) -> bool:
+    if len(arrays) >= _STRAYS_THAT_MATTER:
+        return True
+    return sum(buffer_size(array) or 0 for array in arrays) >= _BYTES_THAT_MATTER
+
+
+class Hurry:
+    """What repeated searches remember, so that they seldom need to walk the whole heap."""
+
+    def __init__(
+        self, barren: set[int], *, at_once: bool = False, for_any_size: bool = False
+    ) -> None:
+        self.barren = barren
+        """The ids of large holders that had no array. Searches of one program can share it."""
+        self._at_once = at_once
+        """Whether an array is worth a long search the first time that it is not found."""
+        self._for_any_size = for_any_size
+        self.places: list[Callable[[], Roots]] = [roots.mlx_frames]
+        """Where else to look for what the user's variables do not reach."""
+        self.paths = Table[Path]()
+        """What became of the arrays that no root reached."""
+        self._walks = self._searches_to_skip = 0
+
+    def cares_for(self, strays: list[mx.array]) -> bool:
+        return bool(strays) if self._for_any_size else _matter(strays)
+
+    def allows_a_walk(self, strays: list[mx.array]) -> bool:
+        """Most strays are values in the middle of an expression, and are gone by the next time."""
+        self._searches_to_skip -= 1
+        old = [array for array in strays if self.paths.get(array) is _UNSEARCHED]
+        if self._searches_to_skip >= 0 or not self.cares_for(strays if self._at_once else old):
+            return False
+        self._walks += 1
+        self._searches_to_skip = 2 ** (self._walks - 1) - 1
+        return True
+
+
+class Search(Namer):
+    """Walks until every array is named.
+
+    Use it with the collector paused. `young` is from `garbage.young_objects`, and the other two are
+    the caller's only lists of such objects since then. Each tuple in `others` starts with one more
+    object to name.
+    """
+
+    def __init__(
+        self, young: list[Any], arrays: list[mx.array], others: list[Any], hurry: Hurry | None
+    ) -> None:
+        wanted = chain(map(id, arrays), (id(entry[0]) for entry in others))
+        super().__init__(wanted, hurry.barren if hurry else ())
+        self.arrays, self._hurry, self._is_thorough = arrays, hurry, not hurry
+        self.found: list[mx.array] = []
+        """The arrays in the order of their naming, best names first."""
+        self.opaque: list[object] = []
+        """Objects that keep a buffer alive with no array object in between."""
+        self.in_modules: set[int] = set()
+        """The ids of what the modules that it met hold directly."""
+        self._capsules: list[object] = []
+        self._keys = [a for a in arrays if a.dtype == mx.uint32 and a.shape == (2,)]
+        self._young, self._ours = young, [arrays, self._keys, *others]
+        self._namespaces: list[Any] = []
+        self._near = roots.near([(root(label), obj) for label, obj in pins.kept_alive()])
+
+    def run(self, first: Roots, unwanted: Set[int] = frozenset()) -> None:
+        """With a hurry, only where arrays usually are, and never far for the `unwanted` ids."""
+        for group in chain([first], self._near):
+            self.visit(group)
+            if not self.unfinished() or (self._hurry and self._lacks_only_keys()):
+                break
+        self._visit_classes()
+        self.name_random_state()
+        if self._hurry:
+            self._go_on_if_worth_it(self._hurry, unwanted)
+            return
+        self._pair_dlpack()
+        if self.unfinished():
+            self._name_garbage(young=True)
+        self._search_far([])
+
+    def find_opaque(self) -> None:
+        """Walk on, though every array is named, for what holds memory with no array."""
+        for group in self._near:
+            self.visit(group)
+        self._visit_classes()
+        self.open_large(barren_too=self._is_thorough)
+
+    def learn(self) -> None:
+        """Tell the hurry which large holders to leave closed next time."""
+        if self._hurry:
+            barren, fruitful = self.weigh(chain(self.found, self.opaque))
+            self._hurry.barren |= barren
+            self._hurry.barren -= fruitful
+
+    def _go_on_if_worth_it(self, hurry: Hurry, unwanted: Set[int]) -> None:
+        for place in hurry.places:
+            if not self.missing <= unwanted:
+                self.visit(place())
+        self._pair_dlpack()
+
+        def strays() -> list[mx.array]:
+            return [array for array in self._left() if id(array) not in unwanted]
+
+        if hurry.cares_for(strays()):
+            self.open_large(barren_too=False)
+            self._pair_dlpack()
+            if strays():
+                self._name_garbage(young=True)
+        is_searching = hurry.allows_a_walk(strays()) and self._may_be_found()
+        left = set(self.missing)  # A list of the arrays would pass for their holder.
+        if is_searching:
+            self._is_thorough = True
+            self._search_far(hurry.places)
+        for array in (array for array in self.arrays if id(array) in left) if left else ():
+            if not is_searching:
+                self.visit([(hurry.paths.get(array) or _UNSEARCHED, array)])
+            hurry.paths.set(array, self.paths.to(array))
+
+    def _may_be_found(self) -> bool:
+        """Whether a walk of the heap could name a stray. Asking is a hundred times quicker.
+
+        A view can hold an array out of the collector's sight, so large strays get the walk anyway,
+        unless they were only just made.
+        """
+        strays = self._left()
+        long_ago = counters().ticks - _TICKS_OF_AN_EXPRESSION
+        # What is missing and no array is a compiled function.
+        if len(self.missing) > len(strays) or _matter([a for a in strays if order(a) < long_ago]):
+            return True
+        if any(id(obj) in self.missing for _, obj in roots.library_frames()):
+            return True
+        return any_has_a_holder(strays, [self._young, *self._ours])
+
+    def _visit_classes(self) -> None:
+        while classes := list(filter(roots.is_users_class, self._namespaces)):
+            self._namespaces = [n for n in self._namespaces if not roots.is_users_class(n)]
+            self.visit([entry for cls in classes for entry in roots.of_namespace(cls)])
+
+    def _random_keys(self) -> list[mx.array]:
+        """Each thread has one, which only MLX's own code holds."""
+        keys = [key for key in self._keys if id(key) in self.missing]
+        return keys if len(keys) <= threading.active_count() else []
+
+    def _lacks_only_keys(self) -> bool:
+        return len(self.missing) <= len(self._random_keys())
+
+    def name_random_state(self) -> None:
+        self.visit([(RANDOM_STATE, key) for key in self._random_keys()])
+
+    def _search_far(self, fruitful: list[Callable[[], Roots]]) -> None:
+        if self.unfinished():
+            self.open_large(barren_too=True)
+        for place in self._far_places() if self.unfinished() else ():
+            before = len(self.found)
+            self.visit(place())
+            if len(self.found) > before and place not in fruitful:
+                fruitful.append(place)
+            if not self.unfinished():
+                return
+        self._pair_dlpack()
+        if self.unfinished():
+            self._name_garbage(young=False)
+        self.visit([(UNKNOWN, array) for array in self._left()])
+
+    def unfinished(self) -> bool:
+        return bool(self.missing)
+
+    def is_worth_opening(self) -> bool:
+        """No large container is read for MLX's random state alone."""
+        return not self._lacks_only_keys()
+
+    def _left(self) -> list[mx.array]:
+        return [array for array in self.arrays if id(array) in self.missing] if self.missing else []
+
+    def _far_places(self) -> Iterator[Callable[[], Roots]]:
+        yield roots.mlx_frames
+        yield from (partial(roots.of_namespace, module) for module in roots.mlx_modules())
+        yield roots.library_frames
+        yield lambda: [(root("sys.modules"), sys.modules)]
+        yield lambda: [(root("get_ipython()"), part) for part in held_by(shell())]
+        while self._namespaces:
+            yield partial(roots.of_namespace, self._namespaces.pop())
+
+    def visit(self, group: Roots) -> None:
+        super().visit(group)
+        if self._is_thorough and self.is_worth_opening():
+            self.open_large(barren_too=True)
+
+    def follow(self, objects: Iterable[Any]) -> None:
+        missing, module = self.missing, module_class()
+        for obj in objects:
+            cls = type(obj)
+            if id(obj) in missing:
+                missing.remove(id(obj))
+                if is_array(obj):
+                    self.found.append(obj)
+            elif issubclass(cls, _NAMESPACES) or is_globals(obj):
+                self._namespaces.append(obj)
+            elif issubclass(cls, module):
+                self.in_modules.update(map(id, dict.values(obj)))
+            elif cls is mx.ArrayAt or cls is mx.ArrayIterator:
+                self.opaque.append(obj)
+            elif cls is _CAPSULE and "dltensor" in repr(obj):
+                self._capsules.append(obj)
+
+    def _pair_dlpack(self) -> None:
+        """A DLPack capsule holds an array object of its own, out of the collector's sight."""
+        by_shape = defaultdict(list)
+        for array in self._left() if self._capsules else ():
+            by_shape[array.shape].append(array)
+        while self._capsules:
+            capsule = self._capsules.pop()
+            view: Any = self.walk.parents[id(capsule)]
+            is_plain_view = is_numpy(view) and type(view).__base__ is object
+            shapes = [view.shape] if is_plain_view else list(by_shape)
+            if arrays := next(filter(None, map(by_shape.get, shapes)), None):
+                self.visit([(self.paths.to(capsule), arrays.pop())])
+
+    def _name_garbage(self, *, young: bool) -> None:
+        held, dead = garbage.split(self._young, self.walk.parents, self._ours, old_too=not young)
+        if not young:
+            holders = (obj for obj in held if not is_array(obj))
+            self.visit([(root(f"<{type_name(obj)} in {_UNSEEN}>"), obj) for obj in holders])
+        heads = [min(cycle, key=_rank) for cycle in garbage.cycles_above(self.arrays, dead)]
+        self.visit([(root(f"<cycle>{_title(head)}", "cycle"), head) for head in heads])
+        dead_ids = set(map(id, dead))
+        self.visit([(root("<cycle>", "cycle"), a) for a in self._left() if id(a) in dead_ids])
+
+
+def _rank(obj: object) -> tuple[int, str]:
+    """Which member names a cycle best: an instance, then a function or frame, then a container."""
+    return 0 if roots.is_users_class(type(obj)) else 2 if _title(obj) else 1, _title(obj)
+
+
+def _title(obj: object) -> str:
+    """The next step of a path names a function or a frame."""
+    is_code = type(obj) is FunctionType or type(obj) is FrameType or frame_of(obj)
+    return "" if is_code else f" -> {type_name(obj)}"

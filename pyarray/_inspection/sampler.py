@@ -1,0 +1,161 @@
+"""Making a ledger: every array, its holder, its line and its buffer."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from pyarray._arrays import graph
+from pyarray._arrays.buffers import buffers_of
+from pyarray._arrays.live import is_live
+from pyarray._cpython import collector, garbage, process
+from pyarray._cpython.locking import lock
+from pyarray._holders.roots import Roots
+from pyarray._model import loader
+from pyarray._model.interface import Graph, Model
+from pyarray._probe import probe
+from pyarray._records.sample import Key, Ledger, Row
+
+from . import traces
+from .census import totals_of
+from .holder_search import Hurry, Search
+from .lives import Crowd, LiveRow
+from .rows import RowBuilder, Survey, by_holder
+from .stacks import Stacks
+
+# Reading copies each node, so a graph larger than this is read only once.
+_MOST_NODES = 100_000
+# Less can be scalars in compiled functions. More is worth a search for what has no array.
+_LEAST_UNEXPLAINED = 64 << 10
+
+
+class Ended(NamedTuple):
+    """An evaluation that has just ended."""
+
+    model: Model | None
+    graph: Graph | None
+
+    def roles(self, arrays: list[mx.array]) -> dict[int, str]:
+        """By id: whether it made each array (`result`), or any graph reads it (`input`)."""
+        roles = self.model.roles(self.graph, arrays) if self.model else ()
+        return dict(zip(map(id, arrays), roles, strict=False))
+
+
+class Surveyor:
+    """Makes the ledgers of one program. Given `stacks`, they have lines, dates and traces."""
+
+    def __init__(self, stacks: Stacks | None = None) -> None:
+        self._stacks, self._crowd = stacks, Crowd()
+        self.barren: set[int] = set()
+        """For each `Hurry` that is used with it."""
+        self._too_deep: Key | None = None
+        self._unexplained, self._may_miss_arrays = 0, False
+
+    def survey(
+        self,
+        first: Roots | None = None,
+        hurry: Hurry | None = None,
+        *,
+        after: Ended | None = None,
+        with_rows: bool = True,
+    ) -> Survey:
+        """With a `hurry`, it lists only the arrays that the probe knows, and looks where usual.
+
+        `after` an evaluation, its results have rows of their own.
+        """
+        # Our references would make another thread's scope skip these arrays, so it waits.
+        with lock, collector.paused():
+            young = garbage.young_objects()
+            return probe.quietly(partial(self._survey, young, first or [], hurry, after, with_rows))
+
+    def _survey(
+        self,
+        young: list[Any],
+        first: Roots,
+        hurry: Hurry | None,
+        after: Ended | None,
+        rows: bool,
+    ) -> Survey:
+        host = process.host_bytes()
+        arrays = self._recorded() if hurry else probe.instances(mx.array)
+        arrays[:] = sorted(filter(is_live, arrays), key=probe.order)
+        role = after.roles(arrays) if after else {}
+        results = {key for key, each in role.items() if each == "result"}
+        compiled = traces.worth_naming() if rows and not after else {}
+        search = Search(young, arrays, [f for same in compiled.values() for f in same], hurry)
+        search.run(first, results)
+        # A buffer that was held before is charged to what held it.
+        found = sorted(search.found, key=lambda array: id(array) in results)
+        paths, buffers = list(map(search.paths.to, found)), buffers_of(found)
+        crowd = self._crowd.rows.copy() if hurry else []
+        in_cycles = (n for n, at in zip(buffers.owned, paths, strict=True) if at[0].via == "cycle")
+        totals = totals_of(
+            len(found) + sum(each.row.arrays for each in crowd),
+            sum(buffers.owned) + sum(each.row.buffer_bytes for each in crowd),
+            garbage_bytes=sum(in_cycles),
+            host_bytes=host,
+        )
+        survey = Survey(Ledger(totals, []), [], found, paths, buffers)
+        if rows:
+            made = RowBuilder(survey, self._stacks, [role.get(id(array)) for array in found]).all()
+            for each, members in made:
+                each.row.in_module = id(members[0]) in search.in_modules
+            self._read_graphs(made, after and after.graph)
+            if hurry:
+                self._crowd.consider(made)
+            survey.live_rows.extend([*crowd, *(each for each, _ in made)])
+            survey.ledger.rows = [each.dated() for each in survey.live_rows]
+            if not after:
+                self._explain_the_rest(survey.ledger, search)
+            survey.ledger.compiled = traces.described(compiled, search, self._stacks)
+            survey.ledger.lost_captures = probe.lost_captures()
+        search.learn()
+        return survey
+
+    def forget_crowd(self) -> None:
+        """Its rows keep the names that they had, so call this where those may change."""
+        self._crowd = Crowd()
+
+    def _recorded(self) -> list[mx.array]:
+        """A scan of the heap takes longer than all the rest, so a hurried survey avoids it."""
+        # Such as the one that a DLPack capsule makes for itself, but not a transform's stand-ins.
+        if self._may_miss_arrays and not probe.is_tracing():
+            known = probe.count_recorded()
+            for array in probe.instances(mx.array):
+                probe.remember(array)
+            self._may_miss_arrays = probe.count_recorded() > known
+        return self._crowd.others()
+
+    def _explain_the_rest(self, ledger: Ledger, search: Search) -> None:
+        if (left := ledger.unexplained_bytes) > self._unexplained * 5 // 4 + _LEAST_UNEXPLAINED:
+            self._unexplained, self._may_miss_arrays = left, True
+        if left > _LEAST_UNEXPLAINED:
+            search.find_opaque()
+        for (path, via), (fanout, members) in by_holder(
+            map(search.paths.to, search.opaque)
+        ).items():
+            ledger.rows.append(Row(path, via, fanout, opaque=len(members)))
+
+    def _read_graphs(
+        self, made: list[tuple[LiveRow, list[mx.array]]], evaluated: Graph | None
+    ) -> None:
+        """A node or an input that several rows need counts for the first."""
+        pending = [(each, arrays) for each, arrays in made if each.row.pending]
+        if all(each.row.key != self._too_deep for each, _ in pending):
+            self._too_deep = None
+        if not pending:
+            return
+        groups = [arrays for _, arrays in pending]
+        sizes = [None] * len(groups) if self._too_deep else graph.sizes(groups, evaluated)
+        for (each, _), size in zip(pending, sizes, strict=True):
+            row = each.row
+            if not size:
+                row.pending_nodes, row.graph_bytes, row.unread = None, None, loader.problem()
+                continue
+            row.pending_nodes, row.slices = size["operations"], size["slices"]
+            row.graph_bytes = size["bytes"]
+            empty = [i for i, amount in enumerate(each.sizes) if not amount]
+            for n, i in enumerate(empty):
+                each.sizes[i] = (size["bytes"] + n) // len(empty)
+            if size["operations"] > _MOST_NODES:
+                self._too_deep = row.key

@@ -1,0 +1,175 @@
+"""What every recording does: it looks when it is told to, watches the peak, and writes both."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
+from typing import TypeVar
+
+import mlx.core as mx
+
+from pyarray._base import ranks
+from pyarray._cpython.locking import lock
+from pyarray._holders.roots import Roots
+from pyarray._inspection import sites
+from pyarray._inspection.holder_search import Hurry
+from pyarray._inspection.lives import LiveRow
+from pyarray._inspection.sampler import Surveyor
+from pyarray._inspection.stacks import Calls, Stacks
+from pyarray._peaks import evaluation as evaluations
+from pyarray._peaks.watch import PeakWatch
+from pyarray._probe import probe
+from pyarray._records.peak import Peak
+from pyarray._records.recording import Recording, add_thinning
+from pyarray._records.redaction import redacted
+from pyarray._records.sample import CPU_CACHE_LIMIT, NO_CACHE_LIMIT, Ledger, Occasion
+from pyarray._records.sums import Held
+from pyarray._records.timeline import Mark, Point, Span, Timeline
+from pyarray._records.writer import Writer
+
+T = TypeVar("T")
+
+# Which lines ask for buffers is noted only once MLX's pool has grown by the first since the last
+# look, or while it is larger than the peak by the second.
+_POOL_GROWTH, _POOL_BEYOND_PEAK = 256 << 10, 2 << 20
+
+
+def earlier_cache_limit(*, may_wait: bool) -> int | None:
+    """Return the cache limit that the program has set so far, or None if asking would wait."""
+    if not (may_wait or mx.metal.is_available() or mx.cuda.is_available()):
+        return None
+    limit = probe.read_cache_limit()
+    return NO_CACHE_LIMIT if limit == CPU_CACHE_LIMIT else limit
+
+
+class Driver:
+    """What the `first` roots reach is named after them."""
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        *,
+        cache_limit: int | None,
+        writer: Writer | None = None,
+        redact: bool = False,
+        first: Callable[[], Roots] = list,
+    ) -> None:
+        probe.make_ready()
+        self._writer, self._redact, self._first = writer, redact, first
+        self._stacks, self._cache_limit = Stacks(), cache_limit
+        self.surveyor = Surveyor(self._stacks)
+        self.peaks = PeakWatch(self.surveyor, self._stacks, first)
+        self.recording = Recording(timeline=timeline, rank=ranks.rank())
+        self.start, self._began, self.steps = probe.counters(), time.perf_counter(), 0
+        self._births: list[tuple[int, Calls]] = []
+
+    def watch(
+        self,
+        on_moment: Callable[[bool], int] | None = None,
+        on_clearing: Callable[[bool], None] | None = None,
+    ) -> None:
+        evaluations.watch(self, self.peaks.before)
+        sites.start_recording(self, on_moment, on_clearing)
+
+    def stop(self) -> None:
+        probe.unwatch(self)
+        evaluations.unwatch(self)
+        probe.log_births(None)
+        if self._writer:
+            self._writer.close()
+
+    def seconds(self) -> float:
+        return round(time.perf_counter() - self._began, 6)
+
+    def survey(self, occasion: Occasion, hurry: Hurry | None) -> tuple[Ledger, list[LiveRow]]:
+        """It reads MLX's counters as they are, and says if work may have been in flight."""
+        seconds, in_flight = self.seconds(), probe.in_flight()
+        ledger, rows, *_ = self.surveyor.survey(self._first(), hurry)
+        now = probe.counters()
+        ledger.occasion, ledger.in_flight = occasion, in_flight or probe.in_flight()
+        ledger.seconds, ledger.step = seconds, self.steps
+        ledger.ticks, ledger.evaluations = now.ticks, now.evaluations - self.start.evaluations
+        ledger._rounds = now.rounds - self.start.rounds
+        limit = probe.chosen_cache_limit()
+        ledger.cache_limit = self._cache_limit if limit is None else min(limit, NO_CACHE_LIMIT)
+        ledger.requests = sites.requests(self._births.copy(), self._stacks)
+        return ledger, rows
+
+    def look(self, occasion: Occasion, hurry: Hurry | None) -> tuple[Ledger, list[LiveRow]]:
+        """Survey, and keep the ledger."""
+        start, earlier = time.perf_counter(), self.recording.ledgers[-1:]
+        if occasion == Occasion.UNLOAD:
+            self.surveyor.forget_crowd()
+        ledger, rows = self.survey(occasion, hurry)
+        if occasion == Occasion.BIRTHS:  # What is being built has yet to get its variable.
+            self.surveyor.forget_crowd()
+        pool, self._births = ledger.totals.pool_bytes, []
+        is_filling = pool > sum(each.totals.pool_bytes for each in earlier) + _POOL_GROWTH
+        is_large = pool > mx.get_peak_memory() + _POOL_BEYOND_PEAK
+        is_wanted = is_filling or is_large or occasion == Occasion.STEP
+        probe.log_births(self._births if is_wanted else None)
+        self._began += time.perf_counter() - start  # The timeline shows the program's own time.
+        self.keep(ledger)
+        return ledger, rows
+
+    def keep(self, ledger: Ledger) -> None:
+        ledger, timeline = self.safe(ledger), self.recording.timeline
+        with lock:
+            add_thinning(self.recording.ledgers, ledger)
+            time = ledger.step if timeline.unit == "steps" else ledger.seconds
+            timeline.add(Point(time, ledger.totals))
+            self._write({"sample": ledger})
+
+    def note(self, entry: Mark | Span) -> None:
+        with lock:
+            self.recording.timeline.add(entry)
+            if self._writer:
+                self._writer.write(entry, optional=True)
+
+    def store(self, idle: Callable[[], list[Held]]) -> None:
+        """Bring a file up to date, for a process that may be killed or followed."""
+        if self._writer:
+            self.conclude(self.peaks.peak(), idle())
+
+    def conclude(self, peak: Peak | None, idle: list[Held]) -> None:
+        """In a file, the last line of each of these kinds holds."""
+        recording, peak, idle = self.recording, self.safe(peak), self.safe(idle)
+        with lock:
+            if peak != recording.peak:
+                recording.peak, recording.peak_shares = peak, self.peaks.shares()
+                self._write({"peak": peak, "peak_shares": recording.peak_shares})
+            if idle != recording.idle:
+                recording.idle = idle
+                self._write({"idle": idle})
+            budget, refusal = self.peaks.budget, self.safe(self.peaks.refusal)
+            if (budget, refusal) != (recording.budget, recording.refusal):
+                recording.budget, recording.refusal = budget, refusal
+                self._write({"budget": budget, "refusal": refusal})
+            self._write(None)
+
+    def so_far(self, ending: list[Ledger], idle: list[Held]) -> Recording:
+        """As if it ended with these. That leaves the recording as it would have been."""
+        with lock:
+            self._write(None)
+            return replace(
+                self.recording,
+                ledgers=[*self.recording.ledgers, *self.safe(ending)],
+                peak=self.safe(self.peaks.final_peak()),
+                peak_shares=self.peaks.shares(),
+                idle=self.safe(idle),
+                budget=self.peaks.budget,
+                refusal=self.safe(self.peaks.refusal),
+                running=True,
+            )
+
+    def safe(self, record: T) -> T:
+        return redacted(record) if self._redact else record
+
+    def _write(self, line: dict[str, object] | None) -> None:
+        """After any new calls, to which it may refer."""
+        calls = self.recording.calls
+        new = self.safe(list(islice(self._stacks.calls.values(), len(calls), None)))
+        calls |= {call.number: call for call in new}
+        for each in ({"calls": new} if new else None, line):
+            if each and self._writer:
+                self._writer.write(each)

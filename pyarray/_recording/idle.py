@@ -1,0 +1,119 @@
+"""Memory that was never used again, while the program went on or after it tried to unload."""
+
+import sys
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from pyarray._base.sources import is_ours, is_plumbing, is_users
+from pyarray._cpython import frames
+from pyarray._inspection.lives import LiveRow
+from pyarray._probe import probe
+from pyarray._records.sample import Ledger, Occasion, Row
+from pyarray._records.sums import Held, by_part, grouped
+
+LEAST_BYTES = 1 << 20
+# Active memory is at another level if it differs by this share, and by `LEAST_BYTES`.
+_OTHER_LEVEL = 0.1
+# The program went on if this share of its rounds of work came afterwards, and at least this many.
+_WENT_ON_SHARE, _WENT_ON_ROUNDS = 1 / 3, 8
+
+
+def _is_above(level: int, other: int) -> bool:
+    return level - other > max(LEAST_BYTES, _OTHER_LEVEL * level)
+
+
+@dataclass
+class _Line:
+    """The calls that one line made to give memory back."""
+
+    lowest: int
+    highest: int
+    tick: int = 0
+    """That of the last."""
+    familiar: int = 0
+    """How many left memory at a level that an earlier one had."""
+    new: int = 1
+    has_risen: bool = False
+    """Whether the last left more than any before it."""
+
+    @property
+    def is_routine(self) -> bool:
+        """Many programs clear the cache at every step."""
+        return self.familiar > self.new and not self.has_risen
+
+    def add(self, active: int) -> None:
+        self.has_risen = _is_above(active, self.highest)
+        is_new = self.has_risen or _is_above(self.lowest, active)
+        self.new, self.familiar = self.new + is_new, self.familiar + (not is_new)
+        self.lowest, self.highest = min(self.lowest, active), max(self.highest, active)
+
+
+class Unloads:
+    """Tells an attempt to unload from other calls of `gc.collect` and `mx.clear_cache`."""
+
+    def __init__(self) -> None:
+        self._lines: dict[tuple[str, int, int], _Line] = {}
+
+    @property
+    def last(self) -> int:
+        """The tick after the last attempt, or 0."""
+        return max((line.tick for line in self._lines.values() if not line.is_routine), default=0)
+
+    def is_worth_a_look(self, latest: Ledger, *, is_collection: bool) -> bool:
+        """Call this from the probe's callback. `latest` is the last look."""
+        active = mx.get_active_memory()
+        has_fallen = _is_above(latest.totals.active_bytes, active)
+        # The first two are this function and the callback.
+        caller = next((f for i, f in enumerate(frames.stack(sys._getframe())) if i == 2), None)
+        file = caller.f_code.co_filename if caller else __file__
+        # A library that generates text clears the cache as it goes.
+        if not caller or is_plumbing(file) or not (is_collection or is_users(file)):
+            return has_fallen and not is_ours(file)
+        if line := self._lines.get(place := (file, caller.f_lasti, caller.f_lineno)):
+            line.add(active)
+        else:
+            line = self._lines[place] = _Line(active, active)
+        line.tick = probe.note_moment()
+        return has_fallen or not line.is_routine
+
+
+def idle(
+    look: Ledger, rows: list[LiveRow], ledgers: list[Ledger], rounds: int, unloads: Unloads
+) -> list[Held]:
+    """Of what was alive at the `look`, and still at the last of the `rounds`."""
+    long_ago = rounds - max(_WENT_ON_ROUNDS, rounds * _WENT_ON_SHARE)
+    went_on = max((e.ticks or 0 for e in ledgers if e._rounds <= long_ago), default=0)
+    unloaded = unloads.last
+    unused, in_use = [], []
+    for same in grouped(rows, lambda each: each.row.key).values():
+        for each, rest in zip(same, _unused(same, went_on, unloaded), strict=True):
+            unused += [rest] if rest.kept_bytes else []
+            in_use += [each.row] if rest.kept_bytes < each.row.kept_bytes else []
+    parts = by_part(unused, beside=in_use)
+    found = [part.held() for part in parts] + _with_no_array(look, ledgers, unloaded)
+    return sorted((held for held in found if held.bytes >= LEAST_BYTES), key=lambda h: -h.bytes)
+
+
+def _unused(holder: list[LiveRow], went_on: int, unloaded: int) -> list[Row]:
+    row, final = holder[0].row, probe.counters().evaluations
+    # NumPy and C code read unseen, and an array from before the recording may not be its business.
+    is_seen = {"view", "unknown"}.isdisjoint(row.via) and (unloaded or holder[0].witnesses)
+    if went_on > unloaded and is_seen:
+        rests = [each.unused(went_on, alive_after=final) for each in holder]
+        is_whole = sum(rest.arrays for rest in rests) == sum(each.row.arrays for each in holder)
+        # Old entries of a cache are not idle while it gains new ones. Models are.
+        if row.is_weights or (is_whole and not row.in_library):
+            return rests
+    if row.in_library:  # Its caches are its own affair, and so is how it tidies up as it ends.
+        unloaded, final = unloaded if row.is_weights else 0, final + 1
+    return [each.unused(unloaded, alive_after=final) for each in holder]
+
+
+def _with_no_array(look: Ledger, ledgers: list[Ledger], unloaded: int) -> list[Held]:
+    """A compiled function's traces keep the weights that they read, after their arrays are gone."""
+    unloads = [ledger for ledger in ledgers if ledger.occasion == Occasion.UNLOAD]
+    if not unloaded or not unloads or look.in_flight or probe.counters().captures_used >= unloaded:
+        return []
+    amount = min(look.unexplained_bytes, unloads[-1].unexplained_bytes)
+    return [Held(each.holder, 0, amount, each.call) for each in look.compiled if each.captures][:1]

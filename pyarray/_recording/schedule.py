@@ -1,0 +1,51 @@
+"""When to look. It depends on what the program did, and never on how long that took."""
+
+import mlx.core as mx
+
+from pyarray._inspection.lives import is_crowd
+from pyarray._records.sample import Ledger, Occasion
+
+# Gaps grow by a quarter at first, so that looking costs ever less of a run. Then they stay at a
+# length that makes a look cheap beside them, and in a very long run grow again, slowly.
+_EARLY_SHARE, _LATE_SHARE = 4, 256
+_STEADY_GAP, _GAP_FOR_EACH_ARRAY = 2048, 16
+# While nothing is evaluated, a look comes each time the births have grown by half. A data set of
+# small arrays takes longer to look at than to make, so among one it waits for many more.
+_FIRST_BIRTHS, _BIRTHS_FOR_EACH_SMALL_ARRAY = 16, 64
+_SUDDEN_BYTES = 64 << 20
+
+
+class Schedule:
+    """Its ticks and evaluations count from the start of the recording."""
+
+    def __init__(self) -> None:
+        self.alarm = _FIRST_BIRTHS
+        """The tick at which to look if nothing is evaluated first."""
+        self._next_evaluation = 1
+        self._sudden = self._small = 0
+
+    def occasion(self, ticks: int, evaluations: int, *, evaluated: bool) -> Occasion | None:
+        if not evaluated:
+            return Occasion.BIRTHS if ticks >= self.alarm else None
+        self.alarm = self._alarm_after(ticks)
+        if evaluations >= self._next_evaluation:
+            return Occasion.EVALUATION
+        return Occasion.MEMORY if _pool() > self._sudden else None
+
+    def looked(self, occasion: Occasion, ticks: int, evaluations: int, ledger: Ledger) -> None:
+        self._small = sum(row.arrays for row in ledger.rows if is_crowd(row))
+        self.alarm = self._alarm_after(ticks)
+        self._sudden = max(self._sudden, _pool() * 5 // 4 + _SUDDEN_BYTES)
+        if occasion is Occasion.EVALUATION:
+            arrays = ledger.totals.arrays
+            steady = max(_STEADY_GAP, _GAP_FOR_EACH_ARRAY * arrays, evaluations // _LATE_SHARE)
+            self._next_evaluation = evaluations + min(evaluations // _EARLY_SHARE, steady)
+        elif occasion is Occasion.BIRTHS:  # What was pending then may be about to be evaluated.
+            self._next_evaluation = 0
+
+    def _alarm_after(self, ticks: int) -> int:
+        return ticks + max(_FIRST_BIRTHS, ticks // 2, _BIRTHS_FOR_EACH_SMALL_ARRAY * self._small)
+
+
+def _pool() -> int:
+    return mx.get_active_memory() + mx.get_cache_memory()

@@ -1,0 +1,1 @@
+"""What pyarray has seen, as plain data, and its files. Nothing here imports MLX."""

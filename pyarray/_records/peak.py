@@ -1,0 +1,249 @@
+"""What is said of a peak: plain data that holds no array."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pyarray._base.display import Amount, Fact, Line, Note, Shown, Title
+from pyarray._base.keyed import Record
+from pyarray._base.text import counted, format_shape, size
+
+from .sample import check_shares
+from .sums import Held, are_related
+
+IN_THE_GRAPH = "<pending graph>"
+"""The holder of the inputs that only the evaluated graph held."""
+ROWS, _CUTS = 6, 3
+MOST_ROWS = 200
+"""Of each kind that a record keeps."""
+# A row below this share of the whole is not worth a line.
+NEGLIGIBLE = 0.01
+# A held row above this share of the peak is worth the line that made it.
+_LARGE = 0.5
+
+
+def caveats(unknown: list[str], on_metal: bool) -> list[str]:
+    notes = [f"Guessed, for lack of a rule: {', '.join(unknown)}."] if unknown else []
+    if on_metal:
+        notes.append("The GPU's rules follow MLX's host code for Metal, and no run on a Mac.")
+    return notes
+
+
+@dataclass(slots=True)
+class Temporary(Record):
+    """Buffers that an evaluation allocated for one kind of operation on one line."""
+
+    operation: str
+    shape: tuple[int, ...]
+    dtype: str
+    site: str | None
+    module: str | None
+    arrays: int
+    bytes: int
+
+    @property
+    def _what(self) -> str:
+        times = f"{self.arrays:,} x " if self.arrays > 1 else ""
+        return f"{times}{self.operation} {self.dtype} {format_shape(self.shape)}"
+
+    @property
+    def _where(self) -> str:
+        places = (("in", self.module), ("at", self.site))
+        return " ".join(f"{word} {place}" for word, place in places if place)
+
+    def _line(self, whole: int) -> Amount:
+        return Amount(size(self.bytes), self.bytes / whole, self._what, self._where)
+
+
+@dataclass(slots=True)
+class Cut(Temporary):
+    """Temporaries that were never made whole. `bytes` is what they would have taken."""
+
+    axes: tuple[int, ...]
+    pieces: int
+    """Of each."""
+    sliced: bool
+    """Whether only a slice of it was used, and the rest was never computed."""
+
+    @property
+    def _text(self) -> str:
+        axes = f"{'axes' if self.axes[1:] else 'axis'} {' and '.join(map(str, self.axes))}"
+        how = ["to the slice that is used"] * self.sliced
+        how += [f"into {self.pieces:,} pieces"] * (self.pieces > 1)
+        text = f"{self._what} {' and '.join(how)} along {axes}"
+        return f"{text}, {self._where}" if self._where else text
+
+
+@dataclass(slots=True)
+class TooLarge(Record):
+    """A buffer that the device would refuse."""
+
+    operation: str
+    shape: tuple[int, ...]
+    dtype: str
+    bytes: int
+    limit_bytes: int
+
+    @property
+    def _text(self) -> str:
+        return (
+            f"MLX would raise an error: {self.operation} {self.dtype} {format_shape(self.shape)} "
+            f"needs one buffer of {size(self.bytes)}, and this device allows "
+            f"{size(self.limit_bytes)}."
+        )
+
+
+@dataclass(slots=True)
+class HeldAtPeak(Held):
+    unused: bool
+    """Whether neither that evaluation nor a later one read any of it."""
+
+    def _line(self, whole: int, *, is_named: bool, in_full: bool) -> Amount:
+        notes = [counted(self.arrays, "array"), *["unused"] * self.unused]
+        if self.site and self.site not in self.holder and not is_named:
+            notes += [f"made at {self.site}"] * (in_full or self.bytes > _LARGE * whole)
+        name = "held, as named above" if is_named else f"held by {self.holder}"
+        return Amount(size(self.bytes), self.bytes / whole, name, f"({', '.join(notes)})")
+
+
+def _with_one_graph(held: list[HeldAtPeak]) -> list[HeldAtPeak]:
+    """The graph's inputs as one row, with the line of the largest."""
+    inputs = [row for row in held if row.holder.startswith(IN_THE_GRAPH)]
+    if len(inputs) < 2:
+        return held
+    arrays, total = sum(row.arrays for row in inputs), sum(row.bytes for row in inputs)
+    joined = HeldAtPeak(IN_THE_GRAPH, arrays, total, inputs[0].site, unused=False)
+    return [joined, *(row for row in held if row not in inputs)]
+
+
+@dataclass(slots=True)
+class PeakShares:
+    """A peak by birth stack: pairs of a call's number and bytes."""
+
+    held: list[tuple[int, ...]]
+    temporaries: list[tuple[int, ...]]
+
+    def __post_init__(self) -> None:
+        check_shares(self.held + self.temporaries)
+
+
+def largest_lines(rows: Sequence[tuple[int, Amount]], whole: int, most: int | None) -> list[Line]:
+    """Each with its bytes. With a `most`, the rest and any that are negligible share a line."""
+    rows = sorted(rows, key=lambda row: -row[0])
+    least = 0 if most is None else NEGLIGIBLE * whole
+    lines: list[Line] = [line for amount, line in rows[:most] if amount >= least]
+    rest = [amount for amount, _ in rows[len(lines) :]]
+    if rest and sum(rest) >= least:
+        name = f"in {counted(len(rest), 'smaller one' if lines else 'part')}"
+        lines.append(Amount(size(sum(rest)), sum(rest) / (whole or 1), name))
+    return lines
+
+
+def temporary_lines(rows: Sequence[Temporary]) -> list[Line]:
+    whole = sum(row.bytes for row in rows) or 1
+    return largest_lines([(row.bytes, row._line(whole)) for row in rows], whole, ROWS)
+
+
+@dataclass(slots=True, repr=False)
+class Estimate(Record, Shown):
+    """What evaluating would take, on top of the memory that is active now."""
+
+    bytes: int
+    """The most that active memory would rise, `resident_bytes` included."""
+    least_bytes: int
+    """The same if MLX waited after each operation."""
+    resident_bytes: int
+    temporaries: list[Temporary]
+    """What would be alive at that moment, largest first."""
+    unknown: list[str]
+    """Operations with no rule. Each is taken to allocate its outputs and nothing else."""
+    rules: str
+    """`cpu`, or `metal` if any operation is on a GPU."""
+    work: float = 1.0
+    """With `fit` or `chunk`, the plan's arithmetic over the graph's own."""
+    too_large: TooLarge | None = None
+    """The largest buffer, if the device would refuse it."""
+
+    def _lines(self) -> list[Line]:
+        resident = f", {size(self.resident_bytes)} of it resident" if self.resident_bytes else ""
+        notes = [f"That takes {self.work:.2f}x the arithmetic."] if self.work != 1 else []
+        if self.too_large:
+            notes.insert(0, self.too_large._text)
+        if size(self.least_bytes) != size(self.bytes):
+            notes.append(f"If MLX waited after each operation: {size(self.least_bytes)}.")
+        return [
+            Title(f"Active memory would rise by {size(self.bytes)}{resident}."),
+            *temporary_lines(self.temporaries),
+            *map(Note, notes + caveats(self.unknown, self.rules == "metal")),
+        ]
+
+
+@dataclass(slots=True)
+class Fitted(Record):
+    """What a budget with `fit` or `chunk` did."""
+
+    evaluations: int
+    """How many it planned."""
+    plain_bytes: int
+    """The modelled peak of the highest of them, had it been left alone."""
+    work: float
+    """Their arithmetic over their graphs' own."""
+    cuts: list[Cut] = field(default_factory=list, metadata={"if_missing": []})
+    """Largest first. With none, every result had the same bits."""
+
+    def _lines(self, most: int | None) -> list[Line]:
+        fitted = (
+            f"{counted(self.evaluations, 'evaluation')} that would have reached "
+            f"{size(self.plain_bytes)}, for {self.work:.2f}x the arithmetic"
+        )
+        cuts = [cut._text for cut in self.cuts[:most]]
+        if rest := self.cuts[len(cuts) :]:
+            cuts[-1] += f", and {counted(len(rest), 'smaller one')}"
+        return [Fact("fitted", fitted), *(Fact("cut", text) for text in cuts)]
+
+
+@dataclass(slots=True, repr=False)
+class Peak(Record, Shown):
+    """The most memory that was active, and what it was."""
+
+    bytes: int
+    site: str | None
+    """The line that evaluated."""
+    held: list[HeldAtPeak]
+    temporaries: list[Temporary]
+    explained: float
+    """The share of `bytes` that those two account for."""
+    advice: str
+    measured: bool
+    """False if MLX's counter was already higher, so that `bytes` is the model's figure."""
+    notes: list[str]
+    fit_bytes: int | None = None
+    """The lowest budget that `--fit` would meet on this run, or None if that saves little."""
+    fitted: Fitted | None = None
+    chunk_bytes: int | None = None
+    """The same as `fit_bytes` for `--chunk`, or None if that saves little more."""
+
+    @property
+    def _sums(self) -> str:
+        held = min(self.bytes, sum(row.bytes for row in self.held))
+        modelled = min(self.bytes - held, sum(row.bytes for row in self.temporaries))
+        rest = self.bytes - held - modelled
+        unexplained = f", {size(rest)} not explained" if rest > NEGLIGIBLE * self.bytes else ""
+        return f"{size(held)} held, {size(modelled)} of modelled temporaries{unexplained}"
+
+    def _lines(
+        self, most: int | None = ROWS, named: Sequence[str] = (), in_full: bool = False
+    ) -> list[Line]:
+        """A holder that was `named` already is not named again, if that leaves no doubt."""
+        whole, held = self.bytes or 1, self.held if in_full else _with_one_graph(self.held)
+        large = (row for row in held if row.bytes >= NEGLIGIBLE * whole)
+        again = [row for row in large if any(are_related(row.holder, name) for name in named)]
+        rows = [(r.bytes, r._line(whole, is_named=again == [r], in_full=in_full)) for r in held]
+        rows += [(row.bytes, row._line(whole)) for row in self.temporaries]
+        return [
+            Title(f"Peak {size(self.bytes)}" + (f", at {self.site}" if self.site else "")),
+            Note(f"  {self._sums}"),
+            *largest_lines(rows, whole, most),
+            *(self.fitted._lines(None if in_full else _CUTS) if self.fitted else []),
+            Fact("advice", self.advice),
+            *(Note(f"  {note}") for note in self.notes),
+        ]

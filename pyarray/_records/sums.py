@@ -1,0 +1,147 @@
+"""A ledger's rows, summed under the names that people use."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+from pyarray._base.display import Amount, Line
+from pyarray._base.keyed import Record
+from pyarray._base.text import counted, size
+
+from .sample import Row
+
+T = TypeVar("T")
+K = TypeVar("K")
+Steps = tuple[str, ...]
+
+
+@dataclass(slots=True)
+class Holder(Record):
+    holder: str
+    arrays: int
+    bytes: int
+
+
+@dataclass(slots=True)
+class Held(Holder):
+    site: str | None
+
+
+def common_path(rows: Iterable[Row]) -> Steps:
+    shared = []
+    for steps in zip(*(row.path for row in rows), strict=False):
+        if len(set(steps)) > 1:
+            break
+        shared.append(steps[0])
+    return tuple(shared)
+
+
+def is_within(holder: str, outer: str) -> bool:
+    rest = holder.removeprefix(outer)
+    return holder.startswith(outer) and not (rest[:1].isalnum() or rest[:1] == "_")
+
+
+def are_related(one: str, other: str) -> bool:
+    return is_within(one, other) or is_within(other, one)
+
+
+def container(row: Row) -> Steps:
+    """Up to its first, such as `model.layers[*]`. The star of `thread *` is none."""
+    stars = (i + 1 for i, step in enumerate(row.path) if i and "*" in step)
+    return row.path[: next(stars, None)]
+
+
+def tree(row: Row) -> Steps:
+    """Up to the outermost lists, tuples, dicts and modules, which `mx.eval` sees through."""
+    end = len(row.path)
+    while end > 1 and (
+        row.via[end - 1] in ("dict", "module")
+        or (not row.via[end - 1] and row.path[end - 1].startswith("["))
+    ):
+        end -= 1
+    return row.path[:end]
+
+
+def whole(row: Row) -> Steps:
+    return row.path[: row.via.index("module") or 1] if "module" in row.via else tree(row)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def by_container(rows: Iterable[Row]) -> list[Held]:
+    """Their own buffers, largest first."""
+    holders = [
+        Held(
+            "".join(common_path(members)),
+            sum(row.arrays for row in members),
+            sum(row.buffer_bytes for row in members),
+            max(members, key=lambda row: row.buffer_bytes).site,
+        )
+        for members in grouped(rows, container).values()
+    ]
+    return sorted(holders, key=lambda holder: (-abs(holder.bytes), -abs(holder.arrays)))
+
+
+def holders(rows: Iterable[Row]) -> list[Holder]:
+    return [Holder(held.holder, held.arrays, held.bytes) for held in by_container(rows)]
+
+
+def holders_with_graphs(rows: Iterable[Row]) -> list[Holder]:
+    """As `holders`, but each also has the buffers that only its pending graphs keep."""
+    return holders(replace(row, buffer_bytes=row.kept_bytes) for row in rows)
+
+
+class Part(NamedTuple):
+    """What a person would name: a model, an optimizer, a list."""
+
+    name: str
+    rows: list[Row]
+
+    @property
+    def bytes(self) -> int:
+        return sum(row.kept_bytes for row in self.rows)
+
+    def held(self) -> Held:
+        site = max(self.rows, key=lambda row: row.kept_bytes).site
+        return Held(self.name, sum(row.arrays for row in self.rows), self.bytes, site)
+
+
+def by_part(rows: Iterable[Row], beside: Iterable[Row] = ()) -> list[Part]:
+    """Largest first. Where it can be, a part is small enough to have none of the rows `beside`."""
+    taken = {row.path[:end] for row in beside for end in range(1, len(row.path) + 1)}
+
+    def key(row: Row) -> Steps:
+        start = min(len(whole(row)), len(container(row)))
+        free = (end for end in range(start, len(row.path) + 1) if row.path[:end] not in taken)
+        return row.path[: next(free, start)]
+
+    parts = []
+    for least, members in grouped(rows, key).items():
+        path, first = common_path(members), members[0]
+        if "module" in first.via and sum(row.arrays for row in members) > 1:
+            path = path[: max(len(least), len(whole(first)))]
+        if len(path) > 1 and path[-1].startswith("._") and path[:-1] not in taken:
+            path = path[:-1]
+        parts.append(Part("".join(path), members))
+    return sorted(parts, key=lambda part: -part.bytes)
+
+
+def holder_lines(
+    rows: Sequence[Holder], most: int | None, *, signed: bool = False, counts: bool = True
+) -> list[Line]:
+    largest = max((abs(row.bytes) for row in rows), default=0) or 1
+    lines: list[Line] = []
+    for row in rows[:most]:
+        site = f"(made at {row.site})" if isinstance(row, Held) and row.site else ""
+        count = counted(row.arrays, "array", signed) if counts else ""
+        lines.append(Amount(size(row.bytes, signed), row.bytes / largest, row.holder, site, count))
+    if rest := rows[len(lines) :]:
+        total, others = sum(row.bytes for row in rest), counted(len(rest), "other holder")
+        lines.append(Amount(size(total, signed), total / largest, f"in {others}"))
+    return lines

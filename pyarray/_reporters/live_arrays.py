@@ -1,0 +1,65 @@
+"""`live_arrays`, whose result shows as a table."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pyarray._arrays import track
+from pyarray._base.display import Note, framed
+from pyarray._base.markup import tag
+from pyarray._holders.paths import spelled
+from pyarray._inspection.census import Census, census
+from pyarray._inspection.sampler import Surveyor
+from pyarray._records.array import ArrayRecord, HeldArray, largest
+
+from .table import ROWS, cells, left_out, table
+
+
+class LiveArrays(list[ArrayRecord]):
+    """A list that shows as a table. Holders take a search, so they are found only then."""
+
+    def __init__(self, records: Iterable[ArrayRecord], taken: Census) -> None:
+        super().__init__(records)
+        self._taken = taken
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return LiveArrays(found, self._taken) if isinstance(index, slice) else found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def _first_rows(self) -> list[HeldArray]:
+        references = dict(zip(map(id, self._taken.records), self._taken.arrays, strict=True))
+        _, _, arrays, paths, _ = Surveyor().survey(with_rows=False)
+        found = dict(zip(map(id, arrays), paths, strict=True))
+        rows = []
+        for record in self[:ROWS]:
+            reference = references.get(id(record))
+            path = found.get(id(reference and reference()))
+            holder = spelled(path) if path else "<gone since>"
+            rows.append(HeldArray(**record, holder=holder, garbage=holder.startswith("<cycle>")))
+        return rows
+
+    def __repr__(self) -> str:
+        return table(self._first_rows(), left_out(len(self), "array")) or "[]"
+
+    def _repr_html_(self) -> str:
+        head, *rows = cells(self._first_rows(), holders=False)
+        styles = ".pa-size", "", "", ".pa-name", ".pa-note"
+        lines = [
+            tag("tr", *(tag(cell + style, text) for style, text in zip(styles, row, strict=True)))
+            for cell, row in [("th", head), *(("td", row) for row in rows)]
+        ]
+        more = (Note(text).html() for text in left_out(len(self), "array"))
+        return framed(tag("table.pa-table", *lines), *more)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """IPython would print it as it does any list."""
+        printer.text(repr(self))
+
+
+def live_arrays(*, limit: int | None = None, min_bytes: int = 0) -> list[ArrayRecord]:
+    """A record for every MLX array in the process, largest buffer first. Evaluates nothing."""
+    track.refresh()
+    taken = census()
+    return LiveArrays(largest(taken.records, limit, min_bytes), taken)

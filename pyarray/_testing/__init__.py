@@ -1,0 +1,1 @@
+"""What users' tests call: the pytest plugin, its markers, and `assert_released`."""
