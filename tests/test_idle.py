@@ -11,7 +11,7 @@ import pytest
 from conftest import MIB, about, command, plain_megabyte, ready
 
 import pyarray as pa
-from pyarray._inspection.sampler import Surveyor
+from pyarray._inspection.sampler import Sampler
 
 
 def load():
@@ -164,8 +164,8 @@ def test_clearing_the_cache_at_every_step_is_no_unload_and_takes_few_looks(monke
             data[step % 4].sum().item()
             clear()
 
-    surveys, survey = [], Surveyor.survey
-    monkeypatch.setattr(Surveyor, "survey", lambda *a, **k: surveys.append(1) or survey(*a, **k))
+    surveys, survey = [], Sampler.take
+    monkeypatch.setattr(Sampler, "take", lambda *a, **k: surveys.append(1) or survey(*a, **k))
     idle_in(main, lambda: None)
     without = len(surveys)
     assert idle_in(main, mx.clear_cache)[0] == []

@@ -15,7 +15,7 @@ import pytest
 from conftest import MIB, ROOT, about, command, plain_megabyte, ready, run_code
 
 import pyarray as pa
-from pyarray._inspection.sampler import Surveyor
+from pyarray._inspection.sampler import Sampler
 from pyarray.testing import assert_no_leaks
 
 
@@ -231,7 +231,7 @@ def test_an_error_from_the_programs_signal_handler_reaches_it(monkeypatch):
     earlier = signal.signal(signal.SIGUSR2, handler)
     try:
         with pa.record(), monkeypatch.context() as patch:
-            patch.setattr(Surveyor, "_read_graphs", lambda *_: signal.raise_signal(signal.SIGUSR2))
+            patch.setattr(Sampler, "_read_graphs", lambda *_: signal.raise_signal(signal.SIGUSR2))
             with pytest.raises(RuntimeError, match="preempted"):
                 plain_megabyte()
             assert gc.isenabled()
@@ -257,7 +257,7 @@ def test_a_child_forked_during_a_look_has_its_collector_and_is_noted():
     result = run_code(
         """
         import gc, os, threading, warnings, mlx.core as mx, pyarray as pa
-        from pyarray._inspection.sampler import Surveyor
+        from pyarray._inspection.sampler import Sampler
 
         def fork():
             if not (child := os.fork()):
@@ -267,14 +267,14 @@ def test_a_child_forked_during_a_look_has_its_collector_and_is_noted():
             os.waitpid(child, 0)
 
         def group_after_a_fork(*arguments):
-            Surveyor._read_graphs = group
+            Sampler._read_graphs = group
             (thread := threading.Thread(target=fork)).start()
             thread.join()
             return group(*arguments)
 
         warnings.simplefilter("ignore", DeprecationWarning)
         with pa.record() as recording:
-            group, Surveyor._read_graphs = Surveyor._read_graphs, group_after_a_fork
+            group, Sampler._read_graphs = Sampler._read_graphs, group_after_a_fork
             mx.eval(mx.ones(1))
         print(recording.report.notes)
         """,
@@ -303,7 +303,7 @@ def test_its_own_memory_stays_bounded(monkeypatch):
     with pa.record() as recording:
         for _ in range(500):
             mx.eval(x)
-    assert 200 < len(recording._driver.recording.ledgers) <= 400
+    assert 200 < len(recording._driver.recording.samples) <= 400
 
 
 def test_a_stored_recording_of_version_2_opens_whole():
@@ -426,8 +426,8 @@ def test_a_data_set_of_small_arrays_is_named_few_times_and_its_changes_are_seen(
         named.append(len(found.arrays))
         return found
 
-    named, survey = [], Surveyor.survey
-    monkeypatch.setattr(Surveyor, "survey", counting)
+    named, survey = [], Sampler.take
+    monkeypatch.setattr(Sampler, "take", counting)
     report = recorded(program)
     expected = [("growing_container", "history[*]"), ("pending_graph", "data[*]")]
     assert summary(report) == expected[: 1 + (change == "pending")]

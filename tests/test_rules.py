@@ -1,4 +1,4 @@
-"""The verdicts, on made-up ledgers."""
+"""The verdicts, on made-up samples."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ import pyarray as pa
 from pyarray._diagnosis.judge import RULES, judge
 from pyarray._diagnosis.rules.claims import blame
 from pyarray._records.recording import Recording
-from pyarray._records.sample import Compiled, Ledger, Memory, Occasion, Request, Row
+from pyarray._records.sample import Compiled, Memory, Occasion, Request, Row, Sample
 
 LOOKS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 18, 22, 27, 33, 41, 51, 63, 78, 97]
 TICKS = 10  # For each evaluation.
@@ -37,20 +37,20 @@ def pending(now, nodes, *path, via=None):
 def run(at, evaluations=100, ended=True):
     """`at(n)` gives the rows after `n` evaluations, and may add a dict of other facts."""
 
-    def ledger(now, occasion):
+    def sample(now, occasion):
         rows = at(now) if now else []
         facts = rows.pop() if rows and isinstance(rows[-1], dict) else {}
         held, unowned = sum(g.buffer_bytes for g in rows), facts.pop("unowned", 0)
         active = held + unowned
         totals = Memory(0, held, 0, unowned, active, facts.pop("cache", 0), active, 0, 0)
         facts = {"lost_captures": 0} | facts
-        return Ledger(totals, rows, occasion=occasion, ticks=now * TICKS, evaluations=now, **facts)
+        return Sample(totals, rows, occasion=occasion, ticks=now * TICKS, evaluations=now, **facts)
 
-    ledgers = [ledger(0, Occasion.START)]
-    ledgers += [ledger(now, Occasion.EVALUATION) for now in LOOKS if now < evaluations]
+    samples = [sample(0, Occasion.START)]
+    samples += [sample(now, Occasion.EVALUATION) for now in LOOKS if now < evaluations]
     if ended:
-        ledgers += [ledger(evaluations, Occasion.CLOSING), ledger(evaluations, Occasion.END)]
-    return judge(Recording(ledgers))
+        samples += [sample(evaluations, Occasion.CLOSING), sample(evaluations, Occasion.END)]
+    return judge(Recording(samples))
 
 
 def kinds(report):
@@ -227,9 +227,9 @@ def test_a_full_buffer_cache_is_a_finding_unless_its_few_sizes_come_again(sizes,
 
 
 def test_a_new_kind_is_one_function(monkeypatch):
-    def hoarding(case):
-        for suspect in case.leaking:
-            yield blame(pa.LeakKind.UNEXPLAINED, suspect, 1, "by a new rule", "stop")
+    def hoarding(unclaimed):
+        for holder in unclaimed.leaking:
+            yield blame(pa.LeakKind.UNEXPLAINED, holder, 1, "by a new rule", "stop")
 
     monkeypatch.setattr("pyarray._diagnosis.judge.RULES", [hoarding, *RULES])
     (finding,) = run(lambda n: [entries(range(n))]).findings

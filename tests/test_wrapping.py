@@ -5,7 +5,7 @@ import pytest
 from conftest import ROOT, command, plain_megabyte, pyarray
 
 import pyarray as pa
-from pyarray._base.wrapping import fitted, shortened
+from pyarray._base.wrapping import shortened, wrapped
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +15,7 @@ def eighty_columns(clean_state, monkeypatch):
 
 def test_a_long_line_goes_on_under_its_last_column():
     line = "  fix      drop 12.0 MiB with mx.eval(a, b) or `del a`, then some-thing else"
-    assert fitted(line, "short", width=28).splitlines() == [
+    assert wrapped(line, "short", width=28).splitlines() == [
         "  fix      drop 12.0 MiB",
         "           with",
         "           mx.eval(a, b) or",
@@ -26,7 +26,7 @@ def test_a_long_line_goes_on_under_its_last_column():
 
 
 def test_a_path_is_never_broken():
-    assert fitted(f"  held by  {'a' * 90} (+1 array)").split() == [
+    assert wrapped(f"  held by  {'a' * 90} (+1 array)").split() == [
         "held",
         "by",
         "a" * 90,

@@ -14,7 +14,7 @@ from pyarray._base.errors import BadValueError, InUseError
 from pyarray._base.files import replacing
 from pyarray._base.markup import Html, tag
 from pyarray._base.privacy import unless_redacted
-from pyarray._base.text import Bytes, counted, format_shape, size
+from pyarray._base.text import Bytes, counted, format_bytes, format_shape
 from pyarray._cpython.frames import package_of
 from pyarray._probe import probe
 
@@ -134,7 +134,7 @@ class Array(Signatures):
         if not self.valid:
             return framed(tag("div.pa-finding", freed.fate(self)))
         is_pending = buffer_size(self) is None
-        facts = [f"{dtype_name(self.dtype)} {format_shape(self.shape)}", size(self.nbytes)]
+        facts = [f"{dtype_name(self.dtype)} {format_shape(self.shape)}", format_bytes(self.nbytes)]
         facts += [counted(self.pins, "pin")] * bool(self.pins) + ["pending"] * is_pending
         name, note = tag("b.pa-name", self.name or "Array"), tag("span.pa-note", ", ".join(facts))
         lines = [] if is_pending else _plain.__repr__(_plain.__copy__(self)).splitlines()

@@ -29,11 +29,11 @@ def _refuse(arrays: list[mx.array], lead: str) -> bool:
     probe.refuse_freed(arrays)
     if not (nothings := graph.inputs_among(list(placeholder.made.values()), arrays)):
         return nothings is not None
-    suspects = probe.instances(*freed.classes)
-    if inputs := graph.inputs_among(suspects, arrays):
+    candidates = probe.instances(*freed.classes)
+    if inputs := graph.inputs_among(candidates, arrays):
         raise freed.error(inputs[0], lead)
     lead += "it depends on an array that was freed, and has since been dropped or compiled in."
-    if alike := [array for array in suspects if array.dtype == nothings[0].dtype]:
+    if alike := [array for array in candidates if array.dtype == nothings[0].dtype]:
         raise freed.error(_latest(alike), f"{lead} Most recently, ")
     raise FreedArrayError(f"{lead}\nPin that array, or compute with it before it is freed.")
 
@@ -58,9 +58,9 @@ def _explain(failure: Exception, arguments: list[Any], is_opaque: bool) -> None:
     is_read = _refuse(probe.arrays_under([arguments]), _CANNOT_COMPUTE)
     if not lacks_data or (is_read and not is_opaque):
         return
-    if suspects := list(filter(freed.is_freed, held)) or probe.instances(*freed.classes):
+    if candidates := list(filter(freed.is_freed, held)) or probe.instances(*freed.classes):
         lead = f"{_CANNOT_COMPUTE}it seems to need a freed array. Most recently, "
-        raise freed.error(_latest(suspects), lead) from failure
+        raise freed.error(_latest(candidates), lead) from failure
 
 
 class _Checked:

@@ -68,12 +68,12 @@ def sizes(groups: list[list[mx.array]], evaluated: Graph | None = None) -> list[
         return unread
 
 
-def inputs_among(suspects: list[mx.array], arrays: list[mx.array]) -> list[mx.array] | None:
-    """The suspects that the graphs of `arrays` contain, or None if those cannot be read."""
+def inputs_among(candidates: list[mx.array], arrays: list[mx.array]) -> list[mx.array] | None:
+    """The candidates that the graphs of `arrays` contain, or None if those cannot be read."""
     if not (model := loader.load_if_possible()):
         return None
     try:
-        contained = model.contains(read(model, arrays, []), suspects)
+        contained = model.contains(read(model, arrays, []), candidates)
     except BlockingIOError:
         return None
-    return [suspect for suspect, is_in in zip(suspects, contained, strict=True) if is_in]
+    return [candidate for candidate, is_in in zip(candidates, contained, strict=True) if is_in]

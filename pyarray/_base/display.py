@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from .markup import Html, asset, tag
 from .text import printable
-from .wrapping import fitted
+from .wrapping import wrapped
 
 
 class Line(Protocol):
@@ -79,7 +79,7 @@ class Amount:
 
 
 @dataclass
-class Block:
+class Section:
     """In text, an empty line sets it apart."""
 
     lines: Sequence[Line]
@@ -115,7 +115,7 @@ class Folded:
 
 def as_text(lines: Iterable[Line], heading: str = "") -> str:
     text = "\n".join(printable(text) for line in lines for text in line.text())
-    return fitted(heading + text).rstrip("\n")
+    return wrapped(heading + text).rstrip("\n")
 
 
 def framed(*parts: Html) -> str:

@@ -12,7 +12,9 @@ from typing import Any
 
 
 class _Exit:
-    def __get__(self, block: "Block | None", cls: "type[Block]") -> Callable[..., None]:
+    def __get__(
+        self, block: "InterruptSafeContext | None", cls: "type[InterruptSafeContext]"
+    ) -> Callable[..., None]:
         if block is None:
             return cls._leave
         bound = partial(cls._leave, block)
@@ -21,7 +23,7 @@ class _Exit:
         return bound
 
 
-class Block:
+class InterruptSafeContext:
     __exit__ = _Exit()
     _is_open = False
     _watch_for_end: Any = None

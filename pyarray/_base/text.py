@@ -7,16 +7,13 @@ from fractions import Fraction
 from .errors import BadValueError
 
 
-def format_bytes(size: float) -> str:
+def format_bytes(size: float, signed: bool = False) -> str:
+    sign = "+" if signed and size > 0 else ""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if abs(size) < 1023.95 or unit == "TiB":
             break
         size /= 1024
-    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-
-
-def size(value: float, signed: bool = False) -> str:
-    return f"+{format_bytes(value)}" if signed and value > 0 else format_bytes(value)
+    return f"{sign}{size:.0f} B" if unit == "B" else f"{sign}{size:.1f} {unit}"
 
 
 def counted(number: int, noun: str, signed: bool = False) -> str:

@@ -21,13 +21,13 @@ def terminal_width(otherwise: int = 80) -> int:
     return max(_NARROWEST, shutil.get_terminal_size((otherwise, 24)).columns)
 
 
-def fitted(*lines: str, width: int | None = None) -> str:
+def wrapped(*lines: str, width: int | None = None) -> str:
     """The lines joined. One that is too long goes on under the start of its last column."""
     width = width or terminal_width()
-    return "\n".join(_wrapped(line, width) for line in "\n".join(lines).split("\n"))
+    return "\n".join(_wrapped_line(line, width) for line in "\n".join(lines).split("\n"))
 
 
-def _wrapped(line: str, width: int) -> str:
+def _wrapped_line(line: str, width: int) -> str:
     if len(line) <= width:
         return line
     start = max((gap.end() for gap in _GAP.finditer(line, 0, width * 2 // 3)), default=0)

@@ -17,7 +17,7 @@ from . import refusals
 from .fitting import Fitter
 from .overrun import warn
 from .pressure import WORTH_A_PLAN, Pressure
-from .reservations import Turn
+from .reservations import Reservation
 
 # A copy into MLX can turn each byte into a float32.
 _MOST_WIDENING = 4
@@ -36,34 +36,36 @@ class Admission:
         self._fitter = Fitter(model, limit.bytes, pressure.evaluators, chunk=limit.chunk)
         self._unknown = set[str]()
 
-    def admit(self, evaluation: Evaluation, turn: Turn, ceiling: float = math.inf) -> bool:
+    def admit(
+        self, evaluation: Evaluation, reservation: Reservation, ceiling: float = math.inf
+    ) -> bool:
         """Wait for the turn, or raise. If it needs a plan, it has been evaluated on return."""
         allowed = int(min(self._pressure.allowed(), ceiling))
         if evaluation.is_copy:
-            if not turn.begin_beside_others(_most_copied(evaluation.source), allowed):
-                turn.begin_alone()
+            if not reservation.begin_beside_others(_most_copied(evaluation.source), allowed):
+                reservation.begin_alone()
             return True
         if not (outline := evaluation.read(self._model)):
             return True
         interrupted = self._fitter.unfinished() if self.limit.fit else []
         bound = None if interrupted else outline["bound"]
-        if bound is not None and (not bound or turn.begin_if_free(bound, allowed)):
+        if bound is not None and (not bound or reservation.begin_if_free(bound, allowed)):
             return True
         graph = evaluation.graph
         needed = [each for each in interrupted if graph and self._model.shares_work(each, graph)]
         if needed:
-            graph = self._after_finishing(needed, evaluation, turn, ceiling)
+            graph = self._after_finishing(needed, evaluation, reservation, ceiling)
         if not graph:
             return True
         self._warn_of_unknown(graph)
         if self.limit.fit and self._model.can_plan(graph):
             rise = self._model.highest_rise(graph)
-            return self._fits_as_it_is(turn, rise, allowed) or self._fit(
-                evaluation, turn, graph, rise, ceiling
+            return self._fits_as_it_is(reservation, rise, allowed) or self._fit(
+                evaluation, reservation, graph, rise, ceiling
             )
         rise = self._model.padded_rise(graph, headroom=moment.headroom(), lag="late")
-        return self._fits_as_it_is(turn, rise, allowed) or self._slow_down(
-            evaluation, turn, graph, rise, ceiling
+        return self._fits_as_it_is(reservation, rise, allowed) or self._slow_down(
+            evaluation, reservation, graph, rise, ceiling
         )
 
     def _warn_of_unknown(self, graph: Graph) -> None:
@@ -72,13 +74,18 @@ class Admission:
             risk = "each is taken to allocate only its outputs, so the budget may be exceeded"
             warn("pyarray.no_rule", operations=new, site=running_site(), risk=risk)
 
-    def _fits_as_it_is(self, turn: Turn, rise: int, allowed: int) -> bool:
+    def _fits_as_it_is(self, reservation: Reservation, rise: int, allowed: int) -> bool:
         if not rise:
-            turn.end()
-        return not rise or turn.begin_beside_others(rise, allowed)
+            reservation.end()
+        return not rise or reservation.begin_beside_others(rise, allowed)
 
     def _slow_down(
-        self, evaluation: Evaluation, turn: Turn, graph: Graph, rise: int, ceiling: float
+        self,
+        evaluation: Evaluation,
+        reservation: Reservation,
+        graph: Graph,
+        rise: int,
+        ceiling: float,
     ) -> bool:
         """Have MLX wait for each of its tasks, which lowers the rise with no plan."""
         least = min(rise, self._model.rise(graph, headroom=0, lag="late"))
@@ -88,55 +95,69 @@ class Admission:
             raise refusals.without_a_plan(self._model, evaluation, self.limit, graph, least, level)
         if level + least > ceiling:
             return False
-        turn.begin_alone()
+        reservation.begin_alone()
         if not is_over or _is_worth_it(level + least, level + rise, ceiling):
-            turn.hold_back()
+            reservation.hold_back()
         return True
 
     def _fit(
-        self, evaluation: Evaluation, turn: Turn, graph: Graph, rise: int, ceiling: float
+        self,
+        evaluation: Evaluation,
+        reservation: Reservation,
+        graph: Graph,
+        rise: int,
+        ceiling: float,
     ) -> bool:
         fitter, model = self._fitter, self._model
-        if self._room_once_alone(turn) >= rise:
+        if self._room_once_alone(reservation) >= rise:
             return True
-        rest = fitter.evaluate(evaluation, turn, graph)
+        rest = fitter.evaluate(evaluation, reservation, graph)
         if rest and (interrupted := fitter.unfinished()):  # Their temporaries are in the way.
-            rest = self._after_finishing(interrupted, evaluation, turn, ceiling)
+            rest = self._after_finishing(interrupted, evaluation, reservation, ceiling)
         if not rest:
             return True
         level = mx.get_active_memory()
         has_evicted = self._make_room_for(model.plan(rest, chunk=fitter.chunk)["rise"]) < level
         if not evaluation.plans and (has_evicted or not self.limit.soft):
             rest = model.read(evaluation.arrays)  # Fewer of its arrays may be held now.
-        self._room_once_alone(turn)
-        if not rest or not (rest := fitter.evaluate(evaluation, turn, rest)):
+        self._room_once_alone(reservation)
+        if not rest or not (rest := fitter.evaluate(evaluation, reservation, rest)):
             return True
         lowest = model.plan(rest, chunk=fitter.chunk)
         if not self.limit.soft:
             raise refusals.with_a_plan(model, evaluation, self.limit, rest, lowest)
-        return self._go_over(evaluation, turn, rest, lowest, ceiling)
+        return self._go_over(evaluation, reservation, rest, lowest, ceiling)
 
     def _go_over(
-        self, evaluation: Evaluation, turn: Turn, graph: Graph, lowest: Plan, ceiling: float
+        self,
+        evaluation: Evaluation,
+        reservation: Reservation,
+        graph: Graph,
+        lowest: Plan,
+        ceiling: float,
     ) -> bool:
         level = mx.get_active_memory()
         if level + lowest["rise"] > ceiling:
             return False
         is_unsafe = ceiling < math.inf and level + self._model.highest_rise(graph) > ceiling
         if is_unsafe or _is_worth_it(level + lowest["rise"], level + lowest["plain_rise"], ceiling):
-            return not self._fitter.follow(evaluation, turn, graph, lowest, ceiling)
+            return not self._fitter.follow(evaluation, reservation, graph, lowest, ceiling)
         return True
 
     def _after_finishing(
-        self, plans: list[Progress], evaluation: Evaluation, turn: Turn, ceiling: float
+        self,
+        plans: list[Progress],
+        evaluation: Evaluation,
+        reservation: Reservation,
+        ceiling: float,
     ) -> Graph | None:
         """Finish interrupted plans. Returns what is then left of the evaluation."""
-        self._room_once_alone(turn)
-        self._fitter.finish(plans, turn, ceiling if self.limit.soft else self._budget)
+        self._room_once_alone(reservation)
+        self._fitter.finish(plans, reservation, ceiling if self.limit.soft else self._budget)
         return self._model.read(evaluation.arrays)
 
-    def _room_once_alone(self, turn: Turn) -> int:
-        turn.begin_alone()
+    def _room_once_alone(self, reservation: Reservation) -> int:
+        reservation.begin_alone()
         in_flight.wait(self._pressure.evaluators)
         return self._budget - mx.get_active_memory()
 

@@ -17,7 +17,7 @@ from pyarray._arrays.placeholder import in_transform
 from pyarray._arrays.wrappers import evaluate
 from pyarray._base import events
 from pyarray._base.errors import BadTypeError, BadValueError, InUseError
-from pyarray._base.text import size
+from pyarray._base.text import format_bytes
 from pyarray._config import device, limits, settings
 from pyarray._holders import in_flight
 from pyarray._lifetime.pins import pinned
@@ -87,7 +87,8 @@ class _Joined:
             needed, budget = sum(part.nbytes for _, part in parts) * self._rows, guard.hard_limit()
             if budget and make_room(budget - needed) + needed > budget:
                 problem = (
-                    f"The result needs {size(needed)}, too much for a budget of {size(budget)}."
+                    f"The result needs {format_bytes(needed)}, too much for a budget of "
+                    f"{format_bytes(budget)}."
                 )
                 raise over_budget(problem, budget, "Stream it with pa.iter_batches.")
             self.tree = tree_map(self._allocate, result)
@@ -218,8 +219,9 @@ class _Job:
 
     def _no_room(self, needed: int, before: int, budget: int) -> MemoryError:
         problem = (
-            f"One row needs {size(needed)}, but only {size(max(0, budget - before))} of the budget "
-            f"of {size(budget)} is free."
+            f"One row needs {format_bytes(needed)}, but only "
+            f"{format_bytes(max(0, budget - before))} of the budget "
+            f"of {format_bytes(budget)} is free."
         )
         return over_budget(problem, budget, "Hold less, make rows smaller, or raise the budget.")
 

@@ -13,7 +13,7 @@ from pyarray._model.interface import Graph, Model, Plan, Progress
 from pyarray._peaks.evaluation import Evaluation, Followed
 from pyarray._probe import probe
 
-from .reservations import Turn
+from .reservations import Reservation
 
 # Each thread's plans that a signal's handler has paused, or that its error has stopped. The rest of
 # such a plan is followed as it was made, since the planner may not find it again.
@@ -31,7 +31,9 @@ class Fitter:
         # By how much plans have been seen to go over. Later ones leave that free, if they can.
         self._error = 0
 
-    def evaluate(self, evaluation: Evaluation, turn: Turn, graph: Graph) -> Graph | None:
+    def evaluate(
+        self, evaluation: Evaluation, reservation: Reservation, graph: Graph
+    ) -> Graph | None:
         """Evaluate within the budget. Returns what it could not fit, if any."""
         rest: Graph | None = graph
         while rest:
@@ -40,13 +42,18 @@ class Fitter:
             if level + plan["rise"] > self._budget:
                 break
             highest = max(self._budget, mx.get_peak_memory())
-            rest = self.follow(evaluation, turn, rest, plan, self._budget)
+            rest = self.follow(evaluation, reservation, rest, plan, self._budget)
             if mx.get_peak_memory() > highest:
                 self._error += mx.get_peak_memory() - self._budget
         return rest
 
     def follow(
-        self, evaluation: Evaluation, turn: Turn, graph: Graph, plan: Plan, limit: float
+        self,
+        evaluation: Evaluation,
+        reservation: Reservation,
+        graph: Graph,
+        plan: Plan,
+        limit: float,
     ) -> Graph | None:
         """Returns what is left, if MLX's counters showed that the plan would go over `limit`."""
         level, steps = mx.get_active_memory(), plan["steps"]
@@ -55,7 +62,7 @@ class Fitter:
         with self._without_cache() if is_tight else nullcontext():
             unfinished = _unfinished[threading.get_ident()]
             progress = self._model.begin_plan(graph, steps, evaluation.arrays, unfinished)
-            self._run_stages(progress, turn, limit)
+            self._run_stages(progress, reservation, limit)
         return self._model.rest_of(graph, steps, evaluation.arrays)
 
     def unfinished(self) -> list[Progress]:
@@ -64,16 +71,16 @@ class Fitter:
             plans[:] = [each for each in plans if self._model.rise_ahead(each) is not None]
         return list(plans or ())
 
-    def finish(self, plans: list[Progress], turn: Turn, limit: float) -> None:
+    def finish(self, plans: list[Progress], reservation: Reservation, limit: float) -> None:
         with self._without_cache():
             for progress in reversed(plans):
-                self._run_stages(progress, turn, limit)
+                self._run_stages(progress, reservation, limit)
 
-    def _run_stages(self, progress: Progress, turn: Turn, limit: float) -> None:
+    def _run_stages(self, progress: Progress, reservation: Reservation, limit: float) -> None:
         highest = max(limit, mx.get_peak_memory())
         evaluate_stage = partial(self._model.evaluate_stage, progress)
         while (ahead := self._model.rise_ahead(progress)) is not None:
-            turn.begin_alone()
+            reservation.begin_alone()
             if mx.get_active_memory() + ahead > limit or mx.get_peak_memory() > highest:
                 break
             probe.call_as_evaluation(evaluate_stage)

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from pyarray._base.errors import BadTypeError, BadValueError
 from pyarray._base.logger import get_logger
-from pyarray._base.text import size
+from pyarray._base.text import format_bytes
 from pyarray._config import limits, settings
 from pyarray._config.config import is_soft, parse_budget
 from pyarray._inspection.sites import running_site, start_recording
@@ -23,7 +23,7 @@ from .admission import Admission
 from .buffer_count import BufferWatch
 from .overrun import over_budget, warn
 from .pressure import Evict, Pressure
-from .reservations import Turn
+from .reservations import Reservation
 
 # An overrun is reported again once it has grown by the first share of the budget. A soft budget's
 # must also have grown by the second share of itself, since it can come to many times the budget.
@@ -105,19 +105,21 @@ class Guard:
         self._pressure.evaluators.add(threading.get_ident())
         if not evaluation.limit or self.bytes < evaluation.limit.bytes:
             evaluation.limit = self._limit
-        turn = None
+        reservation = None
         if self._model and not evaluation.admit:
-            turn = Turn(evaluation.call)
-            evaluation.admit = partial(_admit, turn)
+            reservation = Reservation(evaluation.call)
+            evaluation.admit = partial(_admit, reservation)
         # The counter cannot show a peak that is below an earlier one.
         is_blind = not self._model and mx.get_peak_memory() > self._known_peak + self._slack
         if is_blind and (model := loader.load_if_possible()):
             evaluation.read(model)
-        return partial(self._after, evaluation, turn)
+        return partial(self._after, evaluation, reservation)
 
-    def _after(self, evaluation: Evaluation, turn: Turn | None, succeeded: bool) -> None:
-        if turn:
-            turn.end()
+    def _after(
+        self, evaluation: Evaluation, reservation: Reservation | None, succeeded: bool
+    ) -> None:
+        if reservation:
+            reservation.end()
         if not succeeded:
             return
         peak = evaluation.peak_above(self._known_peak)
@@ -145,7 +147,8 @@ class Guard:
                 self._ceiling = self._tolerated
             self._known_peak = max(self._known_peak, self._tolerated)
         raise over_budget(
-            f"MLX holds {size(level)}, over the budget of {size(self.bytes)}. Nothing was freed.",
+            f"MLX holds {format_bytes(level)}, over the budget of {format_bytes(self.bytes)}. "
+            "Nothing was freed.",
             self.bytes,
             "Hold less, split the work with pa.map_batches, or raise the budget. With --soft, a "
             "budget only warns. `pyarray run` explains growth.",
@@ -153,14 +156,14 @@ class Guard:
         )
 
 
-def _admit(turn: Turn, evaluation: Evaluation) -> None:
+def _admit(reservation: Reservation, evaluation: Evaluation) -> None:
     """The smallest budget decides. If that is soft, the smallest strict one still holds."""
     admissions = [guard._admission for guard in _armed if guard._admission]
     strict = next((each for each in admissions if each.limit.strict), None)
     ceiling = strict.limit.bytes if strict else math.inf
     has_soft = admissions and admissions[0] is not strict
-    if not (has_soft and admissions[0].admit(evaluation, turn, ceiling)) and strict:
-        strict.admit(evaluation, turn)
+    if not (has_soft and admissions[0].admit(evaluation, reservation, ceiling)) and strict:
+        strict.admit(evaluation, reservation)
 
 
 def budget(

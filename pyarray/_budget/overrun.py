@@ -6,7 +6,7 @@ from functools import partial
 from pyarray._base.display import Note, as_text
 from pyarray._base.errors import PyArrayError
 from pyarray._base.logger import emit, is_configured
-from pyarray._base.text import size
+from pyarray._base.text import format_bytes
 from pyarray._diagnosis.snapshot import Snapshot
 from pyarray._holders import in_flight
 from pyarray._inspection.snapshot import take
@@ -36,7 +36,9 @@ def over_budget(problem: str, budget: int, advice: str, *, log: bool = True) -> 
             emit("error", "pyarray.budget", budget_bytes=budget, **totals)
     lines = [*sums.holder_lines(holders, None), Figures(totals)]
     if in_graphs := sum(row.graph_bytes or 0 for row in snapshot.groups):
-        lines.append(Note(f"Their pending graphs keep {size(in_graphs)} that no array owns."))
+        lines.append(
+            Note(f"Their pending graphs keep {format_bytes(in_graphs)} that no array owns.")
+        )
     error = MemoryBudgetError("\n".join([problem, as_text(lines), advice]))
     error.snapshot, error.budget_bytes = snapshot, budget
     return error

@@ -5,7 +5,7 @@ from functools import partial
 import mlx.core as mx
 
 from pyarray._base.display import as_text
-from pyarray._base.text import size
+from pyarray._base.text import format_bytes
 from pyarray._inspection.sites import running_site
 from pyarray._model.interface import Graph, Model, Plan
 from pyarray._peaks import moment
@@ -33,7 +33,7 @@ def with_a_plan(
     """For a graph whose `lowest` plan does not fit."""
     level, rise = mx.get_active_memory(), lowest["rise"]
     planned, least = model.planned(graph, lowest["steps"]), WORTHWHILE * (level + rise)
-    enough = size(with_spare(level + rise))
+    enough = format_bytes(with_spare(level + rise))
     advice = f'Hold less, or make its temporaries smaller. It would fit a budget of "{enough}".'
     made = moment.highest(model, planned, 0, "longest").made
     if limit.chunk:
@@ -43,7 +43,7 @@ def with_a_plan(
                 "that you do not need before you evaluate."
             )
     elif rise - (cut := model.plan(graph, chunk=True)["rise"]) >= least:
-        enough = size(with_spare(level + cut))
+        enough = format_bytes(with_spare(level + cut))
         advice += f" With `chunk`, which can change rounding, it would fit {enough}."
     return _error(evaluation, limit, made, rise, level, advice)
 

@@ -22,10 +22,10 @@ from pyarray._probe import probe
 _POLL_SECONDS = 0.05
 _EVERYTHING = math.inf
 
-_queue: list["Turn"] = []
+_queue: list["Reservation"] = []
 
 
-class Turn:
+class Reservation:
     """Make one on the evaluation's thread, with `Evaluation.call`."""
 
     def __init__(self, call: tuple[int, int]) -> None:
@@ -37,7 +37,10 @@ class Turn:
     def begin_if_free(self, rise: int, budget: int) -> bool:
         """Begin if it fits beside the others now, and otherwise keep its place in the queue."""
         others = self._claim_beside(rise)
-        claimed = sum(_EVERYTHING if turn._claim is None else turn._claim for turn in others)
+        claimed = sum(
+            _EVERYTHING if reservation._claim is None else reservation._claim
+            for reservation in others
+        )
         if mx.get_active_memory() + claimed + rise > budget:
             self._claim = None
             return False
@@ -72,7 +75,7 @@ class Turn:
             _queue.remove(self)
             self._wake_others()
 
-    def _claim_beside(self, claim: float | None) -> list["Turn"]:
+    def _claim_beside(self, claim: float | None) -> list["Reservation"]:
         """Make the claim. Returns the turns that came first or have begun, unless they are away."""
         if self not in _queue:
             self._end_abandoned()
@@ -80,8 +83,14 @@ class Turn:
         self._claim = claim
         queue = _queue.copy()
         place = queue.index(self)
-        others = queue[:place] + [turn for turn in queue[place + 1 :] if turn._claim is not None]
-        return [turn for turn in others if turn._thread != self._thread and not turn._is_away()]
+        others = queue[:place] + [
+            reservation for reservation in queue[place + 1 :] if reservation._claim is not None
+        ]
+        return [
+            reservation
+            for reservation in others
+            if reservation._thread != self._thread and not reservation._is_away()
+        ]
 
     def _is_away(self) -> bool:
         """Whether its thread is running the program's code, which may be waiting for the caller.
@@ -97,20 +106,24 @@ class Turn:
 
     def _end_abandoned(self) -> None:
         """End this thread's earlier turns, if an interrupt came just as they were to end."""
-        for turn in [turn for turn in _queue if turn._thread == self._thread]:
+        for reservation in [
+            reservation for reservation in _queue if reservation._thread == self._thread
+        ]:
             calls = {(id(frame), frame.f_lasti) for frame in frames.stack(sys._getframe())}
-            if turn._call not in calls - {self._call}:
-                turn.end()
+            if reservation._call not in calls - {self._call}:
+                reservation.end()
 
     def _wake_others(self) -> None:
-        for turn in _queue.copy():
-            if turn is not self:
+        for reservation in _queue.copy():
+            if reservation is not self:
                 with suppress(RuntimeError):  # It has been woken already.
-                    turn._wake.release()
+                    reservation._wake.release()
 
 
 def _forget_other_threads() -> None:
-    _queue[:] = [turn for turn in _queue if turn._thread == _thread.get_ident()]
+    _queue[:] = [
+        reservation for reservation in _queue if reservation._thread == _thread.get_ident()
+    ]
 
 
 os.register_at_fork(after_in_child=_forget_other_threads)

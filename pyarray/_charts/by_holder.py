@@ -3,21 +3,21 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from pyarray._base.text import counted, size
+from pyarray._base.text import counted, format_bytes
 from pyarray._diagnosis.snapshot import Diff
-from pyarray._records.sample import Ledger, Row
+from pyarray._records.sample import Row, Sample
 
 from .style import GREEN, GREY, GRID, ORANGE, PALETTE, UNOWNED, figure, label, rgba, unit_for
 
 _BARS = 20
 
 
-def tiles(ledger: Ledger) -> dict[str, Any]:
+def tiles(sample: Sample) -> dict[str, Any]:
     """A tile for each path at which holders branch."""
     sizes, arrays = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
     branches = defaultdict(set)
-    unowned = Row((UNOWNED,), ("",), (0,), buffer_bytes=ledger.unexplained_bytes)
-    largest = sorted([*ledger.rows, unowned], key=lambda row: -row.kept_bytes)
+    unowned = Row((UNOWNED,), ("",), (0,), buffer_bytes=sample.unexplained_bytes)
+    largest = sorted([*sample.rows, unowned], key=lambda row: -row.kept_bytes)
     for row in (row for row in largest if row.kept_bytes > 0):
         for end in range(len(row.path) + 1):
             sizes[row.path[:end]] += row.kept_bytes
@@ -33,17 +33,17 @@ def tiles(ledger: Ledger) -> dict[str, Any]:
     for path, parent in zip(kept[1:], above, strict=True):
         name = label("".join(path[len(parent) :]).lstrip(" ."))
         # A tile with others inside shows only its label.
-        labels.append(f"{name}: {size(sizes[path])}" if len(branches[path]) > 1 else name)
+        labels.append(f"{name}: {format_bytes(sizes[path])}" if len(branches[path]) > 1 else name)
     return {
         "type": "treemap",
         "ids": list(ids.values()),
         "parents": ["", *map(ids.__getitem__, above)],
-        "labels": [f"active: {size(ledger.totals.active_bytes)}", *labels],
+        "labels": [f"active: {format_bytes(sample.totals.active_bytes)}", *labels],
         "values": [sizes[path] for path in kept],
-        "text": [size(sizes[path]) for path in kept],
+        "text": [format_bytes(sizes[path]) for path in kept],
         "hovertext": [
             f"{label(''.join(path) or 'active')}<br>"
-            f"{size(sizes[path])} in {counted(arrays[path], 'array')}"
+            f"{format_bytes(sizes[path])} in {counted(arrays[path], 'array')}"
             for path in kept
         ],
         "hoverinfo": "text",
@@ -57,8 +57,8 @@ def tiles(ledger: Ledger) -> dict[str, Any]:
     }
 
 
-def treemap(ledger: Ledger) -> Any:
-    return figure([tiles(ledger)], 340, margin={"l": 0, "r": 0, "t": 0, "b": 0})
+def treemap(sample: Sample) -> Any:
+    return figure([tiles(sample)], 340, margin={"l": 0, "r": 0, "t": 0, "b": 0})
 
 
 def growth(diff: Diff) -> Any:
@@ -73,7 +73,7 @@ def growth(diff: Diff) -> Any:
         "orientation": "h",
         "y": places,
         "x": [amount / scale for _, amount in rows],
-        "text": [size(amount, signed=True) for _, amount in rows],
+        "text": [format_bytes(amount, signed=True) for _, amount in rows],
         "hoverinfo": "text",
         "insidetextfont": {"color": "#fff"},
         "marker": {"color": [ORANGE if amount > 0 else GREEN for _, amount in rows]},

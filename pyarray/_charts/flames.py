@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from typing import Any, NamedTuple
 
-from pyarray._base.text import size
+from pyarray._base.text import format_bytes
 from pyarray._diagnosis.report import LeakReport
 from pyarray._records.calls import Call, Shares, chain
 
@@ -30,11 +30,11 @@ Branch = tuple[_Tile, ...]
 
 def at_end(report: LeakReport) -> Any:
     """None for a recording with no stacks."""
-    calls, ledger = report._recording.calls, report._recording.latest_work
+    calls, sample = report._recording.calls, report._recording.latest_work
     if not calls:
         return None
-    sizes = _branches(calls, [share for row in ledger.rows for share in row.all_shares], ())
-    sizes[_Tile(UNOWNED),] += ledger.unexplained_bytes
+    sizes = _branches(calls, [share for row in sample.rows for share in row.all_shares], ())
+    sizes[_Tile(UNOWNED),] += sample.unexplained_bytes
     return _flames("active", sizes)
 
 
@@ -81,7 +81,9 @@ def _flames(title: str, sizes: Counter[Branch]) -> Any:
         "parents": [ids.get(branch[:-1], "") for branch in ids],
         "labels": [_fitting(tile, amount, amount / total) for tile, amount in shown],
         "values": [whole[branch] for branch in ids],
-        "hovertext": [f"{label(t.name)}: {size(amount)}<br>{t.hover}" for t, amount in shown],
+        "hovertext": [
+            f"{label(t.name)}: {format_bytes(amount)}<br>{t.hover}" for t, amount in shown
+        ],
         "hoverinfo": "text",
         "branchvalues": "total",
         "maxdepth": _MOST_ROWS,
@@ -104,7 +106,7 @@ def _fitting(tile: _Tile, amount: int, share: float) -> str:
     """As much as the tile has room for. Plotly would shrink a longer label past reading."""
     room = int(share * _LETTERS)
     choices = f"{tile.name} {tile.place}".strip(), tile.name
-    for text in (f"{choice}: {size(amount)}" for choice in choices):
+    for text in (f"{choice}: {format_bytes(amount)}" for choice in choices):
         if len(text) <= room:
             return label(text, room)
     return label(tile.name, room) if room >= _LEAST_LETTERS else " "

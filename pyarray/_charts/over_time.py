@@ -3,7 +3,7 @@
 from itertools import cycle
 from typing import Any
 
-from pyarray._base.text import size
+from pyarray._base.text import format_bytes
 from pyarray._diagnosis.bands import growing_and_other
 from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.report import LeakKind, LeakReport
@@ -24,7 +24,7 @@ _LEAST_GROWTH = 64 << 10
 
 
 def _line(name: str, times: list[float], values: list[int], scale: int) -> Trace:
-    y, hover = [value / scale for value in values], list(map(size, values))
+    y, hover = [value / scale for value in values], list(map(format_bytes, values))
     trace = {"type": "scatter", "mode": "lines", "name": label(name, 40), "x": times, "y": y}
     return trace | {"text": hover, "hovertemplate": "%{text}"}
 
@@ -40,11 +40,11 @@ def _areas(bands: list[tuple[Band, str]], times: list[float], scale: int, axis: 
 
 def timeline(report: LeakReport) -> Any:
     """Where the rest would flatten what grows, that has a panel and a scale of its own."""
-    line, ledgers = report._recording.timeline, report._evidence.ledgers
-    times = [each.step if line.unit == "steps" else each.seconds for each in ledgers]
+    line, samples = report._recording.timeline, report._series.samples
+    times = [each.step if line.unit == "steps" else each.seconds for each in samples]
     growing, other = growing_and_other(report)
-    unowned = Band(UNOWNED, report._evidence.unexplained)
-    cache = Band("cache", report._evidence.total("cache_bytes"))
+    unowned = Band(UNOWNED, report._series.unexplained)
+    cache = Band("cache", report._series.total("cache_bytes"))
     rising = list(zip(growing, cycle(_BRIGHT)))
     top = max(report.peak.bytes if report.peak else 0, *(p.totals.pool_bytes for p in line.points))
     scale, unit = unit_for(top)
@@ -102,7 +102,7 @@ def _laid_out(panels: list[tuple[str, int, Trace]]) -> tuple[int, dict[str, Trac
 
 
 def _active(line: Timeline, scale: int) -> Trace:
-    """This keeps every high and low of a long run, which the holders' fewer ledgers can miss."""
+    """This keeps every high and low of a long run, which the holders' fewer samples can miss."""
     times, active = zip(*((p.seconds, p.totals.active_bytes) for p in line.points), strict=True)
     return _line("active", [*times], [*active], scale) | {"line": {"color": GREY, "width": 1}}
 
@@ -112,7 +112,7 @@ def _peak(line: Timeline, peak: int, scale: int) -> Trace:
     when = next((p for p in line.points if p.totals.peak_bytes >= peak), line.points[-1]).seconds
     is_late = 2 * when > line.points[-1].seconds
     level = {"y0": peak / scale, "y1": peak / scale, "line": {"color": ORANGE, "dash": "dot"}}
-    text = {"text": f"peak {size(peak)}", "font": {"color": ORANGE}, "arrowcolor": ORANGE}
+    text = {"text": f"peak {format_bytes(peak)}", "font": {"color": ORANGE}, "arrowcolor": ORANGE}
     return {
         "shapes": [{"type": "line", "xref": "paper", "x0": 0, "x1": 1} | level],
         "annotations": [
@@ -162,7 +162,7 @@ def _scopes(name: str, spans: list[Span]) -> dict[str, Any]:
         "hovertext": [
             label(s.scope)
             + (f" ({s.times:,} times)" if isinstance(s, Spans) else "")
-            + f": {s.duration:.3g} s, {size(s.released_bytes)} released"
+            + f": {s.duration:.3g} s, {format_bytes(s.released_bytes)} released"
             for s in spans
         ],
         "width": 0.6,

@@ -15,7 +15,7 @@ def figure_of(result: Snapshot | Diff | LeakReport) -> Any:
     if isinstance(result, Diff):
         return growth(result)
     if isinstance(result, Snapshot):
-        return treemap(result._ledger)
+        return treemap(result._sample)
     drawn = timeline(result)  # Over the treemap of its end.
     height = drawn.layout.height + _TREEMAP_HEIGHT + _GAP
     below = (_TREEMAP_HEIGHT + _GAP) / height

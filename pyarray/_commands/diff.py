@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from pyarray._base.errors import BadValueError
-from pyarray._base.text import parse_bytes, size
+from pyarray._base.text import format_bytes, parse_bytes
 from pyarray._diagnosis.comparison import compare
 from pyarray._diagnosis.snapshot import Snapshot
 
@@ -26,7 +26,10 @@ def main(options: argparse.Namespace) -> int:
         rises["Active memory"] = earlier.totals.active_bytes, change.totals.active_bytes
     for name, (before, rise) in rises.items():
         if allowed and rise > allowed(before):
-            print(f"pyarray: {name} rose by {size(rise)}, over {limit.strip()}.", file=sys.stderr)
+            print(
+                f"pyarray: {name} rose by {format_bytes(rise)}, over {limit.strip()}.",
+                file=sys.stderr,
+            )
             return 1
     return 0
 

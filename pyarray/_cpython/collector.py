@@ -4,7 +4,7 @@ import gc
 import os
 import threading
 
-from pyarray._base.interrupt_safe import Block
+from pyarray._base.interrupt_safe import InterruptSafeContext
 
 collect = gc.collect
 referents = gc.get_referents
@@ -12,7 +12,7 @@ referents = gc.get_referents
 _pausers: set[int] = set()
 
 
-class paused(Block):
+class paused(InterruptSafeContext):
     """No collection runs in here, so looking frees nothing.
 
     Not a generator: a walk would reach its frame, which ends up referring to the walk's caller.

@@ -19,34 +19,34 @@ _PATIENCE_SECONDS = 30
 
 _pending: list[Callable[[], object]] = []
 _is_safe: Callable[[], bool] = bool
-_speaking = False
+_is_reporting = False
 
 
-def arrange(last_word: Callable[[], object], is_safe: Callable[[], bool]) -> None:
+def arrange(final_report: Callable[[], object], is_safe: Callable[[], bool]) -> None:
     """Call this on the main thread. `is_safe` says whether `last_word` can run at this moment."""
     global _is_safe
     _stand_in()
-    _pending[:], _is_safe = [last_word], is_safe
+    _pending[:], _is_safe = [final_report], is_safe
     if _get_handler(signal.SIGTERM) == signal.SIG_DFL:
         _take_sigterm()
 
 
-def speak() -> None:
+def run_final_report() -> None:
     """Have the last word now, if it has not been had."""
-    global _speaking
+    global _is_reporting
     if _pending:
-        _speaking = True
+        _is_reporting = True
         try:
             _pending.pop()()
         finally:
-            _speaking = False
+            _is_reporting = False
 
 
 def _on_terminate(signum: int, frame: object) -> None:
-    if _speaking or (_pending and not _is_safe()):
+    if _is_reporting or (_pending and not _is_safe()):
         return  # The signal comes again in a moment.
     try:
-        speak()
+        run_final_report()
     finally:
         _set_handler(signal.SIGTERM, _signal.SIG_DFL)
         os.kill(os.getpid(), signal.SIGTERM)
@@ -70,13 +70,13 @@ def _stand_in() -> None:
     def leave(status: int) -> NoReturn:
         try:
             if _is_safe():
-                speak()
+                run_final_report()
         finally:
             _exit(status)
 
     def forget_in_child() -> None:
-        global _speaking
-        _pending[:], _speaking = [], False
+        global _is_reporting
+        _pending[:], _is_reporting = [], False
         if _get_handler(signal.SIGTERM) is _on_terminate:
             _set_handler(signal.SIGTERM, _signal.SIG_DFL)
 

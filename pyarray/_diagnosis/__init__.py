@@ -1,1 +1,1 @@
-"""Why memory grows: ledgers over time, and one small rule for each kind of growth."""
+"""Why memory grows: samples over time, and one small rule for each kind of growth."""

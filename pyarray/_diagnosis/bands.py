@@ -1,4 +1,4 @@
-"""A report's ledgers as one band for each of its main holders."""
+"""A report's samples as one band for each of its main holders."""
 
 from pyarray._records.bands import Band, totals
 from pyarray._records.sums import container, grouped
@@ -13,9 +13,9 @@ _LEAST_SHARE = 0.01
 
 def growing_and_other(report: LeakReport) -> tuple[list[Band], list[Band]]:
     """Each largest first. What grows is what a finding names."""
-    blamed = {id(row) for suspect in report._blamed for row in suspect.last}
+    blamed = {id(row) for holder in report._blamed for row in holder.last}
     by_container = grouped(
-        report._evidence.holders, lambda each: (id(each.last[0]) in blamed, container(each.last[0]))
+        report._series.holders, lambda each: (id(each.last[0]) in blamed, container(each.last[0]))
     )
     bands: dict[bool, list[Band]] = {True: [], False: []}
     for (grows, _), members in by_container.items():

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from pyarray._base.display import Amount, Block, Line, Shown, Title, as_text
-from pyarray._base.text import counted, size
+from pyarray._base.display import Amount, Line, Section, Shown, Title, as_text
+from pyarray._base.text import counted, format_bytes
 
 from .report import LeakReport
 
@@ -41,12 +41,15 @@ class Cluster(Shown):
         sizes = [report.totals.active_bytes for report in self.ranks]
         rows = [
             Amount(
-                size(active), active / (max(sizes) or 1), f"rank {report.rank}:", report._summary
+                format_bytes(active),
+                active / (max(sizes) or 1),
+                f"rank {report.rank}:",
+                report._summary,
             )
             for report, active in zip(self.ranks, sizes, strict=True)
         ]
         style = "div.pa-finding" if self.growing else "div.pa-finding.pa-clean"
-        return [Block([Title(self.headline), *rows], style)]
+        return [Section([Title(self.headline), *rows], style)]
 
     def _text(self, *, in_full: bool = False) -> str:
         worst = self.worst._text(in_full=in_full)

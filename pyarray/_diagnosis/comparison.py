@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from pyarray._base.display import Amount, Block, Line, Title
+from pyarray._base.display import Amount, Line, Section, Title
 from pyarray._base.keyed import Record
-from pyarray._base.text import size
+from pyarray._base.text import format_bytes
 from pyarray._records.peak import NEGLIGIBLE, Peak
-from pyarray._records.sample import Ledger
+from pyarray._records.sample import Sample
 
 from .report import LeakReport
 from .snapshot import Diff, Snapshot, difference
@@ -16,7 +16,7 @@ _MOST_CAUSES = 4
 
 
 @dataclass(slots=True)
-class Cause(Record):
+class PeakCause(Record):
     name: str
     """A holder, or a temporary."""
     bytes: int
@@ -26,7 +26,7 @@ class Cause(Record):
 class PeakChange(Record):
     earlier_bytes: int
     later_bytes: int
-    causes: list[Cause]
+    causes: list[PeakCause]
     """The largest change in the peak's own direction first."""
 
 
@@ -37,10 +37,15 @@ class Comparison(Diff):
     def _peak_lines(self) -> list[Line]:
         earlier, later = self.peak.earlier_bytes, self.peak.later_bytes
         share = f", {later / earlier - 1:+,.0%}" if earlier > 0 else ""
-        title = f"Peak {size(earlier)} to {size(later)}: {size(later - earlier, True)}{share}"
+        title = (
+            f"Peak {format_bytes(earlier)} to {format_bytes(later)}: "
+            f"{format_bytes(later - earlier, True)}{share}"
+        )
         most = max((abs(cause.bytes) for cause in self.peak.causes), default=0) or 1
-        rows = [Amount(size(c.bytes, True), c.bytes / most, c.name) for c in self.peak.causes]
-        return [Block([Title(title), *rows])]
+        rows = [
+            Amount(format_bytes(c.bytes, True), c.bytes / most, c.name) for c in self.peak.causes
+        ]
+        return [Section([Title(title), *rows])]
 
     def _lines(self) -> list[Line]:
         return self._peak_lines() + super()._lines()
@@ -48,7 +53,7 @@ class Comparison(Diff):
 
 def compare(earlier: Snapshot | LeakReport, later: Snapshot | LeakReport) -> Comparison:
     """A recording stands for its last use of MLX."""
-    change = difference(_ledger(later), _ledger(earlier))
+    change = difference(_sample(later), _sample(earlier))
     peaks = [each.peak if isinstance(each, LeakReport) else None for each in (earlier, later)]
     before, after = (
         peak.bytes if peak else each.totals.peak_bytes
@@ -59,13 +64,13 @@ def compare(earlier: Snapshot | LeakReport, later: Snapshot | LeakReport) -> Com
     return Comparison(change.totals, change.holders, PeakChange(before, after, causes))
 
 
-def _ledger(content: Snapshot | LeakReport) -> Ledger:
+def _sample(content: Snapshot | LeakReport) -> Sample:
     if isinstance(content, Snapshot):
-        return content._ledger
-    return Ledger(content.totals, content._recording.latest_work.rows)
+        return content._sample
+    return Sample(content.totals, content._recording.latest_work.rows)
 
 
-def _causes(earlier: Peak, later: Peak) -> list[Cause]:
+def _causes(earlier: Peak, later: Peak) -> list[PeakCause]:
     """Lines and shapes differ between two versions of a program, so parts are matched without."""
     changes, names = Counter[object](), dict[object, tuple[int, str]]()
     for sign, peak in ((-1, earlier), (1, later)):
@@ -78,7 +83,7 @@ def _causes(earlier: Peak, later: Peak) -> list[Cause]:
             names[key] = max(names.get(key, (0, "")), (amount, name.strip()))
     least = NEGLIGIBLE * max(earlier.bytes, later.bytes)
     causes = [
-        Cause(names[key][1], amount) for key, amount in changes.items() if abs(amount) > least
+        PeakCause(names[key][1], amount) for key, amount in changes.items() if abs(amount) > least
     ]
     causes.sort(key=lambda cause: cause.bytes, reverse=later.bytes >= earlier.bytes)
     return causes[:_MOST_CAUSES]

@@ -5,18 +5,18 @@ from collections.abc import Iterable
 from pyarray._records.sample import Row
 from pyarray._records.sums import tree
 
-from .holder_series import Suspect
+from .holder_series import HolderSeries
 
 _MOST_ARGUMENTS = 4
 _ITEMS = ("x", "y", "z")
 _VARIABLE = " -> "
 
 
-def evaluate(suspects: Iterable[Suspect]) -> str:
+def evaluate(holders: Iterable[HolderSeries]) -> str:
     """With a call such as `mx.eval(model, [x.keys for x in caches])`."""
     paths: list[list[tuple[str, str]]] = []
-    for suspect in suspects:
-        pending = ([row for row in now if row.pending] for now in reversed(suspect.rows))
+    for holder in holders:
+        pending = ([row for row in now if row.pending] for now in reversed(holder.rows))
         paths += map(_from_variable, next(filter(None, pending), []))
     arguments = list(dict.fromkeys(map(_expression, paths)))
     call = f"mx.eval({', '.join(map(str, arguments))})"

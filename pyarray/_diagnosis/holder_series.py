@@ -1,4 +1,4 @@
-"""A holder's rows, followed from ledger to ledger."""
+"""A holder's rows, followed from sample to sample."""
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pyarray._records.sample import Key, Ledger, Row
+from pyarray._records.sample import Key, Row, Sample
 from pyarray._records.sums import common_path, grouped
 
 # A line is steady if it has not changed since this share of the time had passed.
@@ -21,12 +21,12 @@ class Life(NamedTuple):
 
 
 @dataclass(eq=False)
-class Suspect:
-    """Some rows in each ledger."""
+class HolderSeries:
+    """Some rows in each sample."""
 
     rows: list[list[Row]]
     clock: list[int]
-    """The time of each ledger."""
+    """The time of each sample."""
     fork: int | None = None
     """The step of its path at which it gains members, if it does."""
 
@@ -35,7 +35,7 @@ class Suspect:
 
     @property
     def times(self) -> list[int]:
-        """A closing ledger can have its rows from an earlier look."""
+        """A closing sample can have its rows from an earlier look."""
         seen = max((row.seen or self.clock[-1] for row in self.rows[-1]), default=self.clock[-1])
         return [*self.clock[:-1], seen]
 
@@ -70,7 +70,7 @@ class Suspect:
         index = bisect_right(self.clock, start + (end - start) * LATE) - 1
         return self.rows[max(0, min(index, len(self.rows) - 3))]
 
-    def by_steadiness(self) -> list["Suspect"]:
+    def by_steadiness(self) -> list["HolderSeries"]:
         """Itself, or the lines that still change and those that do not, such as a model's."""
         before, now = _by_line(self._late), _by_line(self.rows[-1])
         steady = {site for site in now if now[site] == before.get(site)}
@@ -84,7 +84,7 @@ class Suspect:
         ]
 
     def lives(self, index: int = -1) -> list[Life]:
-        """Those that stand for its arrays in one ledger, oldest first."""
+        """Those that stand for its arrays in one sample, oldest first."""
         return sorted(Life(*dates) for row in self.rows[index] for dates in row.lives or ())
 
     @property
@@ -106,34 +106,36 @@ def _by_line(rows: list[Row]) -> dict[str | None, tuple[int, ...]]:
     return lines
 
 
-def join(parts: Iterable[Suspect], fork: int | None = None) -> Suspect:
+def join(parts: Iterable[HolderSeries], fork: int | None = None) -> HolderSeries:
     first, *_ = members = list(parts)
     moments = zip(*(part.rows for part in members), strict=True)
-    return Suspect([[row for rows in now for row in rows] for now in moments], first.clock, fork)
+    return HolderSeries(
+        [[row for rows in now for row in rows] for now in moments], first.clock, fork
+    )
 
 
-def follow(ledgers: list[Ledger]) -> list[Suspect]:
-    """One for each holder. The shortest path to a holder can change from ledger to ledger."""
-    clock = [ledger.ticks or 0 for ledger in ledgers]
-    suspects: dict[Key, Suspect] = {}
+def follow(samples: list[Sample]) -> list[HolderSeries]:
+    """One for each holder. The shortest path to a holder can change from sample to sample."""
+    clock = [sample.ticks or 0 for sample in samples]
+    holders: dict[Key, HolderSeries] = {}
     before: dict[Key, list[Row]] = {}
-    for i, ledger in enumerate(ledgers):
-        now = grouped(ledger.rows, lambda row: row.key)
+    for i, sample in enumerate(samples):
+        now = grouped(sample.rows, lambda row: row.key)
         gone = {mark: key for key in before if key not in now for mark in _marks(before[key][0])}
         for key, rows in now.items():
-            if key not in suspects:
+            if key not in holders:
                 marks = *_marks(rows[0]), rows[0].oldest
-                old = next((gone[mark] for mark in marks if gone.get(mark) in suspects), None)
+                old = next((gone[mark] for mark in marks if gone.get(mark) in holders), None)
                 if old and sum(r.arrays for r in before[old]) <= sum(r.arrays for r in rows):
-                    suspects[key] = suspects.pop(old)
+                    holders[key] = holders.pop(old)
                 else:
-                    suspects[key] = Suspect([[] for _ in ledgers], clock)
-            suspects[key].rows[i] += rows
+                    holders[key] = HolderSeries([[] for _ in samples], clock)
+            holders[key].rows[i] += rows
         before = now
-    for suspect in suspects.values():
-        via = _usual_kinds([row for now in reversed(suspect.rows) for row in now])
-        suspect.last[:] = [replace(row, via=via) for row in suspect.last]
-    return list(suspects.values())
+    for holder in holders.values():
+        via = _usual_kinds([row for now in reversed(holder.rows) for row in now])
+        holder.last[:] = [replace(row, via=via) for row in holder.last]
+    return list(holders.values())
 
 
 def _marks(row: Row) -> list[object]:

@@ -9,16 +9,16 @@ from pyarray._records import sums
 from pyarray._records.advice import WORTHWHILE, Advice
 from pyarray._records.peak import IN_THE_GRAPH, HeldAtPeak, Peak
 from pyarray._records.recording import Recording
-from pyarray._records.sample import Ledger, Memory, unread_notes
+from pyarray._records.sample import Memory, Sample, unread_notes
 from pyarray._records.sums import Holder, are_related
 
 from . import trend
-from .benign import excuse
-from .holder_series import Suspect, join
+from .benign import benign_reason
+from .holder_series import HolderSeries, join
 from .report import LEAST_HELD, Finding, LeakKind, LeakReport, names_any
 from .rules import cache, compiled, cycles, graphs, growth, waste
-from .rules.claims import Case, Claim, Rule
-from .series import Evidence
+from .rules.claims import Claim, Rule, Unclaimed
+from .series import Series
 from .thresholds import LEAST_BYTES
 
 RULES: list[Rule] = [
@@ -35,41 +35,39 @@ RULES: list[Rule] = [
     compiled.unexplained,
     waste.kept_for_little,
     waste.mixed_halves,
-    growth.excused,
+    growth.benign,
 ]
 
 _WITH_NO_ARRAY = LeakKind.COMPILE_CAPTURE, LeakKind.UNEXPLAINED
 
 
-def _claims(evidence: Evidence) -> Iterator[Claim]:
-    excuses = {suspect: excuse(evidence, suspect) for suspect in evidence.growing}
+def _claims(series: Series) -> Iterator[Claim]:
+    reasons = {holder: benign_reason(series, holder) for holder in series.growing}
     taken: set[int] = set()
     cache_bytes = 0
 
-    def is_free(suspect: Suspect) -> bool:
-        return taken.isdisjoint(map(id, [suspect, *suspect.last]))
+    def is_free(holder: HolderSeries) -> bool:
+        return taken.isdisjoint(map(id, [holder, *holder.last]))
 
     for rule in RULES:
-        free = list(filter(is_free, excuses))
-        case = Case(
-            evidence,
-            holders=list(filter(is_free, evidence.holders)),
-            leaking=[suspect for suspect in free if not excuses[suspect]],
-            excused={suspect: reason for suspect in free if (reason := excuses[suspect])},
-            is_rest_free=is_free(evidence.rest),
+        free = list(filter(is_free, reasons))
+        unclaimed = Unclaimed(
+            series,
+            holders=list(filter(is_free, series.holders)),
+            leaking=[holder for holder in free if not reasons[holder]],
+            benign={holder: reason for holder in free if (reason := reasons[holder])},
+            has_unexplained=is_free(series.rest),
             claimed_cache_bytes=cache_bytes,
         )
-        for claim in list(rule(case)):
-            taken.update(
-                id(each) for suspect in claim.suspects for each in [suspect, *suspect.last]
-            )
+        for claim in list(rule(unclaimed)):
+            taken.update(id(each) for holder in claim.holders for each in [holder, *holder.last])
             cache_bytes += claim.cache_bytes
             yield claim
 
 
 def judge(recording: Recording, ignore: Iterable[str] = ()) -> LeakReport:
-    evidence, ignored = Evidence(recording.ledgers), list(ignore)
-    claims = list(_claims(evidence))
+    series, ignored = Series(recording.samples), list(ignore)
+    claims = list(_claims(series))
     found = [(_dated(c.verdict, c, recording), c) for c in claims if not isinstance(c.verdict, str)]
     found = [(finding, claim) for finding, claim in found if not finding.matches(ignored)]
     findings = sorted((finding for finding, _ in found), key=lambda finding: -finding.bytes)
@@ -83,11 +81,11 @@ def judge(recording: Recording, ignore: Iterable[str] = ()) -> LeakReport:
         notes.append(budget._note(peak))
     return LeakReport(
         findings=findings,
-        transient=[] if evidence.standard.step_is_named else _transient(evidence, findings),
+        transient=[] if series.thresholds.step_is_named else _transient(series, findings),
         holders=sums.holders(shown.rows),
         totals=_totals(shown, recording),
-        period=_period(recording.ledgers[0], recording.ledgers[-1]),
-        notes=notes + unread_notes(evidence.final.rows) + recording.notes,
+        period=_period(recording.samples[0], recording.samples[-1]),
+        notes=notes + unread_notes(series.final.rows) + recording.notes,
         rank=recording.rank,
         at_exit=[h for h in sums.by_container(end.rows if end else []) if h.bytes >= LEAST_HELD],
         peak=peak,
@@ -96,14 +94,14 @@ def judge(recording: Recording, ignore: Iterable[str] = ()) -> LeakReport:
         budget=budget,
         refusal=refusal,
         _recording=recording,
-        _evidence=evidence,
-        _blamed=[suspect for _, claim in found for suspect in claim.suspects],
-        _on_holders=[c.verdict for c in claims if isinstance(c.verdict, str) and c.suspects],
-        _shown_period=_period(recording.ledgers[0], shown),
+        _series=series,
+        _blamed=[holder for _, claim in found for holder in claim.holders],
+        _on_holders=[c.verdict for c in claims if isinstance(c.verdict, str) and c.holders],
+        _shown_period=_period(recording.samples[0], shown),
     )
 
 
-def _period(first: Ledger, last: Ledger) -> str:
+def _period(first: Sample, last: Sample) -> str:
     if steps := last.step - first.step:
         return counted(steps, "step")
     if last.evaluations is None:
@@ -113,9 +111,9 @@ def _period(first: Ledger, last: Ledger) -> str:
 
 def _dated(finding: Finding, claim: Claim, recording: Recording) -> Finding:
     """What `main()` let go of was measured at the last look, which came before the end."""
-    first, last = recording.ledgers[0], recording.ledgers[-1]
-    seen = {row.seen for suspect in claim.suspects for row in suspect.rows[-1]}
-    last = next((e for e in recording.ledgers if e.ticks and seen == {e.ticks}), last)
+    first, last = recording.samples[0], recording.samples[-1]
+    seen = {row.seen for holder in claim.holders for row in holder.rows[-1]}
+    last = next((e for e in recording.samples if e.ticks and seen == {e.ticks}), last)
     steps = last.step - first.step
     state = "growing" if recording.timeline.unit == "steps" else "held"
     return replace(
@@ -125,9 +123,9 @@ def _dated(finding: Finding, claim: Claim, recording: Recording) -> Finding:
     )
 
 
-def _totals(shown: Ledger, recording: Recording) -> Memory:
+def _totals(shown: Sample, recording: Recording) -> Memory:
     """The peak and the cache are as they were at the last evaluation, however old the look."""
-    totals, last = shown.totals.with_work_in_flight(shown.in_flight), recording.ledgers[-1].totals
+    totals, last = shown.totals.with_work_in_flight(shown.in_flight), recording.samples[-1].totals
     return replace(
         totals,
         cache_bytes=max(totals.pool_bytes, last.pool_bytes) - totals.active_bytes,
@@ -163,16 +161,16 @@ def _is_part_of(finding: Finding, row: HeldAtPeak) -> bool:
     return bool(finding.holder) and are_related(row.holder, finding.holder or "")
 
 
-def _transient(evidence: Evidence, findings: list[Finding]) -> list[Holder]:
+def _transient(series: Series, findings: list[Finding]) -> list[Holder]:
     """What grew and was given back."""
-    named = (each for each in evidence.holders if each.last[0].via[0] != "unknown")
+    named = (each for each in series.holders if each.last[0].via[0] != "unknown")
     by_container = sums.grouped(named, lambda each: sums.container(each.last[0]))
     # A holder also shrinks when its arrays pass to another, but then no memory comes back.
-    most = 2 * trend.largest_fall(evidence.total("active_bytes"))
+    most = 2 * trend.largest_fall(series.total("active_bytes"))
     found = [
-        Holder(suspect.holder, max(suspect["arrays"]), fall)
-        for suspect in map(join, by_container.values())
-        if 2 * LEAST_BYTES <= (fall := trend.largest_fall(suspect["buffer_bytes"])) <= most
-        and all(finding.holder != suspect.holder for finding in findings)
+        Holder(holder.holder, max(holder["arrays"]), fall)
+        for holder in map(join, by_container.values())
+        if 2 * LEAST_BYTES <= (fall := trend.largest_fall(holder["buffer_bytes"])) <= most
+        and all(finding.holder != holder.holder for finding in findings)
     ]
     return sorted(found, key=lambda holder: -holder.bytes)

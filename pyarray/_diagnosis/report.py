@@ -5,18 +5,18 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pyarray._base.display import Block, Fact, Folded, Line, Note, Plotted, Shown, Title, as_text
+from pyarray._base.display import Fact, Folded, Line, Note, Plotted, Section, Shown, Title, as_text
 from pyarray._base.keyed import Record
-from pyarray._base.text import counted, size
+from pyarray._base.text import counted, format_bytes
 from pyarray._records.budgets import BudgetUse, Refusal
 from pyarray._records.calls import Call, chain
 from pyarray._records.peak import NEGLIGIBLE, ROWS, Peak
 from pyarray._records.recording import Recording
 from pyarray._records.sample import Figures, Memory
-from pyarray._records.sums import Held, Holder, are_related, by_part, holder_lines
+from pyarray._records.sums import Holder, HolderAtSite, are_related, by_group, holder_lines
 
-from .holder_series import Suspect
-from .series import Evidence
+from .holder_series import HolderSeries
+from .series import Series
 
 # A terminal has 24 lines, and `pyarray run` prints an empty one first. Each further finding may add
 # its own.
@@ -59,7 +59,7 @@ class Finding(Record, Shown):
     """The number of the call that `site` stands for."""
 
     def _lines(self, stack: Sequence[Call] = ()) -> list[Line]:
-        growth = size(self.bytes_per_step or self.bytes, signed=True)
+        growth = format_bytes(self.bytes_per_step or self.bytes, signed=True)
         growth += "" if self.bytes_per_step is None else " a step"
         lines: list[Line] = [Title(f"{growth}, {self.period}", self.kind)]
         if self.holder:
@@ -70,7 +70,7 @@ class Finding(Record, Shown):
         lines.append(Fact("fix", self.fix))
         if stack:
             lines.append(Folded(f"The whole stack, {counted(len(stack), 'call')}", stack))
-        return [Block(lines, "div.pa-finding")]
+        return [Section(lines, "div.pa-finding")]
 
     def matches(self, patterns: Sequence[str]) -> bool:
         return self.kind in (p.strip().lower() for p in patterns) or names_any(
@@ -98,7 +98,7 @@ class LeakReport(Plotted):
     period: str
     notes: list[str]
     rank: int | None = None
-    at_exit: list[Held] = field(default_factory=list)
+    at_exit: list[HolderAtSite] = field(default_factory=list)
     """What was still held when a recorded program ended."""
     peak: Peak | None = None
     """None if MLX allocated nothing, or the recording is from before pyarray explained peaks."""
@@ -106,15 +106,15 @@ class LeakReport(Plotted):
     """Whether this is the report so far, of a program that goes on."""
     child: int | None = None
     """The process id, in the report of a child under `pyarray run --children`."""
-    idle: list[Held] = field(default_factory=list)
+    idle: list[HolderAtSite] = field(default_factory=list)
     """What was never used again, after an unload or while the program went on."""
     budget: BudgetUse | None = None
     """None if no budget was in force."""
     refusal: Refusal | None = None
     """Of the evaluations that a budget refused, the one that needed the most."""
     _recording: Recording = field(compare=False, kw_only=True)
-    _evidence: Evidence = field(compare=False, kw_only=True)
-    _blamed: list[Suspect] = field(compare=False, kw_only=True)
+    _series: Series = field(compare=False, kw_only=True)
+    _blamed: list[HolderSeries] = field(compare=False, kw_only=True)
     _on_holders: list[str] = field(compare=False, kw_only=True)
     """The notes that each are about one holder, and give way where there is no room."""
     _shown_period: str = field(compare=False, kw_only=True)
@@ -122,19 +122,19 @@ class LeakReport(Plotted):
 
     @property
     def _summary(self) -> str:
-        found = (f"{f.kind} {size(f.bytes, True)} {f.holder or ''}" for f in self.findings)
+        found = (f"{f.kind} {format_bytes(f.bytes, True)} {f.holder or ''}" for f in self.findings)
         return "; ".join(map(str.strip, found)) or "no lasting growth"
 
     def _answer(self, most: int | None) -> list[Line]:
         """Its findings, and the idle holders that those do not name."""
         calls = self._recording.calls
         lines = [line for f in self.findings for line in f._lines(chain(calls, f._stack))]
-        clean = Block([Note(f"No lasting growth in {self.period}.")], "div.pa-finding.pa-clean")
+        clean = Section([Note(f"No lasting growth in {self.period}.")], "div.pa-finding.pa-clean")
         named = [f.holder for f in self.findings if f.holder and most is not None]
         idle = [held for held in self.idle if not _is_among(held, named)]
         rows = holder_lines(idle, _few(most), counts=False)
         title = Title("Idle: still held, and never used again")
-        return (lines or [clean]) + ([Block([title, *rows], "div.pa-finding")] if idle else [])
+        return (lines or [clean]) + ([Section([title, *rows], "div.pa-finding")] if idle else [])
 
     def _details(self, most: int | None, *, in_full: bool) -> list[Line]:
         """Unless it is `in_full`, each holder comes once."""
@@ -143,11 +143,11 @@ class LeakReport(Plotted):
         lines = self._peak_lines(most, named, in_full)
         if in_full and self.transient:
             lines.append(
-                Block([Title("Transient, given back"), *holder_lines(self.transient, most)])
+                Section([Title("Transient, given back"), *holder_lines(self.transient, most)])
             )
         if in_full:
             title = Title(f"Largest holders, after {self._shown_period}")
-            lines.append(Block([title, *holder_lines(self.holders, most), Figures(self.totals)]))
+            lines.append(Section([title, *holder_lines(self.holders, most), Figures(self.totals)]))
         elif self.peak and not self._is_about_a_refusal:
             named += [row.holder for row in self.peak.held]
         left_out = [] if in_full or most is None else self._on_holders[most // 2 :]
@@ -162,11 +162,11 @@ class LeakReport(Plotted):
         """A refused evaluation that needed more than the peak takes its place, unless `in_full`."""
         peak = self.peak if in_full or not self._is_about_a_refusal else None
         refusal = self.refusal if in_full or self._is_about_a_refusal else None
-        lines: list[Line] = [Block(refusal._lines(most, with_advice=not peak))] if refusal else []
-        return lines + ([Block(peak._lines(most, named, in_full))] if peak else [])
+        lines: list[Line] = [Section(refusal._lines(most, with_advice=not peak))] if refusal else []
+        return lines + ([Section(peak._lines(most, named, in_full))] if peak else [])
 
     def _ending(self, most: int | None, named: list[str], in_full: bool) -> list[Line]:
-        last = self._recording.ledgers[-1]
+        last = self._recording.samples[-1]
         totals, label = last.totals, "Still held at exit" if self.at_exit else "At the end"
         if self.running or not self._recording.end:
             label = "Now" if self.running else f"After {self.period}"
@@ -174,11 +174,14 @@ class LeakReport(Plotted):
         # What `main()` held can be garbage by now, under another name.
         sites = {each.site for each in self.findings if each.site and not in_full}
         left = [row for row in last.rows if not (row.is_garbage and row.site in sites)]
-        parts = [part.held() for part in by_part(left) if in_full or part.bytes >= least]
-        figures = f"Cache {size(totals.cache_bytes)}. Process {size(totals.process_bytes)}."
+        parts = [part.held() for part in by_group(left) if in_full or part.bytes >= least]
+        figures = (
+            f"Cache {format_bytes(totals.cache_bytes)}. Process "
+            f"{format_bytes(totals.process_bytes)}."
+        )
         rows = [held for held in parts if held.bytes and not _is_among(held, named)]
         return [
-            Title(f"{label}: {size(totals.active_bytes)} active. {figures}"),
+            Title(f"{label}: {format_bytes(totals.active_bytes)} active. {figures}"),
             *holder_lines(rows, most if in_full else _few(most), counts=in_full),
         ]
 

@@ -1,4 +1,4 @@
-"""What a recording's ledgers show: who grew, by how much, and whether that has stopped."""
+"""What a recording's samples show: who grew, by how much, and whether that has stopped."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-from pyarray._records.sample import Ledger, Occasion
+from pyarray._records.sample import Occasion, Sample
 
 from . import trend
-from .holder_series import LATE, Suspect, follow, join
+from .holder_series import LATE, HolderSeries, follow, join
 from .thresholds import LEAST_BYTES, comparable
 
 _LEAST_NODES = 8
@@ -19,35 +19,35 @@ _LEVELS_BEYOND_CHANCE = 8
 _SAME_ELEMENTS = 0.9
 
 
-class Evidence:
-    def __init__(self, ledgers: list[Ledger]) -> None:
-        self.ledgers, self.standard = comparable(ledgers)
-        self.final = self.ledgers[-1]
-        self.times = [ledger.ticks or 0 for ledger in self.ledgers]
-        self._end = ledgers[-1] if ledgers[-1].occasion == Occasion.END else self.final
-        self.holders = [part for each in follow(self.ledgers) for part in each.by_steadiness()]
-        self.unexplained = [ledger.unexplained_bytes for ledger in self.ledgers]
+class Series:
+    def __init__(self, samples: list[Sample]) -> None:
+        self.samples, self.thresholds = comparable(samples)
+        self.final = self.samples[-1]
+        self.times = [sample.ticks or 0 for sample in self.samples]
+        self._end = samples[-1] if samples[-1].occasion == Occasion.END else self.final
+        self.holders = [part for each in follow(self.samples) for part in each.by_steadiness()]
+        self.unexplained = [sample.unexplained_bytes for sample in self.samples]
         self._charge_the_unmeasured()
-        self.rest = Suspect([[] for _ in self.ledgers], self.times)
+        self.rest = HolderSeries([[] for _ in self.samples], self.times)
         """Stands for what is unexplained, so that only one rule can claim that too."""
         self.growing = list(self._growing())
         """Holders that grew, joined where they did so as one. In a run they may have stopped."""
 
     def total(self, figure: str) -> list[int]:
-        return [getattr(ledger.totals, figure) for ledger in self.ledgers]
+        return [getattr(sample.totals, figure) for sample in self.samples]
 
     def goes_on(self, values: list[int], times: list[int]) -> bool:
         if not (indices := list(trend.rises(values))):
             return False
         when = [times[i] for i in indices]
-        allowed = (when[-1] - times[indices[0] - 1]) * self.standard.pause
-        if self.standard.step_is_named:  # It may grow only every few steps.
+        allowed = (when[-1] - times[indices[0] - 1]) * self.thresholds.pause
+        if self.thresholds.step_is_named:  # It may grow only every few steps.
             allowed = max((b - a for a, b in pairwise(when)), default=0) + 1
         return times[len(values) - 1] - when[-1] <= allowed
 
     def growth(self, values: list[int], least: int, times: list[int], rises: int = 0) -> int:
         """How much the values rose, if they did so again and again and had not stopped."""
-        grown = trend.repeated(values, least, rises or self.standard.least_rises)
+        grown = trend.repeated(values, least, rises or self.thresholds.least_rises)
         return grown if grown and self.goes_on(values, times) else 0
 
     def noisy_growth(self, values: list[int], least: int, times: list[int]) -> int:
@@ -55,56 +55,56 @@ class Evidence:
 
     @property
     def unexplained_growth(self) -> int:
-        return self.noisy_growth(self.unexplained, self.standard.least_bytes, self.times)
+        return self.noisy_growth(self.unexplained, self.thresholds.least_bytes, self.times)
 
     def beyond_doubt(self, values: list[int], *, at_end: int = 0) -> int:
         """Growth that no holder vouches for. Work in flight looks alike, but does not last."""
-        grown = self.noisy_growth(values, self.standard.least_bytes, self.times)
+        grown = self.noisy_growth(values, self.thresholds.least_bytes, self.times)
         lasted = 2 * at_end > grown and not self._end.in_flight
         is_steady = len(set(trend.floor(values))) > _LEVELS_BEYOND_CHANCE
-        is_settled = not any(ledger.in_flight for ledger in self.ledgers)
-        return grown if self.standard.step_is_named or lasted or (is_steady and is_settled) else 0
+        is_settled = not any(sample.in_flight for sample in self.samples)
+        return grown if self.thresholds.step_is_named or lasted or (is_steady and is_settled) else 0
 
     @property
     def surely_unexplained(self) -> int:
         return self.beyond_doubt(self.unexplained, at_end=self._end.unexplained_bytes)
 
-    def can_date(self, suspect: Suspect) -> bool:
+    def can_date(self, holder: HolderSeries) -> bool:
         """Whether the births and uses of its arrays count. Otherwise only its sizes do."""
-        is_dated = any(row.lives is not None for row in suspect.last)
-        return is_dated and not self.standard.step_is_named
+        is_dated = any(row.lives is not None for row in holder.last)
+        return is_dated and not self.thresholds.step_is_named
 
-    def more_nodes(self, suspect: Suspect) -> int:
+    def more_nodes(self, holder: HolderSeries) -> int:
         """The pending operations that it has gained, even if the program ended by running them."""
-        values = suspect["pending_nodes"]
-        read = [all(row.pending_nodes is not None for row in now) for now in suspect.rows]
+        values = holder["pending_nodes"]
+        read = [all(row.pending_nodes is not None for row in now) for now in holder.rows]
         for i in range(1, len(values)):
             if not read[i]:  # It is taken to be as it was.
                 values[i] = max(values[i], values[i - 1])
-        if not self.standard.step_is_named:
+        if not self.thresholds.step_is_named:
             values = _without_earlier_graph(values, self.times)
         peak = max(range(len(values)), key=lambda i: (values[i], read[i], i))
         never_read_again = peak < len(values) - 1 and not any(read[peak + 1 :])
         ran_at_the_end = values[-1] < values[peak] and self.times[peak] >= self.times[-1] * LATE
-        if never_read_again or (ran_at_the_end and not self.standard.step_is_named):
+        if never_read_again or (ran_at_the_end and not self.thresholds.step_is_named):
             values = values[: peak + 1]
-        return self.noisy_growth(values, _LEAST_NODES, suspect.times)
+        return self.noisy_growth(values, _LEAST_NODES, holder.times)
 
-    def deepens(self, suspect: Suspect) -> bool:
+    def deepens(self, holder: HolderSeries) -> bool:
         """Whether its graphs grow, and not only because it has more arrays with one each."""
-        pairs = zip(suspect["pending_nodes"], suspect["pending"], strict=True)
+        pairs = zip(holder["pending_nodes"], holder["pending"], strict=True)
         depths = [nodes / arrays for nodes, arrays in pairs if nodes and arrays]
-        return bool(depths and self.more_nodes(suspect)) and max(depths) > 2 * depths[0]
+        return bool(depths and self.more_nodes(holder)) and max(depths) > 2 * depths[0]
 
     def multiplies(self, counts: list[int]) -> bool:
         """Whether a count has risen again and again, however slowly."""
-        rises = trend.rises(counts)  # Several can fall between the last two ledgers.
+        rises = trend.rises(counts)  # Several can fall between the last two samples.
         is_repeated = len(rises) > 1 or len(counts) - 1 in rises
-        return is_repeated and trend.rise(counts) >= self.standard.least_rounds - 1
+        return is_repeated and trend.rise(counts) >= self.thresholds.least_rounds - 1
 
-    def promoted(self, suspect: Suspect) -> int:
+    def promoted(self, holder: HolderSeries) -> int:
         """The bytes that a fixed set of elements has gained. Between steps, once is enough."""
-        pairs = list(zip(suspect["nbytes"], suspect["elements"], strict=True))
+        pairs = list(zip(holder["nbytes"], holder["elements"], strict=True))
         narrowest = min((size / count for size, count in pairs if count), default=0)
         extra = [round(size - count * narrowest) for size, count in pairs]
         # A model is often made in float32 and then narrowed. That is no fall to measure against.
@@ -112,25 +112,25 @@ class Evidence:
         start = min(whole, key=extra.__getitem__, default=0)
         extra[:start] = [extra[start]] * start
         grown = trend.rise(extra)
-        if not self.standard.step_is_named:
-            grown = self.growth(extra, LEAST_BYTES, suspect.times, rises=2)
+        if not self.thresholds.step_is_named:
+            grown = self.growth(extra, LEAST_BYTES, holder.times, rises=2)
         if grown < max(LEAST_BYTES, 2 * trend.largest_fall(extra)):
             return 0
         began = next(i for i, more in enumerate(trend.floor(extra)) if more > min(extra))
         return grown if began in whole else 0
 
-    def _has_grown(self, suspect: Suspect) -> bool:
-        standard = self.standard
-        # It can have begun too late for many ledgers to see it.
-        is_often = self.can_date(suspect) and suspect.rounds >= standard.least_rounds
+    def _has_grown(self, holder: HolderSeries) -> bool:
+        thresholds = self.thresholds
+        # It can have begun too late for many samples to see it.
+        is_often = self.can_date(holder) and holder.rounds >= thresholds.least_rounds
         for figure, least in (
-            ("kept_bytes", standard.least_bytes),
-            ("arrays", standard.least_arrays),
+            ("kept_bytes", thresholds.least_bytes),
+            ("arrays", thresholds.least_arrays),
         ):
-            values = suspect[figure]
+            values = holder[figure]
             if trend.repeated(values, least, 2) or (is_often and trend.rise(values) >= least):
                 return True
-        return bool(self.more_nodes(suspect) or self.promoted(suspect))
+        return bool(self.more_nodes(holder) or self.promoted(holder))
 
     def _charge_the_unmeasured(self) -> None:
         """An opaque object, a graph that was not read, or any graph in an older recording.
@@ -138,22 +138,22 @@ class Evidence:
         Those that grow are charged equal parts of the unexplained memory, if that grows too.
         """
         takers = [
-            suspect
-            for suspect in (self.holders if self.unexplained_growth else ())
-            if self.multiplies(suspect["opaque"])
+            holder
+            for holder in (self.holders if self.unexplained_growth else ())
+            if self.multiplies(holder["opaque"])
             or (
-                any(row.pending and row.graph_bytes is None for row in suspect.last)
-                and (self.multiplies(suspect["pending"]) or self.more_nodes(suspect))
+                any(row.pending and row.graph_bytes is None for row in holder.last)
+                and (self.multiplies(holder["pending"]) or self.more_nodes(holder))
             )
         ]
         for i, lasting in enumerate(trend.floor(self.unexplained) if takers else ()):
-            for rows in filter(None, (suspect.rows[i] for suspect in takers)):
+            for rows in filter(None, (holder.rows[i] for holder in takers)):
                 share = (rows[0].graph_bytes or 0) + lasting // len(takers)
                 rows[0] = replace(rows[0], graph_bytes=share)
             self.unexplained[i] = 0
 
-    def _growing(self) -> Iterator[Suspect]:
-        siblings: dict[tuple[int | None, object], list[Suspect]] = defaultdict(list)
+    def _growing(self) -> Iterator[HolderSeries]:
+        siblings: dict[tuple[int | None, object], list[HolderSeries]] = defaultdict(list)
         rest = []
         for each in self.holders:
             path = each.last[0].path
@@ -174,9 +174,9 @@ class Evidence:
         yield from (join(parts, fork) for (fork, _), parts in siblings.items())
         yield from self._growing_together(rest, 0)
 
-    def _growing_together(self, holders: list[Suspect], depth: int) -> Iterator[Suspect]:
+    def _growing_together(self, holders: list[HolderSeries], depth: int) -> Iterator[HolderSeries]:
         """Those that grow only as a whole: a linked list, or an object that gains attributes."""
-        if len(holders) < self.standard.least_siblings:
+        if len(holders) < self.thresholds.least_siblings:
             return
         branches = defaultdict(list)
         for each in holders:
@@ -187,14 +187,14 @@ class Evidence:
         ]
         # In a whole run, a script's variables appear one after another with no leak at all.
         is_object = depth > (holders[0].last[0].via[0] in ("thread", "task"))
-        may_grow = is_object or (self.standard.step_is_named and not below)
+        may_grow = is_object or (self.thresholds.step_is_named and not below)
         whole = join(holders, depth).by_steadiness()[0] if may_grow and len(branches) > 1 else None
         yield from [whole] if whole and self._has_grown(whole) else below
 
-    def _fork(self, suspect: Suspect) -> int | None:
-        length = len(suspect.last[0].path)
+    def _fork(self, holder: HolderSeries) -> int | None:
+        length = len(holder.last[0].path)
         # Earlier paths to the same holder may differ in length, but they end alike.
-        fanouts = [(1,) * length + now[-1].fanout if now else (0,) * length for now in suspect.rows]
+        fanouts = [(1,) * length + now[-1].fanout if now else (0,) * length for now in holder.rows]
         counts = ([fanout[i - length] for fanout in fanouts] for i in range(length))
         return next((i for i, each in enumerate(counts) if self.multiplies(each)), None)
 

@@ -7,7 +7,7 @@ from pyarray._base.files import FilePath, replacing
 from pyarray._records import storage, sums
 from pyarray._records.array import HeldArray
 from pyarray._records.redaction import redacted
-from pyarray._records.sample import Figures, Ledger, Memory, Row, unread_notes
+from pyarray._records.sample import Figures, Memory, Row, Sample, unread_notes
 from pyarray._records.sums import Holder, holder_lines
 
 _ROWS = 10
@@ -25,7 +25,7 @@ class Diff(Plotted):
         return [Figures(self.totals, signed=True), *rows]
 
 
-def difference(later: Ledger, earlier: Ledger) -> Diff:
+def difference(later: Sample, earlier: Sample) -> Diff:
     changes: dict[tuple[str, ...], Row] = {}
     for sign, rows in ((1, later.rows), (-1, earlier.rows)):
         for row in rows:
@@ -50,13 +50,13 @@ class Snapshot(Plotted):
         return sums.holders(self.groups)
 
     @property
-    def _ledger(self) -> Ledger:
-        return Ledger(self.totals, self.groups)
+    def _sample(self) -> Sample:
+        return Sample(self.totals, self.groups)
 
     def __sub__(self, earlier: "Snapshot") -> Diff:
         if not isinstance(earlier, Snapshot):
             return NotImplemented
-        return difference(self._ledger, earlier._ledger)
+        return difference(self._sample, earlier._sample)
 
     def save(self, path: FilePath, *, redact: bool = False) -> None:
         """Write versioned JSON. A failure leaves an earlier file as it was.

@@ -1,8 +1,8 @@
-"""Which ledgers to compare, and how much they must show. Only here do kinds of recording differ."""
+"""Which samples to compare, and how much they must show. Only here do kinds of recording differ."""
 
 from dataclasses import dataclass, replace
 
-from pyarray._records.sample import Ledger, Occasion, Row
+from pyarray._records.sample import Occasion, Row, Sample
 
 LEAST_BYTES = 128 << 10
 # Healthy code drifts by a few KiB a step.
@@ -18,7 +18,7 @@ _NODES_WHILE_BUILDING = 512
 
 
 @dataclass(frozen=True)
-class Standard:
+class Thresholds:
     """The defaults are for a run, where a look can come at any evaluation of any phase."""
 
     least_bytes: int
@@ -39,56 +39,56 @@ class Standard:
     pause: float = 1 / 3
     """Growth has stopped once it has paused for this share of the time that it took."""
     step_is_named: bool = False
-    """Then nothing should change from one ledger to the next, and no use is an excuse."""
+    """Then nothing should change from one sample to the next, and no use is an excuse."""
 
 
-def comparable(ledgers: list[Ledger]) -> tuple[list[Ledger], Standard]:
+def comparable(samples: list[Sample]) -> tuple[list[Sample], Thresholds]:
     """Those from like moments, which are the same in each run of the program."""
-    first, last = ledgers[0], ledgers[-1]
+    first, last = samples[0], samples[-1]
     steps = last.step - first.step or _UNMARKED_STEPS
     least_bytes = max(LEAST_BYTES, _LEAST_BYTES_A_STEP * steps)
     arrays = min(_ARRAYS_THAT_ALWAYS_COUNT, max(LEAST_ARRAYS, _LEAST_ARRAYS_A_STEP * steps))
-    of_a_run = Standard(min(least_bytes, 2 * LEAST_BYTES), arrays)
+    of_a_run = Thresholds(min(least_bytes, 2 * LEAST_BYTES), arrays)
     by_sizes = replace(of_a_run, least_rounds=3, allows_filling=False)
     if last.occasion == Occasion.STEP:
         between = replace(by_sizes, least_bytes=least_bytes, least_rises=2, least_sizes=2)
         # Each was taken after a wait.
-        settled = [replace(ledger, ticks=ledger.step, in_flight=False) for ledger in ledgers]
+        settled = [replace(sample, ticks=sample.step, in_flight=False) for sample in samples]
         return settled, replace(between, least_siblings=2, pause=0, step_is_named=True)
-    is_lazy = last.evaluations is not None and _is_lazy(ledgers)
+    is_lazy = last.evaluations is not None and _is_lazy(samples)
     left_out = {Occasion.END, Occasion.UNLOAD, *([] if is_lazy else [Occasion.BIRTHS])}
     if last.occasion == Occasion.END:
         left_out.add(Occasion.MEMORY)
-    kept = [ledger for ledger in ledgers if ledger.occasion not in left_out] or ledgers
+    kept = [sample for sample in samples if sample.occasion not in left_out] or samples
     if last.evaluations is None:  # Version 1 looked by the clock, and can miss more of a rise.
         return kept, replace(by_sizes, least_sizes=3, pause=2)
     if is_lazy:
         return list(map(_without_building, kept)), of_a_run
-    # The closing ledger can be of the same moment as the last look.
+    # The closing sample can be of the same moment as the last look.
     is_repeat = len(kept) > 2 and kept[-1].evaluations == kept[-2].evaluations
     return [*kept[:-2], kept[-1]] if is_repeat else kept, of_a_run
 
 
-def _is_lazy(ledgers: list[Ledger]) -> bool:
+def _is_lazy(samples: list[Sample]) -> bool:
     """Whether most of the run came after its last evaluation, or it had none."""
-    first, last = ledgers[0].ticks or 0, ledgers[-1].ticks or 0
-    since = next(e.ticks or 0 for e in ledgers if e.evaluations == ledgers[-1].evaluations)
+    first, last = samples[0].ticks or 0, samples[-1].ticks or 0
+    since = next(e.ticks or 0 for e in samples if e.evaluations == samples[-1].evaluations)
     return last - since > since - first
 
 
-def _without_building(ledger: Ledger) -> Ledger:
+def _without_building(sample: Sample) -> Sample:
     """Building a model is no growth. And with no evaluations to go by, each birth is a round."""
     rows = [
         replace(row, lives=row.lives and [(born, born, used) for born, _, used in row.lives])
-        for row in ledger.rows
-        if not _is_being_built(row, ledger)
+        for row in sample.rows
+        if not _is_being_built(row, sample)
     ]
-    return replace(ledger, rows=rows)
+    return replace(sample, rows=rows)
 
 
-def _is_being_built(row: Row, ledger: Ledger) -> bool:
+def _is_being_built(row: Row, sample: Sample) -> bool:
     if row.in_constructor:
         return True
-    held = ledger.unexplained_bytes if row.graph_bytes is None else row.graph_bytes
+    held = sample.unexplained_bytes if row.graph_bytes is None else row.graph_bytes
     is_shallow = (row.pending_nodes or 0) < _NODES_WHILE_BUILDING * row.pending
     return row.pending == row.arrays and is_shallow and held < LEAST_BYTES

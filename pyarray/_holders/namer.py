@@ -23,10 +23,10 @@ _MOST_IN_A_HURRY = 100_000
 class Namer:
     """Names the objects that have these ids. It does not open the `barren` ones unasked."""
 
-    def __init__(self, wanted: Iterable[int], barren: Container[int] = ()) -> None:
+    def __init__(self, wanted: Iterable[int], without_arrays: Container[int] = ()) -> None:
         self.missing = set(wanted)
-        self._barren, self._put_off = barren, list[object]()
-        self.walk = Walk(partial(_held_unless_large, self._put_off, barren))
+        self._without_arrays, self._put_off = without_arrays, list[object]()
+        self.walk = Walk(partial(_held_unless_large, self._put_off, without_arrays))
         self.paths = Paths(self.walk)
         if notebook := shell():
             # It reaches the notebook's history, which has better names of its own.
@@ -39,10 +39,13 @@ class Namer:
                 self.paths.name_root(obj, path)
         self.follow(self.walk.visit(obj for _, obj in group))
 
-    def open_large(self, *, barren_too: bool) -> None:
+    def open_large(self, *, even_without_arrays: bool) -> None:
         closed = []
         while self._put_off:
-            if id(holder := self._put_off.pop()) in self._barren and not barren_too:
+            if (
+                id(holder := self._put_off.pop()) in self._without_arrays
+                and not even_without_arrays
+            ):
                 closed.append(holder)
             else:
                 self.follow(self.walk.visit(held_by(holder), holder))
@@ -56,21 +59,25 @@ class Namer:
 
     def weigh(self, found: Iterable[object]) -> tuple[set[int], set[int]]:
         """The ids of the large holders that led to none of these, and of all that led to one."""
-        parents, fruitful, weights = self.walk.parents, set[int](), Counter[int]()
+        parents, with_arrays, weights = self.walk.parents, set[int](), Counter[int]()
         if len(parents) <= _LARGE:
             return set(), set()
         for obj in found:
-            while (obj := parents[id(obj)]) is not None and id(obj) not in fruitful:
-                fruitful.add(id(obj))
+            while (obj := parents[id(obj)]) is not None and id(obj) not in with_arrays:
+                with_arrays.add(id(obj))
         for key, parent in reversed(parents.items()):
             weights[id(parent)] += weights[key] + 1
-        return {key for key, weight in weights.items() if weight > _LARGE} - fruitful, fruitful
+        return {
+            key for key, weight in weights.items() if weight > _LARGE
+        } - with_arrays, with_arrays
 
 
-def _held_unless_large(put_off: list[object], barren: Container[int], obj: Any) -> list[Any]:
+def _held_unless_large(
+    put_off: list[object], without_arrays: Container[int], obj: Any
+) -> list[Any]:
     cls = type(obj)
     is_long = (cls is list or cls is dict or cls is tuple) and len(obj) > _LARGE
-    if not is_long and id(obj) not in barren and len(held := held_by(obj)) <= _LARGE:
+    if not is_long and id(obj) not in without_arrays and len(held := held_by(obj)) <= _LARGE:
         return held
     put_off.append(obj)
     return []
@@ -100,7 +107,7 @@ def holder_of(target: object, first: Roots) -> str | None:
     for group in _usual_roots(first):
         namer.visit([(path, obj) for path, obj in group if obj is not target])
         if namer.missing:
-            namer.open_large(barren_too=True)
+            namer.open_large(even_without_arrays=True)
         path = None if namer.missing else namer.paths.to(target)
         variable = next((name for name, obj in group if obj is target), None)
         is_hidden = not path or any(step.text.startswith(" -> ") for step in path[1:])

@@ -42,13 +42,13 @@ def _matter(arrays: list[mx.array]) -> bool:
     return sum(buffer_size(array) or 0 for array in arrays) >= _BYTES_THAT_MATTER
 
 
-class Hurry:
+class SearchCache:
     """What repeated searches remember, so that they seldom need to walk the whole heap."""
 
     def __init__(
-        self, barren: set[int], *, at_once: bool = False, for_any_size: bool = False
+        self, without_arrays: set[int], *, at_once: bool = False, for_any_size: bool = False
     ) -> None:
-        self.barren = barren
+        self.without_arrays = without_arrays
         """The ids of large holders that had no array. Searches of one program can share it."""
         self._at_once = at_once
         """Whether an array is worth a long search the first time that it is not found."""
@@ -82,11 +82,15 @@ class Search(Namer):
     """
 
     def __init__(
-        self, young: list[Any], arrays: list[mx.array], others: list[Any], hurry: Hurry | None
+        self,
+        young: list[Any],
+        arrays: list[mx.array],
+        others: list[Any],
+        search_cache: SearchCache | None,
     ) -> None:
         wanted = chain(map(id, arrays), (id(entry[0]) for entry in others))
-        super().__init__(wanted, hurry.barren if hurry else ())
-        self.arrays, self._hurry, self._is_thorough = arrays, hurry, not hurry
+        super().__init__(wanted, search_cache.without_arrays if search_cache else ())
+        self.arrays, self._search_cache, self._is_thorough = arrays, search_cache, not search_cache
         self.found: list[mx.array] = []
         """The arrays in the order of their naming, best names first."""
         self.opaque: list[object] = []
@@ -103,12 +107,12 @@ class Search(Namer):
         """With a hurry, only where arrays usually are, and never far for the `unwanted` ids."""
         for group in chain([first], self._near):
             self.visit(group)
-            if not self.unfinished() or (self._hurry and self._lacks_only_keys()):
+            if not self.unfinished() or (self._search_cache and self._lacks_only_keys()):
                 break
         self._visit_classes()
         self.name_random_state()
-        if self._hurry:
-            self._go_on_if_worth_it(self._hurry, unwanted)
+        if self._search_cache:
+            self._go_on_if_worth_it(self._search_cache, unwanted)
             return
         self._pair_dlpack()
         if self.unfinished():
@@ -120,17 +124,17 @@ class Search(Namer):
         for group in self._near:
             self.visit(group)
         self._visit_classes()
-        self.open_large(barren_too=self._is_thorough)
+        self.open_large(even_without_arrays=self._is_thorough)
 
     def learn(self) -> None:
         """Tell the hurry which large holders to leave closed next time."""
-        if self._hurry:
-            barren, fruitful = self.weigh(chain(self.found, self.opaque))
-            self._hurry.barren |= barren
-            self._hurry.barren -= fruitful
+        if self._search_cache:
+            without_arrays, with_arrays = self.weigh(chain(self.found, self.opaque))
+            self._search_cache.without_arrays |= without_arrays
+            self._search_cache.without_arrays -= with_arrays
 
-    def _go_on_if_worth_it(self, hurry: Hurry, unwanted: Set[int]) -> None:
-        for place in hurry.places:
+    def _go_on_if_worth_it(self, search_cache: SearchCache, unwanted: Set[int]) -> None:
+        for place in search_cache.places:
             if not self.missing <= unwanted:
                 self.visit(place())
         self._pair_dlpack()
@@ -138,20 +142,20 @@ class Search(Namer):
         def strays() -> list[mx.array]:
             return [array for array in self._left() if id(array) not in unwanted]
 
-        if hurry.cares_for(strays()):
-            self.open_large(barren_too=False)
+        if search_cache.cares_for(strays()):
+            self.open_large(even_without_arrays=False)
             self._pair_dlpack()
             if strays():
                 self._name_garbage(young=True)
-        is_searching = hurry.allows_a_walk(strays()) and self._may_be_found()
+        is_searching = search_cache.allows_a_walk(strays()) and self._may_be_found()
         left = set(self.missing)  # A list of the arrays would pass for their holder.
         if is_searching:
             self._is_thorough = True
-            self._search_far(hurry.places)
+            self._search_far(search_cache.places)
         for array in (array for array in self.arrays if id(array) in left) if left else ():
             if not is_searching:
-                self.visit([(hurry.paths.get(array) or _UNSEARCHED, array)])
-            hurry.paths.set(array, self.paths.to(array))
+                self.visit([(search_cache.paths.get(array) or _UNSEARCHED, array)])
+            search_cache.paths.set(array, self.paths.to(array))
 
     def _may_be_found(self) -> bool:
         """Whether a walk of the heap could name a stray. Asking is a hundred times quicker.
@@ -184,14 +188,14 @@ class Search(Namer):
     def name_random_state(self) -> None:
         self.visit([(RANDOM_STATE, key) for key in self._random_keys()])
 
-    def _search_far(self, fruitful: list[Callable[[], Roots]]) -> None:
+    def _search_far(self, with_arrays: list[Callable[[], Roots]]) -> None:
         if self.unfinished():
-            self.open_large(barren_too=True)
+            self.open_large(even_without_arrays=True)
         for place in self._far_places() if self.unfinished() else ():
             before = len(self.found)
             self.visit(place())
-            if len(self.found) > before and place not in fruitful:
-                fruitful.append(place)
+            if len(self.found) > before and place not in with_arrays:
+                with_arrays.append(place)
             if not self.unfinished():
                 return
         self._pair_dlpack()
@@ -221,7 +225,7 @@ class Search(Namer):
     def visit(self, group: Roots) -> None:
         super().visit(group)
         if self._is_thorough and self.is_worth_opening():
-            self.open_large(barren_too=True)
+            self.open_large(even_without_arrays=True)
 
     def follow(self, objects: Iterable[Any]) -> None:
         missing, module = self.missing, module_class()

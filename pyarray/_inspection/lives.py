@@ -1,4 +1,4 @@
-"""A ledger's rows with the lives of their arrays, which go on changing after the ledger is made."""
+"""A sample's rows with the lives of their arrays, which go on changing after the sample is made."""
 
 import itertools
 from collections.abc import Iterable
@@ -11,9 +11,9 @@ from pyarray._probe import probe
 from pyarray._records.sample import Key, Row
 
 # How many of a row's arrays stand for it in its `lives`.
-_WITNESSES = 16
+_MOST_SAMPLED_LIVES = 16
 # A holder with this many arrays, each this small, is a data set, and slow to look at.
-_CROWD, _SMALL_BYTES = 256, 16 << 10
+_LEAST_IN_A_DATA_SET, _SMALL_BYTES = 256, 16 << 10
 _numbers = itertools.count(1)
 
 
@@ -26,15 +26,15 @@ class LiveRow:
     """What is charged to each."""
     sharers: dict[int, list[probe.Life | None]]
     """By index, the other arrays on the same buffer."""
-    witnesses: list[probe.Life]
+    sampled_lives: list[probe.Life]
     is_result: bool
     """Whether the evaluation that the survey is about made it."""
 
     def dated(self, *, alive_after: int = 0) -> Row:
         """The row with the latest dates of those that were alive after that many evaluations."""
-        lasted = [life for life in self.witnesses if not 0 < life.died <= alive_after]
+        lasted = [life for life in self.sampled_lives if not 0 < life.died <= alive_after]
         dates: list[tuple[int, ...]] = [(life.born, life.round, life.used) for life in lasted]
-        return replace(self.row, lives=dates if self.witnesses else None)
+        return replace(self.row, lives=dates if self.sampled_lives else None)
 
     def unused(self, since: int, *, alive_after: int = 0) -> Row:
         """The part of the row that nothing has read from that tick on."""
@@ -60,36 +60,41 @@ def part_of(row: Row, arrays: int, kept_bytes: int) -> Row:
     return replace(row, arrays=arrays, buffer_bytes=kept_bytes, graph_bytes=0)
 
 
-def witnesses(lives: Iterable[probe.Life | None], arrays: int) -> list[probe.Life]:
+def sampled_lives(lives: Iterable[probe.Life | None], arrays: int) -> list[probe.Life]:
     """The oldest and the newest that were seen to be made, and some in between."""
     seen = sorted((life for life in lives if life and life.born), key=attrgetter("born"))
-    if len(seen) > _WITNESSES:
-        return [seen[i * (len(seen) - 1) // (_WITNESSES - 1)] for i in range(_WITNESSES)]
+    if len(seen) > _MOST_SAMPLED_LIVES:
+        return [
+            seen[i * (len(seen) - 1) // (_MOST_SAMPLED_LIVES - 1)]
+            for i in range(_MOST_SAMPLED_LIVES)
+        ]
     return seen if len(seen) >= min(2, arrays) else []
 
 
-def is_crowd(row: Row) -> bool:
+def is_data_set(row: Row) -> bool:
     return (
-        row.arrays >= _CROWD and row.buffer_bytes <= _SMALL_BYTES * row.arrays and not row.pending
+        row.arrays >= _LEAST_IN_A_DATA_SET
+        and row.buffer_bytes <= _SMALL_BYTES * row.arrays
+        and not row.pending
     )
 
 
-class Crowd:
+class StableRows:
     """Rows of many small arrays that do not change. A hurried survey carries them over."""
 
     def __init__(self) -> None:
         self._counts: dict[Key, int] = {}
-        self._disperse()
+        self._reset()
 
     def others(self) -> list[mx.array]:
         """The recorded arrays that are not in it. If one of its own has changed, that is all."""
         arrays = probe.recorded(self._number)
         if probe.count_recorded() - len(arrays) >= sum(each.row.arrays for each in self.rows):
             return arrays
-        self._disperse()
+        self._reset()
         return probe.recorded()
 
-    def _disperse(self) -> None:
+    def _reset(self) -> None:
         self.rows: list[LiveRow] = []
         self._number = next(_numbers)
 
@@ -97,13 +102,15 @@ class Crowd:
         """Take in each crowded row, unless it has changed since the survey before."""
         members = {each.row.key for each in self.rows}
         if any(each.row.key in members for each, _ in found):
-            self._disperse()
+            self._reset()
             return
         counts = {each.row.key: each.row.fanout[-1] for each, _ in found}
         for each, arrays in found:
             row, count = each.row, counts[each.row.key]
             will_last = not (row.is_nameless or row.is_garbage or each.is_result)
-            if is_crowd(row) and will_last and self._counts.get(row.key, count) == count:
+            if is_data_set(row) and will_last and self._counts.get(row.key, count) == count:
                 self.rows.append(each)
-                probe.join_crowd(arrays, self._number)
-        self._counts |= {key: count for key, count in counts.items() if count >= _CROWD}
+                probe.join_stable_group(arrays, self._number)
+        self._counts |= {
+            key: count for key, count in counts.items() if count >= _LEAST_IN_A_DATA_SET
+        }

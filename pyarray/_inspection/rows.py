@@ -11,21 +11,21 @@ from pyarray._arrays.buffers import Buffers
 from pyarray._arrays.dtypes import dtype_name
 from pyarray._holders.paths import Path, folded
 from pyarray._probe import probe
-from pyarray._records.sample import Key, Ledger, Row
+from pyarray._records.sample import Key, Row, Sample
 
 from .holder_search import RANDOM_STATE
-from .lives import LiveRow, witnesses
+from .lives import LiveRow, sampled_lives
 from .sites import Site, site_of_stack
 from .stacks import Stacks
 
-# These bound a ledger's size. Past them paths are cut shorter, and the rarer lines are joined.
+# These bound a sample's size. Past them paths are cut shorter, and the rarer lines are joined.
 _MOST_HOLDERS, _MOST_LINES, _SHORT_PATH = 1000, 16, 8
 
 
-class Survey(NamedTuple):
+class LiveSample(NamedTuple):
     """The last three hold the arrays: keep only the first two."""
 
-    ledger: Ledger
+    sample: Sample
     live_rows: list[LiveRow]
     arrays: list[mx.array]
     paths: list[Path]
@@ -35,9 +35,9 @@ class Survey(NamedTuple):
 class RowBuilder:
     """Sorts a survey's arrays by holder, and then by line and dtype."""
 
-    def __init__(self, survey: Survey, stacks: Stacks | None, roles: list[str | None]) -> None:
-        self._survey, self._stacks, self._roles = survey, stacks, roles
-        arrays = survey.arrays
+    def __init__(self, live: LiveSample, stacks: Stacks | None, roles: list[str | None]) -> None:
+        self._live, self._stacks, self._roles = live, stacks, roles
+        arrays = live.arrays
         self._nbytes = list(map(attrgetter("nbytes"), arrays))
         self._dtypes = list(map(attrgetter("dtype"), arrays))
         self._births = list(map(probe.birth_stack, arrays))
@@ -47,14 +47,14 @@ class RowBuilder:
             for role, life in zip(roles, self._lives, strict=True)
         ]
         self._sharers: dict[int, list[int]] = defaultdict(list)
-        for i, owner in enumerate(survey.buffers.owners):
+        for i, owner in enumerate(live.buffers.owners):
             if owner != i:
                 self._sharers[owner].append(i)
         self._sites: dict[int, Site] = {0: Site()}
 
     def all(self) -> list[tuple[LiveRow, list[mx.array]]]:
         rows = []
-        for key, (fanout, members) in by_holder(self._survey.paths).items():
+        for key, (fanout, members) in by_holder(self._live.paths).items():
             if is_random_state := key[0] == (RANDOM_STATE[0].text,):
                 for i in members:  # Each draw reads it unseen.
                     self._unless_read[i] = None
@@ -64,7 +64,7 @@ class RowBuilder:
                 if is_random_state:
                     row.in_constructor = _is_in_constructor(self._births[indices[0]])
                 row.elements = sum(map(self._nbytes.__getitem__, indices)) // dtype.size
-                rows.append((self._filled(row, indices), [self._survey.arrays[i] for i in indices]))
+                rows.append((self._filled(row, indices), [self._live.arrays[i] for i in indices]))
         return rows
 
     def _by_line(self, members: list[int]) -> dict[tuple[Site, mx.Dtype, bool], list[int]]:
@@ -80,7 +80,7 @@ class RowBuilder:
         return lines
 
     def _filled(self, row: Row, indices: list[int]) -> LiveRow:
-        buffers, nbytes = self._survey.buffers, self._nbytes
+        buffers, nbytes = self._live.buffers, self._nbytes
         sizes = [buffers.owned[i] for i in indices]
         sharers = {n: self._sharers[i] for n, i in enumerate(indices) if i in self._sharers}
         shown = [nbytes[i] for i in indices]
@@ -93,7 +93,7 @@ class RowBuilder:
             made = Counter[probe.Stack | None]()
             for i, amount in zip(indices, sizes, strict=True):
                 made[self._births[i]] += amount
-            newest = max(indices, key=lambda i: probe.order(self._survey.arrays[i]))
+            newest = max(indices, key=lambda i: probe.order(self._live.arrays[i]))
             row.stack = self._stacks.number_of(self._births[newest])
             row.shares = self._stacks.shares(made.items())
         lives = self._unless_read
@@ -102,7 +102,7 @@ class RowBuilder:
             [lives[i] for i in indices],
             sizes,
             {n: [lives[i] for i in others] for n, others in sharers.items()},
-            witnesses((self._lives[i] for i in indices), len(indices)),
+            sampled_lives((self._lives[i] for i in indices), len(indices)),
             self._roles[indices[0]] == "result",
         )
 

@@ -1,4 +1,4 @@
-"""Making a ledger: every array, its holder, its line and its buffer."""
+"""Making a sample: every array, its holder, its line and its buffer."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,13 +14,13 @@ from pyarray._holders.roots import Roots
 from pyarray._model import loader
 from pyarray._model.interface import Graph, Model
 from pyarray._probe import probe
-from pyarray._records.sample import Key, Ledger, Row
+from pyarray._records.sample import Key, Row, Sample
 
 from . import traces
 from .census import totals_of
-from .holder_search import Hurry, Search
-from .lives import Crowd, LiveRow
-from .rows import RowBuilder, Survey, by_holder
+from .holder_search import Search, SearchCache
+from .lives import LiveRow, StableRows
+from .rows import LiveSample, RowBuilder, by_holder
 from .stacks import Stacks
 
 # Reading copies each node, so a graph larger than this is read only once.
@@ -41,24 +41,24 @@ class Ended(NamedTuple):
         return dict(zip(map(id, arrays), roles, strict=False))
 
 
-class Surveyor:
-    """Makes the ledgers of one program. Given `stacks`, they have lines, dates and traces."""
+class Sampler:
+    """Makes the samples of one program. Given `stacks`, they have lines, dates and traces."""
 
     def __init__(self, stacks: Stacks | None = None) -> None:
-        self._stacks, self._crowd = stacks, Crowd()
-        self.barren: set[int] = set()
-        """For each `Hurry` that is used with it."""
+        self._stacks, self._stable = stacks, StableRows()
+        self.without_arrays: set[int] = set()
+        """For each `SearchCache` that is used with it."""
         self._too_deep: Key | None = None
         self._unexplained, self._may_miss_arrays = 0, False
 
-    def survey(
+    def take(
         self,
         first: Roots | None = None,
-        hurry: Hurry | None = None,
+        search_cache: SearchCache | None = None,
         *,
         after: Ended | None = None,
         with_rows: bool = True,
-    ) -> Survey:
+    ) -> LiveSample:
         """With a `hurry`, it lists only the arrays that the probe knows, and looks where usual.
 
         `after` an evaluation, its results have rows of their own.
@@ -66,55 +66,59 @@ class Surveyor:
         # Our references would make another thread's scope skip these arrays, so it waits.
         with lock, collector.paused():
             young = garbage.young_objects()
-            return probe.quietly(partial(self._survey, young, first or [], hurry, after, with_rows))
+            return probe.quietly(
+                partial(self._take, young, first or [], search_cache, after, with_rows)
+            )
 
-    def _survey(
+    def _take(
         self,
         young: list[Any],
         first: Roots,
-        hurry: Hurry | None,
+        search_cache: SearchCache | None,
         after: Ended | None,
         rows: bool,
-    ) -> Survey:
+    ) -> LiveSample:
         host = process.host_bytes()
-        arrays = self._recorded() if hurry else probe.instances(mx.array)
+        arrays = self._recorded() if search_cache else probe.instances(mx.array)
         arrays[:] = sorted(filter(is_live, arrays), key=probe.order)
         role = after.roles(arrays) if after else {}
         results = {key for key, each in role.items() if each == "result"}
         compiled = traces.worth_naming() if rows and not after else {}
-        search = Search(young, arrays, [f for same in compiled.values() for f in same], hurry)
+        search = Search(
+            young, arrays, [f for same in compiled.values() for f in same], search_cache
+        )
         search.run(first, results)
         # A buffer that was held before is charged to what held it.
         found = sorted(search.found, key=lambda array: id(array) in results)
         paths, buffers = list(map(search.paths.to, found)), buffers_of(found)
-        crowd = self._crowd.rows.copy() if hurry else []
+        stable = self._stable.rows.copy() if search_cache else []
         in_cycles = (n for n, at in zip(buffers.owned, paths, strict=True) if at[0].via == "cycle")
         totals = totals_of(
-            len(found) + sum(each.row.arrays for each in crowd),
-            sum(buffers.owned) + sum(each.row.buffer_bytes for each in crowd),
+            len(found) + sum(each.row.arrays for each in stable),
+            sum(buffers.owned) + sum(each.row.buffer_bytes for each in stable),
             garbage_bytes=sum(in_cycles),
             host_bytes=host,
         )
-        survey = Survey(Ledger(totals, []), [], found, paths, buffers)
+        live = LiveSample(Sample(totals, []), [], found, paths, buffers)
         if rows:
-            made = RowBuilder(survey, self._stacks, [role.get(id(array)) for array in found]).all()
+            made = RowBuilder(live, self._stacks, [role.get(id(array)) for array in found]).all()
             for each, members in made:
                 each.row.in_module = id(members[0]) in search.in_modules
             self._read_graphs(made, after and after.graph)
-            if hurry:
-                self._crowd.consider(made)
-            survey.live_rows.extend([*crowd, *(each for each, _ in made)])
-            survey.ledger.rows = [each.dated() for each in survey.live_rows]
+            if search_cache:
+                self._stable.consider(made)
+            live.live_rows.extend([*stable, *(each for each, _ in made)])
+            live.sample.rows = [each.dated() for each in live.live_rows]
             if not after:
-                self._explain_the_rest(survey.ledger, search)
-            survey.ledger.compiled = traces.described(compiled, search, self._stacks)
-            survey.ledger.lost_captures = probe.lost_captures()
+                self._explain_the_rest(live.sample, search)
+            live.sample.compiled = traces.described(compiled, search, self._stacks)
+            live.sample.lost_captures = probe.lost_captures()
         search.learn()
-        return survey
+        return live
 
-    def forget_crowd(self) -> None:
+    def forget_stable_rows(self) -> None:
         """Its rows keep the names that they had, so call this where those may change."""
-        self._crowd = Crowd()
+        self._stable = StableRows()
 
     def _recorded(self) -> list[mx.array]:
         """A scan of the heap takes longer than all the rest, so a hurried survey avoids it."""
@@ -124,17 +128,17 @@ class Surveyor:
             for array in probe.instances(mx.array):
                 probe.remember(array)
             self._may_miss_arrays = probe.count_recorded() > known
-        return self._crowd.others()
+        return self._stable.others()
 
-    def _explain_the_rest(self, ledger: Ledger, search: Search) -> None:
-        if (left := ledger.unexplained_bytes) > self._unexplained * 5 // 4 + _LEAST_UNEXPLAINED:
+    def _explain_the_rest(self, sample: Sample, search: Search) -> None:
+        if (left := sample.unexplained_bytes) > self._unexplained * 5 // 4 + _LEAST_UNEXPLAINED:
             self._unexplained, self._may_miss_arrays = left, True
         if left > _LEAST_UNEXPLAINED:
             search.find_opaque()
         for (path, via), (fanout, members) in by_holder(
             map(search.paths.to, search.opaque)
         ).items():
-            ledger.rows.append(Row(path, via, fanout, opaque=len(members)))
+            sample.rows.append(Row(path, via, fanout, opaque=len(members)))
 
     def _read_graphs(
         self, made: list[tuple[LiveRow, list[mx.array]]], evaluated: Graph | None

@@ -1,4 +1,4 @@
-"""Snapshots: a ledger with a record for each array."""
+"""Snapshots: a sample with a record for each array."""
 
 from pyarray._arrays import track
 from pyarray._cpython import collector
@@ -10,7 +10,7 @@ from pyarray._holders.roots import Roots
 from pyarray._records.array import HeldArray, largest
 
 from .census import columns
-from .sampler import Surveyor
+from .sampler import Sampler
 
 
 def snapshot() -> Snapshot:
@@ -25,9 +25,9 @@ def snapshot() -> Snapshot:
 def take(*, in_flight: bool, first: Roots | None = None, with_rows: bool = True) -> Snapshot:
     """A snapshot that waits for nothing. What the `first` roots reach is named after them."""
     with lock, collector.paused():
-        ledger, _, arrays, paths, buffers = Surveyor().survey(first, with_rows=with_rows)
+        sample, _, arrays, paths, buffers = Sampler().take(first, with_rows=with_rows)
         garbage = [path[0].via == "cycle" for path in paths]
         held = list(map(HeldArray, *columns(arrays, buffers), map(spelled, paths), garbage))
         del arrays, paths
-    totals = ledger.totals.with_work_in_flight(in_flight)
-    return Snapshot(totals, ledger.rows, largest(held, None, 0))
+    totals = sample.totals.with_work_in_flight(in_flight)
+    return Snapshot(totals, sample.rows, largest(held, None, 0))

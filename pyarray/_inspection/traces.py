@@ -1,4 +1,4 @@
-"""The compiled functions in a ledger."""
+"""The compiled functions in a sample."""
 
 from collections import Counter, defaultdict
 from types import CodeType

@@ -11,8 +11,8 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 from IPython.display import display
 
-from pyarray._base.text import printable, size
-from pyarray._base.wrapping import fitted
+from pyarray._base.text import format_bytes, printable
+from pyarray._base.wrapping import wrapped
 from pyarray._diagnosis.report import LeakReport
 from pyarray._holders.paths import type_name
 from pyarray._holders.roots import root
@@ -82,7 +82,7 @@ class PyArrayMagics(Magics):
         """%why HOLDER: what keeps an array or a holder alive, and what shares its buffers."""
         value = _holder(line, "%why NAME, with an array, a holder or a path such as model.weight")
         paths = [path for path in why(value, shared=True) if not path.startswith(_INTERNAL)]
-        print(fitted(*map(printable, paths)) or "No variable or object holds it.")
+        print(wrapped(*map(printable, paths)) or "No variable or object holds it.")
 
     @magic_arguments()
     @argument("names", nargs="*", metavar="NAME", help="the variables to keep")
@@ -156,8 +156,10 @@ class PyArrayMagics(Magics):
         if before and before != self._seen:
             changes = []
             for name, now in self._seen.items():
-                change = f" ({size(now - before[name], True)})" if now != before[name] else ""
-                changes.append(f"{name} {size(now)}{change}")
+                change = (
+                    f" ({format_bytes(now - before[name], True)})" if now != before[name] else ""
+                )
+                changes.append(f"{name} {format_bytes(now)}{change}")
             print("MLX:", ", ".join(changes))
 
     @magic_arguments()

@@ -13,7 +13,7 @@ from pyarray._base import notebook
 from pyarray._cpython import collector
 from pyarray._holders.paths import spelled
 from pyarray._holders.walk import Walk
-from pyarray._inspection.sampler import Surveyor
+from pyarray._inspection.sampler import Sampler
 from pyarray._lifetime import pins
 from pyarray._lifetime.result import SweepResult, Swept, level, records
 from pyarray._probe.probe import arrays_under
@@ -46,7 +46,7 @@ def release(shell: Any) -> SweepResult:
 
 def _strays() -> dict[int, tuple[weakref.ref[mx.array], Swept]]:
     """The arrays that no variable reaches."""
-    _, _, arrays, paths, _ = Surveyor().survey(with_rows=False)
+    _, _, arrays, paths, _ = Sampler().take(with_rows=False)
     return {
         id(array): (weakref.ref(array), record._replace(name=spelled(path)))
         for array, record, path in zip(arrays, records(arrays), paths, strict=True)

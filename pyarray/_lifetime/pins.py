@@ -12,7 +12,7 @@ from pyarray._arrays import registry
 from pyarray._arrays.freed import describe
 from pyarray._arrays.registry import Pin, pins
 from pyarray._base.errors import BadValueError, PinError
-from pyarray._base.interrupt_safe import Block
+from pyarray._base.interrupt_safe import InterruptSafeContext
 from pyarray._base.weak import is_weak
 from pyarray._cpython.frames import call_site
 from pyarray._cpython.locking import lock
@@ -65,7 +65,7 @@ def _change(
         probe.call_together(*changes, *also)
 
 
-class _Pinned(Block, ContextDecorator):
+class _Pinned(InterruptSafeContext, ContextDecorator):
     def __init__(self, objs: list[object]) -> None:
         self._objs = objs
 

@@ -13,8 +13,8 @@ from pyarray._arrays import registry
 from pyarray._arrays.dtypes import dtype_name
 from pyarray._base.display import Amount, Folded, Line, Note, Shown, Title
 from pyarray._base.privacy import unless_redacted
-from pyarray._base.text import Bytes, counted, format_shape, size
-from pyarray._base.wrapping import fitted
+from pyarray._base.text import Bytes, counted, format_bytes, format_shape
+from pyarray._base.wrapping import wrapped
 from pyarray._model.interface import Model
 from pyarray._probe import probe
 
@@ -73,14 +73,14 @@ class SweepResult(Shown):
 
     def __repr__(self) -> str:
         lines = "\n  ".join(text for line in self._lines() for text in line.text())
-        return fitted(f"<SweepResult: {lines}>")
+        return wrapped(f"<SweepResult: {lines}>")
 
 
 def _listed(arrays: Sequence[Swept]) -> list[Line]:
     largest = heapq.nlargest(_ROWS, arrays, key=lambda array: array.nbytes)
     lines = [
         Amount(
-            size(array.nbytes),
+            format_bytes(array.nbytes),
             array.nbytes / (largest[0].nbytes or 1),
             array.name or "unnamed",
             f"{array.dtype} {format_shape(array.shape)}",

@@ -14,7 +14,7 @@ import mlx.core as mx
 from pyarray._arrays import freed, registry
 from pyarray._base import events
 from pyarray._base.errors import BadTypeError, BadValueError
-from pyarray._base.interrupt_safe import Block
+from pyarray._base.interrupt_safe import InterruptSafeContext
 from pyarray._cpython.frames import call_site, stack
 from pyarray._holders.walk import namespaces_of
 from pyarray._probe import probe
@@ -31,7 +31,7 @@ _YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 
-class Scope(Block):
+class Scope(InterruptSafeContext):
     """What `scope()` returns."""
 
     result: SweepResult

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from pyarray._base.text import counted, size
+from pyarray._base.text import counted, format_bytes
 from pyarray._records.advice import WORTHWHILE, Advice
 from pyarray._records.peak import Temporary
 from pyarray._records.sample import Row
-from pyarray._records.sums import Part, by_part, is_within
+from pyarray._records.sums import HolderGroup, by_group, is_within
 
 from .lowest import Lowest
 from .moment import Moment, temporaries
@@ -88,15 +88,16 @@ def on_weights(rows: list[Row], peak: int) -> Advice | None:
     ):
         left = sum(row.nbytes * shares.get(row.dtype or "", 1) for row in weights)
         if total - left >= WORTHWHILE * total:
-            step = f"{_LOAD} {how}: {size(left)} in place of {size(total)}"
+            step = f"{_LOAD} {how}: {format_bytes(left)} in place of {format_bytes(total)}"
             return Advice(step, total - left)
     return Advice("use a smaller model: its weights are small already", total)
 
 
-def _on_held(parts: list[Part], rest: int) -> Advice:
+def _on_held(parts: list[HolderGroup], rest: int) -> Advice:
     if not parts or rest > parts[0].bytes:
         return Advice(
-            f"{_BY_HAND} the work of this line: it took {size(rest)} beyond what was held", rest
+            f"{_BY_HAND} the work of this line: it took {format_bytes(rest)} beyond what was held",
+            rest,
         )
     name, amount = parts[0].name, parts[0].bytes
     if name.endswith("[*]") and not parts[0].rows[0].is_weights:
@@ -107,7 +108,7 @@ def _on_held(parts: list[Part], rest: int) -> Advice:
 def choose(
     peak: int,
     held: int,
-    unused: list[Part],
+    unused: list[HolderGroup],
     used: list[Row],
     found: tuple[Advice | None, Advice | None],
     fit: Lowest | None,
@@ -122,7 +123,7 @@ def choose(
         step = f"drop {name} first: it was not used then or later"
         on_work = Advice(step, unused[0].bytes, is_cure=True)
     cures = [str(on_work)] if on_work and on_work.is_cure else []
-    other = weights or (None if cures else on_work or _on_held(by_part(used), peak - held))
+    other = weights or (None if cures else on_work or _on_held(by_group(used), peak - held))
     if chunk and other and other.step.startswith(_BY_HAND):
         other = None
     commands = [_command("--fit", "results", peak, fit)] if fit else []
@@ -136,10 +137,10 @@ def _command(option: str, same: str, peak: int, lowest: Lowest) -> str:
     work = round(lowest.work, 1)
     cost = f"with {'the same' if work == 1 else 'less'} arithmetic"
     cost = f"for {work}x the arithmetic" if work > 1 else cost
-    command = f'{_RUN} {option} --budget "{size(lowest.bytes)}"'
+    command = f'{_RUN} {option} --budget "{format_bytes(lowest.bytes)}"'
     if lowest.bytes >= (1 - WORTHWHILE) * peak:  # The run went over a soft budget.
         return f"{command} has a budget that the whole run meets"
-    return f"{command} gives the same {same}, {cost} (saves {size(peak - lowest.bytes)})"
+    return f"{command} gives the same {same}, {cost} (saves {format_bytes(peak - lowest.bytes)})"
 
 
 def in_place_of(earlier: str, cure: Advice) -> str:

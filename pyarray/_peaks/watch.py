@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from pyarray._base.text import size
+from pyarray._base.text import format_bytes
 from pyarray._cpython.locking import lock
 from pyarray._holders.roots import Roots
-from pyarray._inspection.holder_search import Hurry
+from pyarray._inspection.holder_search import SearchCache
 from pyarray._inspection.lives import LiveRow, part_of
-from pyarray._inspection.sampler import Ended, Surveyor
+from pyarray._inspection.sampler import Ended, Sampler
 from pyarray._inspection.sites import running_site
 from pyarray._inspection.stacks import Stacks
 from pyarray._model import loader
@@ -33,7 +33,7 @@ from pyarray._records.peak import (
     Temporary,
     caveats,
 )
-from pyarray._records.sums import by_part
+from pyarray._records.sums import by_group
 
 from . import advice, moment
 from .evaluation import Ending, Evaluation, Followed
@@ -100,11 +100,11 @@ class _Fits:
 class PeakWatch:
     """`before` is a watcher of evaluations. It replays a graph only if that may set a record."""
 
-    def __init__(self, surveyor: Surveyor, stacks: Stacks, first: Callable[[], Roots]) -> None:
-        self._surveyor, self._stacks, self.explanations = surveyor, stacks, 0
+    def __init__(self, sampler: Sampler, stacks: Stacks, first: Callable[[], Roots]) -> None:
+        self._sampler, self._stacks, self.explanations = sampler, stacks, 0
         self._model, self._first_roots = loader.load_if_possible(), first
         # Not the recorder's own: peaks depend on timing, and its verdicts must not.
-        self._hurry = Hurry(surveyor.barren, at_once=True)
+        self._search_cache = SearchCache(sampler.without_arrays, at_once=True)
         self._was_refused = False
         self._by_site: dict[str | None, _Explanation] = {}
         self._bytes, self._measured = 0, True
@@ -162,14 +162,14 @@ class PeakWatch:
         """A survey just after the evaluation finds the same holders as one before it."""
         now, model = probe.counters(), self._model
         ended = Ended(model, evaluation.graph)
-        ledger, rows, *_ = self._surveyor.survey(self._first_roots(), self._hurry, after=ended)
+        sample, rows, *_ = self._sampler.take(self._first_roots(), self._search_cache, after=ended)
         held = [each for each in rows if not each.is_result and each.row.kept_bytes]
         top = moment.NOTHING
         if model and (graph := evaluation.graph_as_run()):
             room = peak - sum(each.row.kept_bytes for each in held)
             top = moment.highest_within(model, graph, evaluation.room, room)
         # On Metal the counter can lag behind what the evaluation has let go of.
-        left = ledger.totals.active_bytes - (ledger.unexplained_bytes if top.on_metal else 0)
+        left = sample.totals.active_bytes - (sample.unexplained_bytes if top.on_metal else 0)
         work = advice.Work(
             released=evaluation.level - left,
             gradients=now.gradients - self._previous.gradients,
@@ -188,7 +188,7 @@ class PeakWatch:
             now.ticks + (not evaluation.is_copy) if model else self._previous.ticks,
             _inputs(top.inputs),
             moment.temporaries(top.made)[:MOST_ROWS],
-            (advice.on_evaluation(top, peak, work), advice.on_weights(ledger.rows, peak)),
+            (advice.on_evaluation(top, peak, work), advice.on_weights(sample.rows, peak)),
             notes,
             PeakShares([share for each in held for share in each.row.all_shares] + inputs, made),
         )
@@ -211,10 +211,10 @@ class PeakWatch:
                     idle.append(rest)
                 if left := each.row.kept_bytes - rest.kept_bytes:
                     used.append(part_of(each.row, each.row.arrays - rest.arrays, left))
-            unused = by_part(idle, beside=used)
+            unused = by_group(idle, beside=used)
             held = found.inputs + [
                 HeldAtPeak(**part.held(), unused=is_unused)
-                for is_unused, parts in ((True, unused), (False, by_part(used)))
+                for is_unused, parts in ((True, unused), (False, by_group(used)))
                 for part in parts
             ]
             held = sorted(held, key=lambda row: -row.bytes)[:MOST_ROWS]
@@ -222,7 +222,9 @@ class PeakWatch:
             total = held_bytes + sum(row.bytes for row in found.temporaries)
             notes = found.notes.copy()
             if self._bytes - found.bytes > NEGLIGIBLE * self._bytes:
-                notes.append(f"These parts are from when it had reached {size(found.bytes)}.")
+                notes.append(
+                    f"These parts are from when it had reached {format_bytes(found.bytes)}."
+                )
             if not self._measured:
                 notes.append("This size is not measured: MLX's peak counter was already higher.")
             return Peak(

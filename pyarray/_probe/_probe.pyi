@@ -38,12 +38,12 @@ def birth_stack(array: mx.array, /) -> Stack | None:
 def order(array: mx.array, /) -> int:
     """Its order alone, or 0."""
 
-def recorded(crowd: int = 0, /) -> list[mx.array]:
-    """Every array that has a record and is not in that crowd, in no order."""
+def recorded(group: int = 0, /) -> list[mx.array]:
+    """Every array that has a record and is not in that stable group, in no order."""
 
 def count_recorded() -> int: ...
-def join_crowd(arrays: list[mx.array], crowd: int, /) -> None:
-    """Put them in the crowd of this number. An array leaves it when it is updated or freed."""
+def join_stable_group(arrays: list[mx.array], group: int, /) -> None:
+    """Put the arrays in the numbered group. An array leaves it when it is updated or freed."""
 
 def remember(array: mx.array, /) -> None:
     """While the probe is armed, give an older array a record."""

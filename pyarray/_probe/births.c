@@ -105,7 +105,7 @@ int note_update(PyObject *array) {
     if (birth) {
         Stack *earlier = birth->stack;
         birth->stack = stack;
-        birth->crowd = 0;
+        birth->group = 0;
         stack = earlier;
     }
     ticks++;
@@ -198,12 +198,12 @@ static PyObject *py_is_tracked(PyObject *Py_UNUSED(module), PyObject *array) {
 }
 
 static PyObject *py_recorded(PyObject *Py_UNUSED(module), PyObject *args) {
-    unsigned long long crowd = 0;
-    if (!PyArg_ParseTuple(args, "|K", &crowd)) return NULL;
+    unsigned long long group = 0;
+    if (!PyArg_ParseTuple(args, "|K", &group)) return NULL;
     PyObject *arrays = PyList_New(0);
     for (size_t i = 0; arrays && i < births.capacity; i++) {
         const Birth *birth = births.entries[i].value;
-        if (!births.entries[i].key || (crowd && birth->crowd == crowd)) continue;
+        if (!births.entries[i].key || (group && birth->group == group)) continue;
         if (Py_REFCNT(birth->array) && PyList_Append(arrays, birth->array) < 0) Py_CLEAR(arrays);
     }
     return arrays;
@@ -213,13 +213,13 @@ static PyObject *py_count_recorded(PyObject *Py_UNUSED(module), PyObject *Py_UNU
     return PyLong_FromSize_t(births.used);
 }
 
-static PyObject *py_join_crowd(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *py_join_stable_group(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *arrays;
-    unsigned long long crowd;
-    if (!PyArg_ParseTuple(args, "O!K", &PyList_Type, &arrays, &crowd)) return NULL;
+    unsigned long long group;
+    if (!PyArg_ParseTuple(args, "O!K", &PyList_Type, &arrays, &group)) return NULL;
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(arrays); i++) {
         Birth *birth = birth_of(PyList_GET_ITEM(arrays, i));
-        if (birth) birth->crowd = crowd;
+        if (birth) birth->group = group;
     }
     Py_RETURN_NONE;
 }
@@ -241,7 +241,7 @@ PyMethodDef birth_functions[] = {
     {"is_tracked", py_is_tracked, METH_O, NULL},
     {"recorded", py_recorded, METH_VARARGS, NULL},
     {"count_recorded", py_count_recorded, METH_NOARGS, NULL},
-    {"join_crowd", py_join_crowd, METH_VARARGS, NULL},
+    {"join_stable_group", py_join_stable_group, METH_VARARGS, NULL},
     {"remember", py_remember, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

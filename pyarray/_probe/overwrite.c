@@ -110,7 +110,7 @@ static int replace(PyObject *assign, PyObject *array, PyObject *value, PyObject 
     Py_XDECREF(nothing);
     if (!nothing) return -1;
     Birth *birth = recording ? birth_of(array) : NULL;
-    if (birth) birth->crowd = 0;
+    if (birth) birth->group = 0;
     if (Py_IS_TYPE(array, (PyTypeObject *)type)) return 0;
     // A plain one has no data left to account for.
     if (!PyObject_TypeCheck(array, TrackedArray)) birth_forget(array);

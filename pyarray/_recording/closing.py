@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from pyarray._inspection.lives import LiveRow
 from pyarray._probe import probe
-from pyarray._records.sample import Ledger, Occasion, Row
+from pyarray._records.sample import Occasion, Row, Sample
 from pyarray._records.sums import grouped
 
 
-def closing_sample(last: Ledger, live_rows: list[LiveRow], end: Ledger) -> Ledger:
+def closing_sample(last: Sample, live_rows: list[LiveRow], end: Sample) -> Sample:
     """The program as it was at its last evaluation, which nobody knew to be the last.
 
     What it has let go of since, as when `main()` returned, is taken from the last look.
@@ -29,7 +29,7 @@ def closing_sample(last: Ledger, live_rows: list[LiveRow], end: Ledger) -> Ledge
         # Any others have only changed their holder, or have become garbage since.
         if min(row.oldest for row in same) > (last.ticks or 0) and not same[0].is_garbage:
             rows += same
-    fuller = max(end, last, key=lambda ledger: ledger.totals.active_bytes)
+    fuller = max(end, last, key=lambda sample: sample.totals.active_bytes)
     pool = max(end.totals.pool_bytes, last.totals.pool_bytes)
     traced = max(end.compiled, last.compiled, key=lambda found: sum(c.traces for c in found))
     return replace(

@@ -12,9 +12,9 @@ from pyarray._base import ranks
 from pyarray._cpython.locking import lock
 from pyarray._holders.roots import Roots
 from pyarray._inspection import sites
-from pyarray._inspection.holder_search import Hurry
+from pyarray._inspection.holder_search import SearchCache
 from pyarray._inspection.lives import LiveRow
-from pyarray._inspection.sampler import Surveyor
+from pyarray._inspection.sampler import Sampler
 from pyarray._inspection.stacks import Calls, Stacks
 from pyarray._peaks import evaluation as evaluations
 from pyarray._peaks.watch import PeakWatch
@@ -22,8 +22,8 @@ from pyarray._probe import probe
 from pyarray._records.peak import Peak
 from pyarray._records.recording import Recording, add_thinning
 from pyarray._records.redaction import redacted
-from pyarray._records.sample import CPU_CACHE_LIMIT, NO_CACHE_LIMIT, Ledger, Occasion
-from pyarray._records.sums import Held
+from pyarray._records.sample import CPU_CACHE_LIMIT, NO_CACHE_LIMIT, Occasion, Sample
+from pyarray._records.sums import HolderAtSite
 from pyarray._records.timeline import Mark, Point, Span, Timeline
 from pyarray._records.writer import Writer
 
@@ -57,8 +57,8 @@ class Driver:
         probe.make_ready()
         self._writer, self._redact, self._first = writer, redact, first
         self._stacks, self._cache_limit = Stacks(), cache_limit
-        self.surveyor = Surveyor(self._stacks)
-        self.peaks = PeakWatch(self.surveyor, self._stacks, first)
+        self.sampler = Sampler(self._stacks)
+        self.peaks = PeakWatch(self.sampler, self._stacks, first)
         self.recording = Recording(timeline=timeline, rank=ranks.rank())
         self.start, self._began, self.steps = probe.counters(), time.perf_counter(), 0
         self._births: list[tuple[int, Calls]] = []
@@ -81,44 +81,48 @@ class Driver:
     def seconds(self) -> float:
         return round(time.perf_counter() - self._began, 6)
 
-    def survey(self, occasion: Occasion, hurry: Hurry | None) -> tuple[Ledger, list[LiveRow]]:
+    def survey(
+        self, occasion: Occasion, search_cache: SearchCache | None
+    ) -> tuple[Sample, list[LiveRow]]:
         """It reads MLX's counters as they are, and says if work may have been in flight."""
         seconds, in_flight = self.seconds(), probe.in_flight()
-        ledger, rows, *_ = self.surveyor.survey(self._first(), hurry)
+        sample, rows, *_ = self.sampler.take(self._first(), search_cache)
         now = probe.counters()
-        ledger.occasion, ledger.in_flight = occasion, in_flight or probe.in_flight()
-        ledger.seconds, ledger.step = seconds, self.steps
-        ledger.ticks, ledger.evaluations = now.ticks, now.evaluations - self.start.evaluations
-        ledger._rounds = now.rounds - self.start.rounds
+        sample.occasion, sample.in_flight = occasion, in_flight or probe.in_flight()
+        sample.seconds, sample.step = seconds, self.steps
+        sample.ticks, sample.evaluations = now.ticks, now.evaluations - self.start.evaluations
+        sample._rounds = now.rounds - self.start.rounds
         limit = probe.chosen_cache_limit()
-        ledger.cache_limit = self._cache_limit if limit is None else min(limit, NO_CACHE_LIMIT)
-        ledger.requests = sites.requests(self._births.copy(), self._stacks)
-        return ledger, rows
+        sample.cache_limit = self._cache_limit if limit is None else min(limit, NO_CACHE_LIMIT)
+        sample.requests = sites.requests(self._births.copy(), self._stacks)
+        return sample, rows
 
-    def look(self, occasion: Occasion, hurry: Hurry | None) -> tuple[Ledger, list[LiveRow]]:
-        """Survey, and keep the ledger."""
-        start, earlier = time.perf_counter(), self.recording.ledgers[-1:]
+    def look(
+        self, occasion: Occasion, search_cache: SearchCache | None
+    ) -> tuple[Sample, list[LiveRow]]:
+        """LiveSample, and keep the sample."""
+        start, earlier = time.perf_counter(), self.recording.samples[-1:]
         if occasion == Occasion.UNLOAD:
-            self.surveyor.forget_crowd()
-        ledger, rows = self.survey(occasion, hurry)
+            self.sampler.forget_stable_rows()
+        sample, rows = self.survey(occasion, search_cache)
         if occasion == Occasion.BIRTHS:  # What is being built has yet to get its variable.
-            self.surveyor.forget_crowd()
-        pool, self._births = ledger.totals.pool_bytes, []
+            self.sampler.forget_stable_rows()
+        pool, self._births = sample.totals.pool_bytes, []
         is_filling = pool > sum(each.totals.pool_bytes for each in earlier) + _POOL_GROWTH
         is_large = pool > mx.get_peak_memory() + _POOL_BEYOND_PEAK
         is_wanted = is_filling or is_large or occasion == Occasion.STEP
         probe.log_births(self._births if is_wanted else None)
         self._began += time.perf_counter() - start  # The timeline shows the program's own time.
-        self.keep(ledger)
-        return ledger, rows
+        self.keep(sample)
+        return sample, rows
 
-    def keep(self, ledger: Ledger) -> None:
-        ledger, timeline = self.safe(ledger), self.recording.timeline
+    def keep(self, sample: Sample) -> None:
+        sample, timeline = self.safe(sample), self.recording.timeline
         with lock:
-            add_thinning(self.recording.ledgers, ledger)
-            time = ledger.step if timeline.unit == "steps" else ledger.seconds
-            timeline.add(Point(time, ledger.totals))
-            self._write({"sample": ledger})
+            add_thinning(self.recording.samples, sample)
+            time = sample.step if timeline.unit == "steps" else sample.seconds
+            timeline.add(Point(time, sample.totals))
+            self._write({"sample": sample})
 
     def note(self, entry: Mark | Span) -> None:
         with lock:
@@ -126,12 +130,12 @@ class Driver:
             if self._writer:
                 self._writer.write(entry, optional=True)
 
-    def store(self, idle: Callable[[], list[Held]]) -> None:
+    def store(self, idle: Callable[[], list[HolderAtSite]]) -> None:
         """Bring a file up to date, for a process that may be killed or followed."""
         if self._writer:
             self.conclude(self.peaks.peak(), idle())
 
-    def conclude(self, peak: Peak | None, idle: list[Held]) -> None:
+    def conclude(self, peak: Peak | None, idle: list[HolderAtSite]) -> None:
         """In a file, the last line of each of these kinds holds."""
         recording, peak, idle = self.recording, self.safe(peak), self.safe(idle)
         with lock:
@@ -147,13 +151,13 @@ class Driver:
                 self._write({"budget": budget, "refusal": refusal})
             self._write(None)
 
-    def so_far(self, ending: list[Ledger], idle: list[Held]) -> Recording:
+    def so_far(self, ending: list[Sample], idle: list[HolderAtSite]) -> Recording:
         """As if it ended with these. That leaves the recording as it would have been."""
         with lock:
             self._write(None)
             return replace(
                 self.recording,
-                ledgers=[*self.recording.ledgers, *self.safe(ending)],
+                samples=[*self.recording.samples, *self.safe(ending)],
                 peak=self.safe(self.peaks.final_peak()),
                 peak_shares=self.peaks.shares(),
                 idle=self.safe(idle),

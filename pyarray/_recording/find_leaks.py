@@ -11,7 +11,7 @@ from pyarray._base.errors import BadTypeError, BadValueError
 from pyarray._diagnosis.judge import judge
 from pyarray._diagnosis.report import LeakReport
 from pyarray._holders import in_flight, roots
-from pyarray._inspection.holder_search import Hurry
+from pyarray._inspection.holder_search import SearchCache
 from pyarray._probe import probe
 from pyarray._records.sample import Occasion
 from pyarray._records.timeline import Timeline
@@ -49,7 +49,7 @@ def find_leaks(
         cache_limit=earlier_cache_limit(may_wait=True),
         first=lambda: exempt + roots.of_callable(step),
     )
-    hurry = Hurry(driver.surveyor.barren, at_once=True, for_any_size=True)
+    search_cache = SearchCache(driver.sampler.without_arrays, at_once=True, for_any_size=True)
     try:
         driver.watch()
         for _ in range(warmup):
@@ -60,7 +60,7 @@ def find_leaks(
             if _is_sampled(done, steps):
                 in_flight.wait()
                 driver.steps = done
-                driver.look(Occasion.STEP, hurry)
+                driver.look(Occasion.STEP, search_cache)
     finally:
         driver.stop()
     probe.check()  # If it was too early for that at the start.

@@ -9,8 +9,8 @@ from pyarray._base.sources import is_ours, is_plumbing, is_users
 from pyarray._cpython import frames
 from pyarray._inspection.lives import LiveRow
 from pyarray._probe import probe
-from pyarray._records.sample import Ledger, Occasion, Row
-from pyarray._records.sums import Held, by_part, grouped
+from pyarray._records.sample import Occasion, Row, Sample
+from pyarray._records.sums import HolderAtSite, by_group, grouped
 
 LEAST_BYTES = 1 << 20
 # Active memory is at another level if it differs by this share, and by `LEAST_BYTES`.
@@ -60,7 +60,7 @@ class Unloads:
         """The tick after the last attempt, or 0."""
         return max((line.tick for line in self._lines.values() if not line.is_routine), default=0)
 
-    def is_worth_a_look(self, latest: Ledger, *, is_collection: bool) -> bool:
+    def is_worth_a_sample(self, latest: Sample, *, is_collection: bool) -> bool:
         """Call this from the probe's callback. `latest` is the last look."""
         active = mx.get_active_memory()
         has_fallen = _is_above(latest.totals.active_bytes, active)
@@ -79,26 +79,26 @@ class Unloads:
 
 
 def idle(
-    look: Ledger, rows: list[LiveRow], ledgers: list[Ledger], rounds: int, unloads: Unloads
-) -> list[Held]:
+    look: Sample, rows: list[LiveRow], samples: list[Sample], rounds: int, unloads: Unloads
+) -> list[HolderAtSite]:
     """Of what was alive at the `look`, and still at the last of the `rounds`."""
     long_ago = rounds - max(_WENT_ON_ROUNDS, rounds * _WENT_ON_SHARE)
-    went_on = max((e.ticks or 0 for e in ledgers if e._rounds <= long_ago), default=0)
+    went_on = max((e.ticks or 0 for e in samples if e._rounds <= long_ago), default=0)
     unloaded = unloads.last
     unused, in_use = [], []
     for same in grouped(rows, lambda each: each.row.key).values():
         for each, rest in zip(same, _unused(same, went_on, unloaded), strict=True):
             unused += [rest] if rest.kept_bytes else []
             in_use += [each.row] if rest.kept_bytes < each.row.kept_bytes else []
-    parts = by_part(unused, beside=in_use)
-    found = [part.held() for part in parts] + _with_no_array(look, ledgers, unloaded)
+    parts = by_group(unused, beside=in_use)
+    found = [part.held() for part in parts] + _with_no_array(look, samples, unloaded)
     return sorted((held for held in found if held.bytes >= LEAST_BYTES), key=lambda h: -h.bytes)
 
 
 def _unused(holder: list[LiveRow], went_on: int, unloaded: int) -> list[Row]:
     row, final = holder[0].row, probe.counters().evaluations
     # NumPy and C code read unseen, and an array from before the recording may not be its business.
-    is_seen = {"view", "unknown"}.isdisjoint(row.via) and (unloaded or holder[0].witnesses)
+    is_seen = {"view", "unknown"}.isdisjoint(row.via) and (unloaded or holder[0].sampled_lives)
     if went_on > unloaded and is_seen:
         rests = [each.unused(went_on, alive_after=final) for each in holder]
         is_whole = sum(rest.arrays for rest in rests) == sum(each.row.arrays for each in holder)
@@ -110,10 +110,12 @@ def _unused(holder: list[LiveRow], went_on: int, unloaded: int) -> list[Row]:
     return [each.unused(unloaded, alive_after=final) for each in holder]
 
 
-def _with_no_array(look: Ledger, ledgers: list[Ledger], unloaded: int) -> list[Held]:
+def _with_no_array(look: Sample, samples: list[Sample], unloaded: int) -> list[HolderAtSite]:
     """A compiled function's traces keep the weights that they read, after their arrays are gone."""
-    unloads = [ledger for ledger in ledgers if ledger.occasion == Occasion.UNLOAD]
+    unloads = [sample for sample in samples if sample.occasion == Occasion.UNLOAD]
     if not unloaded or not unloads or look.in_flight or probe.counters().captures_used >= unloaded:
         return []
     amount = min(look.unexplained_bytes, unloads[-1].unexplained_bytes)
-    return [Held(each.holder, 0, amount, each.call) for each in look.compiled if each.captures][:1]
+    return [
+        HolderAtSite(each.holder, 0, amount, each.call) for each in look.compiled if each.captures
+    ][:1]

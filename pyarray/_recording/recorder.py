@@ -15,13 +15,13 @@ from pyarray._base.files import FilePath
 from pyarray._cpython.locking import lock
 from pyarray._diagnosis.judge import judge
 from pyarray._diagnosis.report import LeakReport
-from pyarray._inspection.holder_search import Hurry
+from pyarray._inspection.holder_search import SearchCache
 from pyarray._inspection.lives import LiveRow
 from pyarray._lifetime.result import SweepResult
 from pyarray._probe import probe
 from pyarray._records.recording import Recording
-from pyarray._records.sample import NO_CACHE_LIMIT, Ledger, Occasion
-from pyarray._records.sums import Held
+from pyarray._records.sample import NO_CACHE_LIMIT, Occasion, Sample
+from pyarray._records.sums import HolderAtSite
 from pyarray._records.timeline import Mark, Span, Timeline
 from pyarray._records.writer import Writer
 
@@ -65,12 +65,12 @@ class Recorder:
             Timeline(), cache_limit=limit, writer=self._open_writer(), redact=self._redact
         )
         self._schedule, self._unloads = Schedule(), Unloads()
-        self._hurry = Hurry(self._driver.surveyor.barren)
+        self._search_cache = SearchCache(self._driver.sampler.without_arrays)
         self._busy = _thread.allocate_lock()
         self._explanations, self._failed = 0, False
-        hurry = self._hurry if knows_every_array else None
+        search_cache = self._search_cache if knows_every_array else None
         # The last look at the program's work, and the last of any kind.
-        self._working = self._latest = self._driver.look(Occasion.START, hurry)
+        self._working = self._latest = self._driver.look(Occasion.START, search_cache)
         _active.append(self)
         events.observers.append(self._observe)
         self._driver.watch(self._on_moment, self._on_clearing)
@@ -83,8 +83,8 @@ class Recorder:
                 try:
                     ending, _ = probe.quietly(self._ending)
                     driver.conclude(driver.peaks.final_peak(), self._idle())
-                    for ledger in ending:
-                        driver.keep(ledger)
+                    for sample in ending:
+                        driver.keep(sample)
                 finally:
                     self._stop()
         self.report = self._judged(driver.recording)
@@ -120,23 +120,25 @@ class Recorder:
             driver.store(self._idle)
         ticks, evaluations = self._progress()
         occasion = self._schedule.occasion(ticks, evaluations, evaluated=evaluated)
-        if occasion and not self._look_if_free(occasion, self._hurry):
+        if occasion and not self._sample_if_free(occasion, self._search_cache):
             return driver.start.ticks + ticks + _LATER
         return driver.start.ticks + self._schedule.alarm
 
     def _on_clearing(self, is_collection: bool) -> None:
-        if self._unloads.is_worth_a_look(self._latest[0], is_collection=is_collection):
+        if self._unloads.is_worth_a_sample(self._latest[0], is_collection=is_collection):
             # What should have gone is often where only a long search finds it.
-            self._look_if_free(Occasion.UNLOAD, Hurry(self._hurry.barren, at_once=True))
+            self._sample_if_free(
+                Occasion.UNLOAD, SearchCache(self._search_cache.without_arrays, at_once=True)
+            )
 
-    def _look_if_free(self, occasion: Occasion, hurry: Hurry) -> bool:
+    def _sample_if_free(self, occasion: Occasion, search_cache: SearchCache) -> bool:
         if not self._is_free() or probe.is_tracing():  # There the arrays are stand-ins.
             return False
         with self._busy:
             if self not in _active:
                 return False
             try:
-                self._latest = self._driver.look(occasion, hurry)
+                self._latest = self._driver.look(occasion, search_cache)
             except MemoryError:
                 self._failed = True
             if occasion != Occasion.UNLOAD:
@@ -150,11 +152,11 @@ class Recorder:
         now, start = probe.counters(), self._driver.start
         return now.ticks - start.ticks, now.evaluations - start.evaluations
 
-    def _idle(self, look: tuple[Ledger, list[LiveRow]] | None = None) -> list[Held]:
+    def _idle(self, look: tuple[Sample, list[LiveRow]] | None = None) -> list[HolderAtSite]:
         rounds = probe.counters().rounds - self._driver.start.rounds
-        return idle(*look or self._latest, self._driver.recording.ledgers, rounds, self._unloads)
+        return idle(*look or self._latest, self._driver.recording.samples, rounds, self._unloads)
 
-    def _ending(self) -> tuple[list[Ledger], list[LiveRow]]:
+    def _ending(self) -> tuple[list[Sample], list[LiveRow]]:
         end, rows = self._driver.survey(Occasion.END, None)
         return [closing_sample(*self._working, end), end], rows
 

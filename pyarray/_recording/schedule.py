@@ -2,8 +2,8 @@
 
 import mlx.core as mx
 
-from pyarray._inspection.lives import is_crowd
-from pyarray._records.sample import Ledger, Occasion
+from pyarray._inspection.lives import is_data_set
+from pyarray._records.sample import Occasion, Sample
 
 # Gaps grow by a quarter at first, so that looking costs ever less of a run. Then they stay at a
 # length that makes a look cheap beside them, and in a very long run grow again, slowly.
@@ -32,12 +32,12 @@ class Schedule:
             return Occasion.EVALUATION
         return Occasion.MEMORY if _pool() > self._sudden else None
 
-    def looked(self, occasion: Occasion, ticks: int, evaluations: int, ledger: Ledger) -> None:
-        self._small = sum(row.arrays for row in ledger.rows if is_crowd(row))
+    def looked(self, occasion: Occasion, ticks: int, evaluations: int, sample: Sample) -> None:
+        self._small = sum(row.arrays for row in sample.rows if is_data_set(row))
         self.alarm = self._alarm_after(ticks)
         self._sudden = max(self._sudden, _pool() * 5 // 4 + _SUDDEN_BYTES)
         if occasion is Occasion.EVALUATION:
-            arrays = ledger.totals.arrays
+            arrays = sample.totals.arrays
             steady = max(_STEADY_GAP, _GAP_FOR_EACH_ARRAY * arrays, evaluations // _LATE_SHARE)
             self._next_evaluation = evaluations + min(evaluations // _EARLY_SHARE, steady)
         elif occasion is Occasion.BIRTHS:  # What was pending then may be about to be evaluated.

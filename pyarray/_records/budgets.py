@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pyarray._base.display import Fact, Line, Note, Title
 from pyarray._base.keyed import Record
-from pyarray._base.text import size
+from pyarray._base.text import format_bytes
 
 from .peak import Peak, Temporary, largest_lines
 
@@ -32,20 +32,22 @@ class BudgetUse(Limit):
     """`held` if memory was over before that line ran, and otherwise `allocated`."""
 
     def _note(self, peak: Peak | None) -> str:
-        budget = f"the {'soft ' if self.soft else ''}budget of {size(self.bytes)}"
+        budget = f"the {'soft ' if self.soft else ''}budget of {format_bytes(self.bytes)}"
         if not self.over_bytes:
             is_unplanned = self.fit and not (peak and peak.fitted)
             start = "Nothing needed a plan to keep" if is_unplanned else "Memory kept"
             return f"{start} within {budget}."
         highest, is_held = self.bytes + self.over_bytes, self.over_by == "held"
-        subject, largest = f"A peak of {size(highest)} at {self.site}", []
+        subject, largest = f"A peak of {format_bytes(highest)} at {self.site}", []
         if peak and peak.bytes == highest:
-            subject = f"The peak of {size(highest)}"
+            subject = f"The peak of {format_bytes(highest)}"
             largest = [r.holder for r in peak.held] if is_held else []
             largest += [] if is_held else [r._what for r in peak.temporaries]
         cause = "what was held" if is_held else "what its line allocated"
         cause += f" (most of all {largest[0]})" if largest else ""
-        note = f"{subject} was over {budget} by {size(self.over_bytes)}, because of {cause}."
+        note = (
+            f"{subject} was over {budget} by {format_bytes(self.over_bytes)}, because of {cause}."
+        )
         if not (is_held or self.strict or self.fit):
             note += " --strict refuses such an evaluation, and --fit plans it."
         return note
@@ -70,8 +72,9 @@ class Refusal(Record):
     @property
     def _text(self) -> str:
         return (
-            f"needs {size(self.rise_bytes)}, and {size(self.held_bytes)} of the budget of "
-            f"{size(self.budget_bytes)} is in use"
+            f"needs {format_bytes(self.rise_bytes)}, and {format_bytes(self.held_bytes)} of "
+            "the budget of "
+            f"{format_bytes(self.budget_bytes)} is in use"
         )
 
     def _lines(self, most: int | None, *, with_advice: bool) -> list[Line]:

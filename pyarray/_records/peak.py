@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from pyarray._base.display import Amount, Fact, Line, Note, Shown, Title
 from pyarray._base.keyed import Record
-from pyarray._base.text import counted, format_shape, size
+from pyarray._base.text import counted, format_bytes, format_shape
 
 from .sample import check_shares
-from .sums import Held, are_related
+from .sums import HolderAtSite, are_related
 
 IN_THE_GRAPH = "<pending graph>"
 """The holder of the inputs that only the evaluated graph held."""
@@ -51,7 +51,7 @@ class Temporary(Record):
         return " ".join(f"{word} {place}" for word, place in places if place)
 
     def _line(self, whole: int) -> Amount:
-        return Amount(size(self.bytes), self.bytes / whole, self._what, self._where)
+        return Amount(format_bytes(self.bytes), self.bytes / whole, self._what, self._where)
 
 
 @dataclass(slots=True)
@@ -87,13 +87,13 @@ class TooLarge(Record):
     def _text(self) -> str:
         return (
             f"MLX would raise an error: {self.operation} {self.dtype} {format_shape(self.shape)} "
-            f"needs one buffer of {size(self.bytes)}, and this device allows "
-            f"{size(self.limit_bytes)}."
+            f"needs one buffer of {format_bytes(self.bytes)}, and this device allows "
+            f"{format_bytes(self.limit_bytes)}."
         )
 
 
 @dataclass(slots=True)
-class HeldAtPeak(Held):
+class HeldAtPeak(HolderAtSite):
     unused: bool
     """Whether neither that evaluation nor a later one read any of it."""
 
@@ -102,7 +102,7 @@ class HeldAtPeak(Held):
         if self.site and self.site not in self.holder and not is_named:
             notes += [f"made at {self.site}"] * (in_full or self.bytes > _LARGE * whole)
         name = "held, as named above" if is_named else f"held by {self.holder}"
-        return Amount(size(self.bytes), self.bytes / whole, name, f"({', '.join(notes)})")
+        return Amount(format_bytes(self.bytes), self.bytes / whole, name, f"({', '.join(notes)})")
 
 
 def _with_one_graph(held: list[HeldAtPeak]) -> list[HeldAtPeak]:
@@ -134,7 +134,7 @@ def largest_lines(rows: Sequence[tuple[int, Amount]], whole: int, most: int | No
     rest = [amount for amount, _ in rows[len(lines) :]]
     if rest and sum(rest) >= least:
         name = f"in {counted(len(rest), 'smaller one' if lines else 'part')}"
-        lines.append(Amount(size(sum(rest)), sum(rest) / (whole or 1), name))
+        lines.append(Amount(format_bytes(sum(rest)), sum(rest) / (whole or 1), name))
     return lines
 
 
@@ -164,14 +164,16 @@ class Estimate(Record, Shown):
     """The largest buffer, if the device would refuse it."""
 
     def _lines(self) -> list[Line]:
-        resident = f", {size(self.resident_bytes)} of it resident" if self.resident_bytes else ""
+        resident = (
+            f", {format_bytes(self.resident_bytes)} of it resident" if self.resident_bytes else ""
+        )
         notes = [f"That takes {self.work:.2f}x the arithmetic."] if self.work != 1 else []
         if self.too_large:
             notes.insert(0, self.too_large._text)
-        if size(self.least_bytes) != size(self.bytes):
-            notes.append(f"If MLX waited after each operation: {size(self.least_bytes)}.")
+        if format_bytes(self.least_bytes) != format_bytes(self.bytes):
+            notes.append(f"If MLX waited after each operation: {format_bytes(self.least_bytes)}.")
         return [
-            Title(f"Active memory would rise by {size(self.bytes)}{resident}."),
+            Title(f"Active memory would rise by {format_bytes(self.bytes)}{resident}."),
             *temporary_lines(self.temporaries),
             *map(Note, notes + caveats(self.unknown, self.rules == "metal")),
         ]
@@ -193,7 +195,7 @@ class Fitted(Record):
     def _lines(self, most: int | None) -> list[Line]:
         fitted = (
             f"{counted(self.evaluations, 'evaluation')} that would have reached "
-            f"{size(self.plain_bytes)}, for {self.work:.2f}x the arithmetic"
+            f"{format_bytes(self.plain_bytes)}, for {self.work:.2f}x the arithmetic"
         )
         cuts = [cut._text for cut in self.cuts[:most]]
         if rest := self.cuts[len(cuts) :]:
@@ -227,8 +229,13 @@ class Peak(Record, Shown):
         held = min(self.bytes, sum(row.bytes for row in self.held))
         modelled = min(self.bytes - held, sum(row.bytes for row in self.temporaries))
         rest = self.bytes - held - modelled
-        unexplained = f", {size(rest)} not explained" if rest > NEGLIGIBLE * self.bytes else ""
-        return f"{size(held)} held, {size(modelled)} of modelled temporaries{unexplained}"
+        unexplained = (
+            f", {format_bytes(rest)} not explained" if rest > NEGLIGIBLE * self.bytes else ""
+        )
+        return (
+            f"{format_bytes(held)} held, {format_bytes(modelled)} of modelled "
+            f"temporaries{unexplained}"
+        )
 
     def _lines(
         self, most: int | None = ROWS, named: Sequence[str] = (), in_full: bool = False
@@ -240,7 +247,7 @@ class Peak(Record, Shown):
         rows = [(r.bytes, r._line(whole, is_named=again == [r], in_full=in_full)) for r in held]
         rows += [(row.bytes, row._line(whole)) for row in self.temporaries]
         return [
-            Title(f"Peak {size(self.bytes)}" + (f", at {self.site}" if self.site else "")),
+            Title(f"Peak {format_bytes(self.bytes)}" + (f", at {self.site}" if self.site else "")),
             Note(f"  {self._sums}"),
             *largest_lines(rows, whole, most),
             *(self.fitted._lines(None if in_full else _CUTS) if self.fitted else []),

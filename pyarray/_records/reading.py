@@ -9,13 +9,13 @@ from .budgets import BudgetUse, Refusal
 from .calls import Call
 from .peak import Peak, PeakShares
 from .recording import Recording, add_thinning
-from .sample import Ledger, Occasion
-from .sums import Held
+from .sample import Occasion, Sample
+from .sums import HolderAtSite
 from .timeline import Entry, Mark, Point, Span
 
 
 class _Unread(NamedTuple):
-    """A ledger's JSON. Most of a long recording's are dropped before they are built."""
+    """A sample's JSON. Most of a long recording's are dropped before they are built."""
 
     ticks: int
     data: object
@@ -62,7 +62,7 @@ class _Facts:
     rank: int | None
     peak: Peak | None
     peak_shares: PeakShares | None
-    idle: list[Held] | None
+    idle: list[HolderAtSite] | None
     budget: BudgetUse | None
     refusal: Refusal | None
 
@@ -82,22 +82,22 @@ def read(header: dict[str, Any], lines: Iterable[dict[str, Any]]) -> Recording:
     if not unread:
         raise ValueError("the recording ended before its first sample")
     facts = storage.build(_Facts, latest | header)
-    ledgers = [replace(storage.build(Ledger, data), ticks=ticks) for ticks, data in unread]
+    samples = [replace(storage.build(Sample, data), ticks=ticks) for ticks, data in unread]
     if facts.version == 1:
-        ledgers = _from_version_1(ledgers, [storage.build(_Activity, data) for _, data in unread])
-    recording.ledgers, recording.rank, recording.idle = ledgers, facts.rank, facts.idle or []
+        samples = _from_version_1(samples, [storage.build(_Activity, data) for _, data in unread])
+    recording.samples, recording.rank, recording.idle = samples, facts.rank, facts.idle or []
     recording.peak, recording.peak_shares = facts.peak, facts.peak_shares
     recording.budget, recording.refusal = facts.budget, facts.refusal
     return recording
 
 
-def _from_version_1(ledgers: list[Ledger], activity: list[_Activity]) -> list[Ledger]:
+def _from_version_1(samples: list[Sample], activity: list[_Activity]) -> list[Sample]:
     """It sampled by the clock, also while the program was idle, and while it let go at its end."""
-    active = [ledger.totals.active_bytes for ledger in ledgers]
+    active = [sample.totals.active_bytes for sample in samples]
     last = max((i for i, since in enumerate(activity) if since.worked), default=0)
     end = last if last and activity[last].released and active[last] < active[last - 1] else last + 1
-    while end < len(ledgers) and active[end] >= active[end - 1]:
+    while end < len(samples) and active[end] >= active[end - 1]:
         end += 1
-    for idle in ledgers[last + 1 : end]:
-        idle.ticks = ledgers[last].ticks  # Nothing can grow then, so that time is no plateau.
-    return [*ledgers[:end], replace(ledgers[-1], occasion=Occasion.END)]
+    for idle in samples[last + 1 : end]:
+        idle.ticks = samples[last].ticks  # Nothing can grow then, so that time is no plateau.
+    return [*samples[:end], replace(samples[-1], occasion=Occasion.END)]

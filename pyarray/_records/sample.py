@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from pyarray._base.keyed import Record
 from pyarray._base.markup import Html, tag
-from pyarray._base.text import counted, size
+from pyarray._base.text import counted, format_bytes
 
 Key = tuple[tuple[str, ...], tuple[str, ...]]
 """A holder's path, and the kind of each step."""
@@ -66,7 +66,7 @@ class Figures:
     signed: bool = False
 
     def _sizes(self, *names: str) -> list[str]:
-        return [size(self.memory[f"{name}_bytes"], self.signed) for name in names]
+        return [format_bytes(self.memory[f"{name}_bytes"], self.signed) for name in names]
 
     def _parts(self) -> list[tuple[str, str]]:
         memory = self.memory
@@ -119,7 +119,7 @@ class Row:
     lives: list[tuple[int, ...]] | None = None
     """For some of the arrays: the tick of birth, the rounds by then, the tick of last use."""
     seen: int | None = None
-    """In a closing ledger, the earlier tick that these figures are from."""
+    """In a closing sample, the earlier tick that these figures are from."""
     stack: int | None = None
     """The number of the call that `site` stands for."""
     shares: list[tuple[int, ...]] | None = None
@@ -217,7 +217,7 @@ class Compiled:
 
 @dataclass(slots=True)
 class Request:
-    """The largest array that a line made since the ledger before."""
+    """The largest array that a line made since the sample before."""
 
     site: str
     bytes: int
@@ -244,7 +244,7 @@ class Occasion(enum.StrEnum):
 
 
 @dataclass(slots=True)
-class Ledger:
+class Sample:
     """The fields that may be None are missing from a recording of version 1."""
 
     totals: Memory

@@ -1,4 +1,4 @@
-"""A ledger's rows, summed under the names that people use."""
+"""A sample's rows, summed under the names that people use."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from pyarray._base.display import Amount, Line
 from pyarray._base.keyed import Record
-from pyarray._base.text import counted, size
+from pyarray._base.text import counted, format_bytes
 
 from .sample import Row
 
@@ -24,7 +24,7 @@ class Holder(Record):
 
 
 @dataclass(slots=True)
-class Held(Holder):
+class HolderAtSite(Holder):
     site: str | None
 
 
@@ -74,10 +74,10 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return groups
 
 
-def by_container(rows: Iterable[Row]) -> list[Held]:
+def by_container(rows: Iterable[Row]) -> list[HolderAtSite]:
     """Their own buffers, largest first."""
     holders = [
-        Held(
+        HolderAtSite(
             "".join(common_path(members)),
             sum(row.arrays for row in members),
             sum(row.buffer_bytes for row in members),
@@ -97,7 +97,7 @@ def holders_with_graphs(rows: Iterable[Row]) -> list[Holder]:
     return holders(replace(row, buffer_bytes=row.kept_bytes) for row in rows)
 
 
-class Part(NamedTuple):
+class HolderGroup(NamedTuple):
     """What a person would name: a model, an optimizer, a list."""
 
     name: str
@@ -107,12 +107,12 @@ class Part(NamedTuple):
     def bytes(self) -> int:
         return sum(row.kept_bytes for row in self.rows)
 
-    def held(self) -> Held:
+    def held(self) -> HolderAtSite:
         site = max(self.rows, key=lambda row: row.kept_bytes).site
-        return Held(self.name, sum(row.arrays for row in self.rows), self.bytes, site)
+        return HolderAtSite(self.name, sum(row.arrays for row in self.rows), self.bytes, site)
 
 
-def by_part(rows: Iterable[Row], beside: Iterable[Row] = ()) -> list[Part]:
+def by_group(rows: Iterable[Row], beside: Iterable[Row] = ()) -> list[HolderGroup]:
     """Largest first. Where it can be, a part is small enough to have none of the rows `beside`."""
     taken = {row.path[:end] for row in beside for end in range(1, len(row.path) + 1)}
 
@@ -128,7 +128,7 @@ def by_part(rows: Iterable[Row], beside: Iterable[Row] = ()) -> list[Part]:
             path = path[: max(len(least), len(whole(first)))]
         if len(path) > 1 and path[-1].startswith("._") and path[:-1] not in taken:
             path = path[:-1]
-        parts.append(Part("".join(path), members))
+        parts.append(HolderGroup("".join(path), members))
     return sorted(parts, key=lambda part: -part.bytes)
 
 
@@ -138,10 +138,12 @@ def holder_lines(
     largest = max((abs(row.bytes) for row in rows), default=0) or 1
     lines: list[Line] = []
     for row in rows[:most]:
-        site = f"(made at {row.site})" if isinstance(row, Held) and row.site else ""
+        site = f"(made at {row.site})" if isinstance(row, HolderAtSite) and row.site else ""
         count = counted(row.arrays, "array", signed) if counts else ""
-        lines.append(Amount(size(row.bytes, signed), row.bytes / largest, row.holder, site, count))
+        lines.append(
+            Amount(format_bytes(row.bytes, signed), row.bytes / largest, row.holder, site, count)
+        )
     if rest := rows[len(lines) :]:
         total, others = sum(row.bytes for row in rest), counted(len(rest), "other holder")
-        lines.append(Amount(size(total, signed), total / largest, f"in {others}"))
+        lines.append(Amount(format_bytes(total, signed), total / largest, f"in {others}"))
     return lines

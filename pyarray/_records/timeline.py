@@ -15,7 +15,7 @@ _SCOPE_NAMES = 6
 
 @dataclass(slots=True)
 class Point:
-    """The totals of a ledger."""
+    """The totals of a sample."""
 
     seconds: float
     totals: Memory

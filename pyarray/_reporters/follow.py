@@ -6,7 +6,7 @@ from typing import Any
 
 from pyarray._base.display import as_text
 from pyarray._base.extras import need
-from pyarray._base.text import printable, size
+from pyarray._base.text import format_bytes, printable
 from pyarray._diagnosis.report import LeakReport
 from pyarray._diagnosis.snapshot import difference
 from pyarray._records.sums import Holder
@@ -19,19 +19,19 @@ _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 def _growing(report: LeakReport) -> list[Holder]:
     """In the later half of the program's work."""
-    ledgers, last = report._recording.ledgers, report._recording.latest_work
-    halfway = ((ledgers[0].ticks or 0) + (last.ticks or 0)) / 2
-    earlier = min(ledgers, key=lambda ledger: abs((ledger.ticks or 0) - halfway))
+    samples, last = report._recording.samples, report._recording.latest_work
+    halfway = ((samples[0].ticks or 0) + (last.ticks or 0)) / 2
+    earlier = min(samples, key=lambda sample: abs((sample.ticks or 0) - halfway))
     grown = [holder for holder in difference(last, earlier).holders if holder.bytes > 0]
     return sorted(grown, key=lambda holder: -holder.bytes)
 
 
 def line(report: LeakReport) -> str:
-    last = report._recording.ledgers[-1]
-    parts = [f"{last.seconds:.1f} s", f"active {size(last.totals.active_bytes)}"]
-    parts += [f"largest {h.holder} {size(h.bytes)}" for h in report.holders[:1]]
-    parts += [f"fastest {h.holder} {size(h.bytes, True)}" for h in _growing(report)[:1]]
-    parts += [f"idle {h.holder} {size(h.bytes)}" for h in report.idle[:1]]
+    last = report._recording.samples[-1]
+    parts = [f"{last.seconds:.1f} s", f"active {format_bytes(last.totals.active_bytes)}"]
+    parts += [f"largest {h.holder} {format_bytes(h.bytes)}" for h in report.holders[:1]]
+    parts += [f"fastest {h.holder} {format_bytes(h.bytes, True)}" for h in _growing(report)[:1]]
+    parts += [f"idle {h.holder} {format_bytes(h.bytes)}" for h in report.idle[:1]]
     return printable(" | ".join([*parts, report._summary]))
 
 
@@ -47,7 +47,7 @@ def _chart(points: list[Point], width: int) -> list[str]:
         levels.append(most.get(column, levels[-1]))
     low, high = min(levels), max(levels)
     heights = [1 + (level - low) * (8 * _CHART_ROWS - 1) // (high - low or 1) for level in levels]
-    labels = {0: size(low), _CHART_ROWS - 1: size(high)}
+    labels = {0: format_bytes(low), _CHART_ROWS - 1: format_bytes(high)}
     return [
         f"{labels.get(row, ''):>{_LABEL_WIDTH}} "
         + "".join(_EIGHTHS[max(0, min(8, height - 8 * row))] for height in heights)
@@ -57,16 +57,19 @@ def _chart(points: list[Point], width: int) -> list[str]:
 
 def _lines(path: str, report: LeakReport, width: int) -> Iterator[tuple[str, str]]:
     """Each with its style."""
-    last = report._recording.ledgers[-1]
-    active, cache = size(last.totals.active_bytes), size(last.totals.cache_bytes)
-    peak = f", peak {size(report.peak.bytes)}" if report.peak else ""
+    last = report._recording.samples[-1]
+    active, cache = format_bytes(last.totals.active_bytes), format_bytes(last.totals.cache_bytes)
+    peak = f", peak {format_bytes(report.peak.bytes)}" if report.peak else ""
     yield f"{path} at {last.seconds:.0f} s: active {active}, cache {cache}{peak}", "bold"
     for row in _chart(report._recording.timeline.points, max(2, width - _LABEL_WIDTH - 1)):
         yield row, "cyan"
     for title, holders in (("Largest", report.holders), ("Growing fastest", _growing(report))):
         yield title, "bold"
         for holder in holders[:_ROWS]:
-            yield f"{size(holder.bytes, title != 'Largest'):>{_LABEL_WIDTH}} {holder.holder}", ""
+            yield (
+                f"{format_bytes(holder.bytes, title != 'Largest'):>{_LABEL_WIDTH}} {holder.holder}",
+                "",
+            )
     yield "Verdict so far", "bold"
     for block in report._answer(_ROWS):
         head, *facts = as_text([block]).splitlines()

@@ -8,7 +8,7 @@ from pyarray._base.display import Note, framed
 from pyarray._base.markup import tag
 from pyarray._holders.paths import spelled
 from pyarray._inspection.census import Census, census
-from pyarray._inspection.sampler import Surveyor
+from pyarray._inspection.sampler import Sampler
 from pyarray._records.array import ArrayRecord, HeldArray, largest
 
 from .table import ROWS, cells, left_out, table
@@ -30,7 +30,7 @@ class LiveArrays(list[ArrayRecord]):
 
     def _first_rows(self) -> list[HeldArray]:
         references = dict(zip(map(id, self._taken.records), self._taken.arrays, strict=True))
-        _, _, arrays, paths, _ = Surveyor().survey(with_rows=False)
+        _, _, arrays, paths, _ = Sampler().take(with_rows=False)
         found = dict(zip(map(id, arrays), paths, strict=True))
         rows = []
         for record in self[:ROWS]:

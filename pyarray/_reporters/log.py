@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pyarray._arrays import track
 from pyarray._base import ranks
 from pyarray._base.logger import emit, is_configured
-from pyarray._base.text import counted, printable, size
+from pyarray._base.text import counted, format_bytes, printable
 from pyarray._diagnosis.snapshot import Snapshot
 from pyarray._holders import in_flight
 from pyarray._inspection.census import census
@@ -52,7 +52,7 @@ def _as_table(taken: Snapshot, limit: int | None, min_bytes: int, holders: bool)
     rest = len(taken.arrays) - len(arrays)
     after = [f"and {counted(rest, 'more array')}"] if arrays and rest else []
     after += Figures(taken.totals).text()
-    after[-1] += f" Peak {size(taken.totals.peak_bytes)}."
+    after[-1] += f" Peak {format_bytes(taken.totals.peak_bytes)}."
     if kept := _kept_by_pins():
         after.append(printable(f"Kept alive by a pin: {', '.join(kept)}."))
     heading = "" if ranks.rank() is None else f"rank={ranks.rank()}\n"

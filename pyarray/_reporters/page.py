@@ -9,7 +9,7 @@ from typing import Any
 from pyarray._base.display import Line
 from pyarray._base.extras import need
 from pyarray._base.markup import Html, asset
-from pyarray._base.text import counted, printable, size
+from pyarray._base.text import counted, format_bytes, printable
 from pyarray._charts import flames
 from pyarray._charts.by_holder import growth, treemap
 from pyarray._charts.over_time import ranks, timeline
@@ -78,7 +78,7 @@ def _context(content: Content) -> dict[str, Any]:
             "template": "snapshot.html",
             "figures": Figures(content.totals).html(),
             "notes": unread_notes(content.groups),
-            "treemap": treemap(content._ledger),
+            "treemap": treemap(content._sample),
             "rows": _arrays(content),
         }
     return {
@@ -129,7 +129,7 @@ def _arrays(snapshot: Snapshot) -> list[list[Cell]]:
 
 
 def _bytes(amount: int, signed: bool = False) -> Cell:
-    return amount, size(amount, signed)
+    return amount, format_bytes(amount, signed)
 
 
 def _count(number: int) -> Cell:

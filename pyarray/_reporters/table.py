@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from pyarray._base.text import counted, format_shape, printable, size
-from pyarray._base.wrapping import fitted, shortened, terminal_width
+from pyarray._base.text import counted, format_bytes, format_shape, printable
+from pyarray._base.wrapping import shortened, terminal_width, wrapped
 from pyarray._records.array import ArrayRecord, HeldArray, is_oversized
 
 ROWS = 40
@@ -15,7 +15,7 @@ _LEAST_WASTE = 1024
 
 def amount(now: int, pending: int = 0) -> str:
     """The size now, or else in brackets the size that evaluating would give."""
-    return f"({size(pending)})" if pending and not now else size(now)
+    return f"({format_bytes(pending)})" if pending and not now else format_bytes(now)
 
 
 def pending_bytes(array: ArrayRecord) -> int:
@@ -33,7 +33,7 @@ def traits(array: HeldArray, *, named: bool = True) -> str:
     found = {
         f"named {array.name}": named and array.name and not is_its_path,
         "pending": array.pending,
-        f"uses {size(array.nbytes)} of its buffer": wastes
+        f"uses {format_bytes(array.nbytes)} of its buffer": wastes
         and is_oversized(array.buffer_bytes, array.nbytes),
         "shared": array.shared,
         "pinned": array.pins or array.pinned_by,
@@ -68,4 +68,4 @@ def table(arrays: Sequence[HeldArray], after: Iterable[str], *, holders: bool = 
         room = max(_WIDEST_SHAPE, width - len(start))
         line = start + shortened(printable(name), room)
         lines.append(f"{line} ({shortened(printable(notes), _WIDEST // 2)})" if notes else line)
-    return fitted(*lines, *after, width=width)
+    return wrapped(*lines, *after, width=width)

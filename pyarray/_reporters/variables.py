@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from pyarray._base.display import Amount, Folded, Line, Note, Shown
-from pyarray._base.text import counted, size
+from pyarray._base.text import counted, format_bytes
 from pyarray._diagnosis.snapshot import Snapshot
 from pyarray._records.array import HeldArray
 from pyarray._records.sample import Figures, Memory
@@ -34,7 +34,7 @@ class Variable:
     def note(self) -> str:
         if not self.pending_bytes:
             return ""
-        return f"{size(self.pending_bytes)} more is pending" if self.bytes else "pending"
+        return f"{format_bytes(self.pending_bytes)} more is pending" if self.bytes else "pending"
 
 
 def variables(snapshot: Snapshot) -> list[Variable]:

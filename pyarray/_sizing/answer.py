@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pyarray._base.display import Line, Note, Shown, Title
-from pyarray._base.text import counted, size
+from pyarray._base.text import counted, format_bytes
 from pyarray._records.peak import TooLarge
 
 from . import macs
@@ -104,9 +104,9 @@ class Sizing(Length, Shown):
         rows = [["Tokens", "With --fit" if is_training else "KV cache", "Temporaries", "Peak", ""]]
         for each in self.lengths:
             first = each.fit_bytes if is_training else each.cache_bytes
-            sizes = ["-" if n is None else size(n) for n in (first, each.temporary_bytes)]
+            sizes = ["-" if n is None else format_bytes(n) for n in (first, each.temporary_bytes)]
             verdict = "fits" if each.fits else "does not fit"
-            rows.append([f"{each.prompt_tokens:,}", *sizes, size(each.peak_bytes), verdict])
+            rows.append([f"{each.prompt_tokens:,}", *sizes, format_bytes(each.peak_bytes), verdict])
         lines = [f"{a:>9}{b:>13}{c:>13}{d:>13}  {e}".rstrip() for a, b, c, d, e in rows]
         return ["", *lines, ""]
 
@@ -130,7 +130,7 @@ class Sizing(Length, Shown):
                 f"The largest batch that fits at that length: {self.largest_batch:,}{with_fit}."
             ]
         if not self.fits and self.fit_bytes and self.fit_bytes <= self.memory_bytes:
-            budget = size(self.fit_bytes)
+            budget = format_bytes(self.fit_bytes)
             command = f'pyarray run --fit --budget "{budget}" mlx_lm.lora ...'
             lines[1:1] = ["It would fit, with the same results, as:", f"  {command}"]
         return lines
@@ -140,18 +140,18 @@ class Sizing(Length, Shown):
         if self.weights_bytes > self.memory_bytes:
             why = "the weights alone are larger than the memory"
         elif self._loading_bytes > self.memory_bytes:
-            why = f"rearranging the weights as they load takes {size(self._loading_bytes)}"
+            why = f"rearranging the weights as they load takes {format_bytes(self._loading_bytes)}"
         elif self.too_large:
             why = "it needs a larger buffer than the device allows"
         else:
-            left = size(self.memory_bytes - self.weights_bytes)
+            left = format_bytes(self.memory_bytes - self.weights_bytes)
             why = f"the weights leave {left}, which is too little for {least}"
         return [f"Nothing fits: {why}.", *self._bits_advice()]
 
     def _bits_advice(self) -> list[str]:
         if not self._quantized or self._quantized.peak_bytes == math.inf:
             return []
-        bits, peak = self._quantized.bits, size(int(self._quantized.peak_bytes))
+        bits, peak = self._quantized.bits, format_bytes(int(self._quantized.peak_bytes))
         peak += f" for {counted(self.prompt_tokens, 'token')}"
         if not self.bits_that_fit:
             return [f"Quantizing is not enough: even with --bits {bits} the peak is {peak}."]
@@ -162,7 +162,7 @@ class Sizing(Length, Shown):
 
     def _smallest_mac(self) -> str:
         tokens, mac = counted(self.prompt_tokens, "token"), self.smallest_mac_gb
-        share = size(macs.gpu_share(mac or macs.SIZES_GB[-1]))
+        share = format_bytes(macs.gpu_share(mac or macs.SIZES_GB[-1]))
         if mac:
             line = (
                 f"The smallest Mac for {tokens} has {mac} GB. Its GPU may use {share} by default."
@@ -176,4 +176,4 @@ class Sizing(Length, Shown):
 
 
 def _figure(label: str, amount: int) -> str:
-    return f"{label:<12}{size(amount):>12}"
+    return f"{label:<12}{format_bytes(amount):>12}"

@@ -11,7 +11,7 @@ from pyarray._holders import in_flight
 from pyarray._model import loader
 from pyarray._recording.find_leaks import UNREAD_GRAPHS, find_leaks
 from pyarray._recording.recorder import record
-from pyarray._records.sample import Ledger
+from pyarray._records.sample import Sample
 
 
 def no_array_leaks(test: Callable[[], None], *args: Any, **options: Any) -> Callable[[], None]:
@@ -44,9 +44,9 @@ def limit_array_memory(
 ) -> Callable[[], None]:
     limit, patterns = parse_bytes(size), [ignore] if isinstance(ignore, str) else list(ignore)
 
-    def ignored(ledger: Ledger) -> int:
+    def ignored(sample: Sample) -> int:
         return sum(
-            row.buffer_bytes for row in ledger.rows if names_any(patterns, "".join(row.path))
+            row.buffer_bytes for row in sample.rows if names_any(patterns, "".join(row.path))
         )
 
     def run() -> None:
@@ -55,11 +55,11 @@ def limit_array_memory(
         with record(ignore=patterns) as recorder:
             test()
         report = recorder.report
-        start, *_, end = ledgers = report._recording.ledgers
+        start, *_, end = samples = report._recording.samples
         # MLX's peak counter is the user's, and is not ours to reset.
         counted = end.totals.peak_bytes if end.totals.peak_bytes > start.totals.peak_bytes else 0
         highest = max(counted, end.totals.active_bytes, report.peak.bytes if report.peak else 0)
-        used = highest - start.totals.active_bytes - (max(map(ignored, ledgers)) - ignored(start))
+        used = highest - start.totals.active_bytes - (max(map(ignored, samples)) - ignored(start))
         if used > limit:
             pytest.fail(
                 f"MLX's active memory rose by {format_bytes(used)}, over the limit of "

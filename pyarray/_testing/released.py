@@ -11,14 +11,14 @@ import mlx.core as mx
 from pyarray._arrays.graph import buffer_size
 from pyarray._arrays.live import is_live
 from pyarray._base.errors import BadValueError
-from pyarray._base.text import printable, size
+from pyarray._base.text import format_bytes, printable
 from pyarray._holders import in_flight
 from pyarray._holders.arguments import holders_only
 from pyarray._holders.paths import folded, pattern
 from pyarray._inspection import sites
 from pyarray._inspection.census import totals
-from pyarray._inspection.rows import Survey
-from pyarray._inspection.sampler import Surveyor
+from pyarray._inspection.rows import LiveSample
+from pyarray._inspection.sampler import Sampler
 from pyarray._inspection.why import COMPILED, PENDING, keepers, why
 from pyarray._probe import probe
 
@@ -72,37 +72,37 @@ class Release:
             probe.unwatch(self)
         if stayed:
             total = sum(amount for amount, _ in stayed)
-            lines = [f"  {size(n):>11}  {printable(where)}" for n, where in stayed[:_MOST_LINES]]
-            headline = f"{size(total)} of {size(self._bytes)} was not released."
+            lines = [
+                f"  {format_bytes(n):>11}  {printable(where)}" for n, where in stayed[:_MOST_LINES]
+            ]
+            headline = f"{format_bytes(total)} of {format_bytes(self._bytes)} was not released."
             raise AssertionError("\n".join([headline, *lines]))
 
     def _stayed(self) -> list[tuple[int, str]]:
         """The bytes that did not come back, each with where they are."""
         is_settled = in_flight.wait()
-        survey = Surveyor().survey(with_rows=False)
-        stayed, now = self._with_arrays(survey), survey.ledger.totals
+        live = Sampler().take(with_rows=False)
+        stayed, now = self._with_arrays(live), live.sample.totals
         left = self._bytes - sum(amount for amount, _ in stayed)
         if (hidden := min(left, now.unowned_bytes - self._before.unowned_bytes)) > _SLACK:
             doubt = "" if is_settled else ", or by work in flight on another thread"
             stayed.append(
-                (hidden, f"held with no array, by {self._suspects(survey.arrays)}{doubt}")
+                (hidden, f"held with no array, by {self._likely_holders(live.arrays)}{doubt}")
             )
             left -= hidden
         if (cached := min(left, now.cache_bytes - self._before.cache_bytes)) > _SLACK:
             stayed.append((cached, "only went to MLX's buffer cache: call mx.clear_cache()"))
         return stayed
 
-    def _with_arrays(self, survey: Survey) -> list[tuple[int, str]]:
+    def _with_arrays(self, live: LiveSample) -> list[tuple[int, str]]:
         known, counted, held = set(map(id, _with_data(self._arrays))), set(), Counter[str]()
-        for array, path, owner in zip(
-            survey.arrays, survey.paths, survey.buffers.owners, strict=True
-        ):
+        for array, path, owner in zip(live.arrays, live.paths, live.buffers.owners, strict=True):
             if owner not in counted and (id(array) in known or self._is_new_view(array)):
                 counted.add(owner)
                 where = f"held by {pattern(folded(path))}"
                 if path[0].via == "cycle":
                     where += ": break the cycle, or call gc.collect()"
-                held[where] += survey.buffers.owned[owner]
+                held[where] += live.buffers.owned[owner]
         return [(amount, where) for where, amount in held.most_common()]
 
     def _is_new_view(self, array: mx.array) -> bool:
@@ -117,7 +117,7 @@ class Release:
             return False
         return life.used >= self._began and (not life.died or born <= life.ended)
 
-    def _suspects(self, arrays: list[mx.array]) -> str:
+    def _likely_holders(self, arrays: list[mx.array]) -> str:
         graphs = [ref() for ref in self._graphs]
         graphs += [array for array in arrays if probe.order(array) > self._began]
         pending = [array for array in graphs if array is not None and buffer_size(array) is None]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyarray._base.errors import InUseError, PyArrayError
-from pyarray._base.text import size
+from pyarray._base.text import format_bytes
 from pyarray._budget.guard import budget
 from pyarray._config import device
 from pyarray._holders import in_flight
@@ -42,7 +42,10 @@ def _expect(holds: object, problem: str) -> None:
 
 
 def _expect_size(what: str, found: int, expected: int, slack: int = _SLACK) -> None:
-    _expect(abs(found - expected) <= slack, f"{what} is {size(found)}, not {size(expected)}.")
+    _expect(
+        abs(found - expected) <= slack,
+        f"{what} is {format_bytes(found)}, not {format_bytes(expected)}.",
+    )
 
 
 def _expect_values(found: mx.array, expected: NDArray[np.floating]) -> None:
@@ -155,7 +158,10 @@ def _fitting() -> None:
     with budget(limit, fit=True):
         mx.eval(fitted := mx.grad(loss)(matrix))
     peak = mx.get_peak_memory()
-    _expect(peak <= limit, f"Its peak is {size(peak)}, over the budget of {size(limit)}.")
+    _expect(
+        peak <= limit,
+        f"Its peak is {format_bytes(peak)}, over the budget of {format_bytes(limit)}.",
+    )
     _expect(bytes(fitted) == bytes(plain), "It differs from the plain gradient.")
     row, expected = np.ones(_SIDE), np.ones(_SIDE)
     for layer in range(_LAYERS):
@@ -178,7 +184,10 @@ def _chunking() -> None:
     with budget(limit, chunk=True):
         mx.eval(chunked := loss())
     peak = mx.get_peak_memory()
-    _expect(peak <= limit, f"Its peak is {size(peak)}, over the budget of {size(limit)}.")
+    _expect(
+        peak <= limit,
+        f"Its peak is {format_bytes(peak)}, over the budget of {format_bytes(limit)}.",
+    )
     _expect(bool(mx.allclose(chunked, plain, _ROUNDING)), "It differs by more than rounding.")
     first = rows[:_COMPARED_ROWS]
     logits = first / np.sqrt(np.square(first).mean(1, keepdims=True)) @ matrix
@@ -189,7 +198,10 @@ def _process() -> None:
     matrices, before = [_matrix()], probe.process_bytes()
     matrices += [_matrix() for _ in range(16)]
     grown = probe.process_bytes() - before
-    _expect(grown > 8 * _MATRIX, f"{size(16 * _MATRIX)} of arrays grew it by {size(grown)}.")
+    _expect(
+        grown > 8 * _MATRIX,
+        f"{format_bytes(16 * _MATRIX)} of arrays grew it by {format_bytes(grown)}.",
+    )
 
 
 def _own_device() -> None:

@@ -6,7 +6,7 @@ from functools import partial
 import mlx.core as mx
 from mlx.nn.losses import cross_entropy
 
-from pyarray._base.text import size
+from pyarray._base.text import format_bytes
 from pyarray._holders import in_flight
 from pyarray._peaks.estimate import estimate
 
@@ -65,7 +65,10 @@ def _line(name: str, function: Callable[..., object], inputs: list[mx.array]) ->
     measured = mx.get_peak_memory() - before
     ratio = predicted / max(1, measured)
     mark = "" if _LOWEST <= ratio <= _HIGHEST else OFF
-    return f"{mark:<8}{name:<24}{ratio:6.2f}x  {size(predicted):>10} for {size(measured)}"
+    return (
+        f"{mark:<8}{name:<24}{ratio:6.2f}x  {format_bytes(predicted):>10} for "
+        f"{format_bytes(measured)}"
+    )
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ def watch_spawned() -> None:
     watch = Watch(budget and Budget(**budget), [], redact=children.redact)
     children._record_this_child(watch)
     children.watch_forks(watch)
-    atexit.register(final_report.speak)
+    atexit.register(final_report.run_final_report)
 
 
 def note_pythons() -> list[object]:

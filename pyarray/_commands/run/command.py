@@ -49,7 +49,7 @@ def main(options: argparse.Namespace) -> int:
         with suppress(Exception):  # The interpreter tries again, and says what went wrong.
             sys.stdout.flush()
     finally:
-        final_report.speak()
+        final_report.run_final_report()
     if ending and not _is_success(ending):
         _end_with(ending)
     return int(options.fail_on_leak and run.has_findings)

@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 
-from pyarray._base.text import size
+from pyarray._base.text import format_bytes
 from pyarray._diagnosis import trend
-from pyarray._diagnosis.holder_series import Suspect
+from pyarray._diagnosis.holder_series import HolderSeries
 from pyarray._diagnosis.report import Finding, LeakKind
-from pyarray._diagnosis.series import Evidence
-from pyarray._records.sample import CPU_CACHE_LIMIT, Ledger, Request, Row
+from pyarray._diagnosis.series import Series
+from pyarray._records.sample import CPU_CACHE_LIMIT, Request, Row, Sample
 from pyarray._records.sums import grouped, whole
 
-from .claims import Case, Claim
+from .claims import Claim, Unclaimed
 
 _LEAST_CACHE = 4 << 20
 # A cache is full once it has this share of its last size.
@@ -26,31 +26,31 @@ _SHARE_OF_PEAK = 1 / 4
 _SMALL_LIMIT = 128 << 20
 
 
-def _is_small(limit: int | None, evidence: Evidence) -> bool:
+def _is_small(limit: int | None, series: Series) -> bool:
     """Whether a limit on the cache is low enough to count as one of the fixes."""
-    return limit is not None and limit <= max(_SMALL_LIMIT, evidence.final.totals.peak_bytes)
+    return limit is not None and limit <= max(_SMALL_LIMIT, series.final.totals.peak_bytes)
 
 
-def changing_sizes(case: Case) -> Iterator[Claim]:
-    evidence = case.evidence
-    pool, active = evidence.total("pool_bytes"), evidence.total("active_bytes")
+def changing_sizes(unclaimed: Unclaimed) -> Iterator[Claim]:
+    series = unclaimed.series
+    pool, active = series.total("pool_bytes"), series.total("active_bytes")
     # A cache that filled once and then stood still only rides on what else grows.
     spare = [total - most for total, most in zip(pool, accumulate(active, max), strict=True)]
-    grown = trend.rise(pool) - (max(active) - active[0]) - case.claimed_cache_bytes
-    if grown < _LEAST_CACHE or _is_small(evidence.final.cache_limit, evidence):
+    grown = trend.rise(pool) - (max(active) - active[0]) - unclaimed.claimed_cache_bytes
+    if grown < _LEAST_CACHE or _is_small(series.final.cache_limit, series):
         return
-    request = _most_varied(evidence.ledgers)
-    if not (_is_filling(evidence, pool, spare) or _has_filled(evidence, spare, request)):
+    request = _most_varied(series.samples)
+    if not (_is_filling(series, pool, spare) or _has_filled(series, spare, request)):
         return
-    if _is_small(_unseen_limit(evidence, spare, request), evidence):
+    if _is_small(_unseen_limit(series, spare, request), series):
         return
     # A program that keeps no more than it has needed at once may only be reusing its buffers.
-    is_modest = grown < 2 * evidence.final.totals.peak_bytes
-    if evidence.standard.allows_filling and is_modest and (not request or request.in_library):
+    is_modest = grown < 2 * series.final.totals.peak_bytes
+    if series.thresholds.allows_filling and is_modest and (not request or request.in_library):
         return
     # An array that is replaced by ever larger ones fills the cache: one cause, the larger name.
-    resized = [s for s in case.leaking if s.fork is None and _is_from(s, request)]
-    if sum(trend.rise(suspect["buffer_bytes"]) for suspect in resized) >= grown:
+    resized = [s for s in unclaimed.leaking if s.fork is None and _is_from(s, request)]
+    if sum(trend.rise(holder["buffer_bytes"]) for holder in resized) >= grown:
         return
     detail = "MLX keeps freed buffers for reuse, and new sizes never match them"
     detail += f"; {resized[0].holder} is replaced by ever larger arrays" if resized else ""
@@ -58,40 +58,40 @@ def changing_sizes(case: Case) -> Iterator[Claim]:
         "allocate once at the full size and write into it, or pad to a few sizes; or else call "
         "mx.clear_cache() after each request, or mx.set_cache_limit()"
     )
-    yield Claim(_verdict(evidence, grown, request, detail, fix), resized, grown)
+    yield Claim(_verdict(series, grown, request, detail, fix), resized, grown)
 
 
-def _is_filling(evidence: Evidence, pool: list[int], spare: list[int]) -> bool:
-    times, sizes = evidence.times, evidence.standard.least_sizes
-    if not evidence.growth(pool, _LEAST_CACHE, times, sizes):
+def _is_filling(series: Series, pool: list[int], spare: list[int]) -> bool:
+    times, sizes = series.times, series.thresholds.least_sizes
+    if not series.growth(pool, _LEAST_CACHE, times, sizes):
         return False
-    is_steady = trend.keeps_pace(pool, times) or not evidence.standard.allows_filling
-    return is_steady and bool(evidence.growth(spare, _LEAST_CACHE // 2, times))
+    is_steady = trend.keeps_pace(pool, times) or not series.thresholds.allows_filling
+    return is_steady and bool(series.growth(spare, _LEAST_CACHE // 2, times))
 
 
-def _has_filled(evidence: Evidence, spare: list[int], request: Request | None) -> bool:
+def _has_filled(series: Series, spare: list[int], request: Request | None) -> bool:
     """Whether it grew steadily until it met its limit, or until the program did something else."""
     filling = spare[: _end_of_filling(spare)]
     if not request or not trend.repeated(filling, _LEAST_CACHE, _RISES_TO_FILL):
         return False
-    if not trend.keeps_pace(filling, evidence.times):
+    if not trend.keeps_pace(filling, series.times):
         return False
-    earlier, later = _sizes_before_and_after(evidence, len(filling), request)
+    earlier, later = _sizes_before_and_after(series, len(filling), request)
     if _are_mostly_new(later, earlier):
         return True
-    is_large = spare[-1] >= evidence.final.totals.peak_bytes
+    is_large = spare[-1] >= series.final.totals.peak_bytes
     return is_large and (not later & earlier or len(trend.rises(filling)) >= _MANY_SIZES)
 
 
-def _unseen_limit(evidence: Evidence, spare: list[int], request: Request | None) -> int | None:
+def _unseen_limit(series: Series, spare: list[int], request: Request | None) -> int | None:
     """Return the limit that the program must have set before it was watched, if there is one.
 
     The sign is a cache that stopped growing while new sizes kept coming, and not at MLX's default.
     """
-    if evidence.final.cache_limit is not None or not request:
+    if series.final.cache_limit is not None or not request:
         return None
-    earlier, later = _sizes_before_and_after(evidence, _end_of_filling(spare), request)
-    level = max(evidence.total("cache_bytes"))
+    earlier, later = _sizes_before_and_after(series, _end_of_filling(spare), request)
+    level = max(series.total("cache_bytes"))
     is_default = abs(level - CPU_CACHE_LIMIT) < CPU_CACHE_LIMIT / 4
     return level if _are_mostly_new(later, earlier) and not is_default else None
 
@@ -100,11 +100,11 @@ def _end_of_filling(spare: list[int]) -> int:
     return next((i for i, n in enumerate(spare, 1) if n >= _FULL * spare[-1]), len(spare))
 
 
-def _sizes_before_and_after(evidence: Evidence, index: int, line: Request) -> list[set[int]]:
-    """Return the sizes that a line asked for before the ledger of this index, and from it on."""
+def _sizes_before_and_after(series: Series, index: int, line: Request) -> list[set[int]]:
+    """Return the sizes that a line asked for before the sample of this index, and from it on."""
     return [
-        {r.bytes for ledger in ledgers for r in ledger.requests or () if r.site == line.site}
-        for ledgers in (evidence.ledgers[:index], evidence.ledgers[index:])
+        {r.bytes for sample in samples for r in sample.requests or () if r.site == line.site}
+        for samples in (series.samples[:index], series.samples[index:])
     ]
 
 
@@ -112,16 +112,16 @@ def _are_mostly_new(later: set[int], earlier: set[int]) -> bool:
     return len(later - earlier) > max(1, len(later) // 2)
 
 
-def _is_from(suspect: Suspect, request: Request | None) -> bool:
-    is_same_line = not request or (suspect.made is not None and suspect.made.site == request.site)
-    return is_same_line and trend.rise(suspect["buffer_bytes"]) > 0
+def _is_from(holder: HolderSeries, request: Request | None) -> bool:
+    is_same_line = not request or (holder.made is not None and holder.made.site == request.site)
+    return is_same_line and trend.rise(holder["buffer_bytes"]) > 0
 
 
-def _most_varied(ledgers: list[Ledger]) -> Request | None:
+def _most_varied(samples: list[Sample]) -> Request | None:
     """The line that asked for the most bytes in sizes that it had not asked for before."""
     asked = Counter[str]()
     lines: dict[str, tuple[Request, set[int]]] = {}
-    for request in (r for ledger in ledgers for r in ledger.requests or ()):
+    for request in (r for sample in samples for r in sample.requests or ()):
         first, sizes = lines.setdefault(request.site, (request, set[int]()))
         if request.bytes not in sizes and request.bytes != first.bytes:
             asked[request.site] += request.bytes
@@ -131,29 +131,29 @@ def _most_varied(ledgers: list[Ledger]) -> Request | None:
     return next((lines[site][0] for site in lines if 2 * asked[site] > most > 0), None)
 
 
-def earlier_models(case: Case) -> Iterator[Claim]:
+def earlier_models(unclaimed: Unclaimed) -> Iterator[Claim]:
     """Weights that were dropped and stayed in the cache, beside all that a peak needs."""
-    evidence, final = case.evidence, case.evidence.final.totals
-    cache = evidence.total("cache_bytes")
-    if _is_small(evidence.final.cache_limit, evidence):
+    series, final = unclaimed.series, unclaimed.series.final.totals
+    cache = series.total("cache_bytes")
+    if _is_small(series.final.cache_limit, series):
         return
-    models = grouped(case.holders, lambda each: whole(each.last[0])).values()
+    models = grouped(unclaimed.holders, lambda each: whole(each.last[0])).values()
     dropped = [row for i in range(1, len(cache)) for each in models for row in _dropped(each, i)]
     weights = sum(row.buffer_bytes for row in dropped)
-    varied = _most_varied(evidence.ledgers)
+    varied = _most_varied(series.samples)
     if varied and any(row.site == varied.site for row in dropped):
-        weights = cache[-1]  # More models may have come and gone between two ledgers.
+        weights = cache[-1]  # More models may have come and gone between two samples.
     amount = min(weights, cache[-1], final.pool_bytes - final.peak_bytes)
     if amount >= max(_LEAST_CACHE, _SHARE_OF_PEAK * final.peak_bytes):
         row = max(dropped, key=lambda row: row.buffer_bytes)
         request = Request(row.site, amount, bool(row.in_library), row.stack) if row.site else None
         detail = "MLX keeps the buffers of earlier models, which nothing has asked for again"
         fix = "call mx.clear_cache() after you drop a model"
-        yield Claim(_verdict(evidence, amount, request, detail, fix), [], amount)
+        yield Claim(_verdict(series, amount, request, detail, fix), [], amount)
 
 
-def _dropped(model: list[Suspect], index: int) -> list[Row]:
-    """Return the weights that a model left in the cache just before the ledger of this index.
+def _dropped(model: list[HolderSeries], index: int) -> list[Row]:
+    """Return the weights that a model left in the cache just before the sample of this index.
 
     Most of its arrays must have gone: a module may also outgrow one of many, such as a KV cache.
     New weights of the same size reuse the buffers of the old.
@@ -177,9 +177,12 @@ def _sum(figure: str, *groups: list[Row]) -> int:
 
 
 def _verdict(
-    evidence: Evidence, amount: int, request: Request | None, detail: str, fix: str
+    series: Series, amount: int, request: Request | None, detail: str, fix: str
 ) -> Finding | str:
     site, stack = (request.site, request.stack) if request else (None, None)
-    if request and request.in_library and evidence.standard.allows_filling:
-        return f"{size(amount)} of MLX's buffer cache is of sizes that {site} no longer asks for."
+    if request and request.in_library and series.thresholds.allows_filling:
+        return (
+            f"{format_bytes(amount)} of MLX's buffer cache is of sizes that {site} no longer asks "
+            "for."
+        )
     return Finding(LeakKind.BUFFER_CACHE, None, site, amount, detail, fix, _stack=stack)

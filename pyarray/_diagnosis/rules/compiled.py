@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pyarray._base.text import counted
 from pyarray._diagnosis import trend
 from pyarray._diagnosis.report import Finding, LeakKind
-from pyarray._diagnosis.series import Evidence
+from pyarray._diagnosis.series import Series
 from pyarray._diagnosis.thresholds import LEAST_IN_A_LIBRARY
 from pyarray._records.sample import Compiled
 
-from .claims import NODE_BYTES, Case, Claim
+from .claims import NODE_BYTES, Claim, Unclaimed
 
 # A program may well have a few shapes.
 _LEAST_TRACES = 8
@@ -24,16 +24,16 @@ _FIXES = {
 }
 
 
-def retraces(case: Case) -> Iterator[Claim]:
-    evidence, ledgers = case.evidence, case.evidence.ledgers
-    seen: dict[str, list[Compiled | None]] = defaultdict(lambda: [None] * len(ledgers))
-    for i, ledger in enumerate(ledgers):
-        for compiled in ledger.compiled:
+def retraces(unclaimed: Unclaimed) -> Iterator[Claim]:
+    series, samples = unclaimed.series, unclaimed.series.samples
+    seen: dict[str, list[Compiled | None]] = defaultdict(lambda: [None] * len(samples))
+    for i, sample in enumerate(samples):
+        for compiled in sample.compiled:
             seen[compiled.site][i] = compiled
-    growing = [(n, found) for found in seen.values() if (n := _more_traces(evidence, found))]
-    buffers = evidence.unexplained_growth if case.is_rest_free else 0
+    growing = [(n, found) for found in seen.values() if (n := _more_traces(series, found))]
+    buffers = series.unexplained_growth if unclaimed.has_unexplained else 0
     # Version 1 does not say whether the buffers are those of arrays from outside the traces.
-    lost = [ledger.lost_captures for ledger in ledgers]
+    lost = [sample.lost_captures for sample in samples]
     captures = buffers and (None in lost or trend.rise([count or 0 for count in lost]) > 1)
     kind = LeakKind.COMPILE_CAPTURE if captures else LeakKind.COMPILE_RETRACE
     for traces, found in growing:
@@ -45,27 +45,27 @@ def retraces(case: Case) -> Iterator[Claim]:
         if last.operations is not None:
             host = last.operations * traces // max(1, last.traces) * NODE_BYTES
         else:
-            host = int(trend.rise(evidence.total("host_bytes")) * share)
-            if not captures and host < evidence.standard.least_bytes:
+            host = int(trend.rise(series.total("host_bytes")) * share)
+            if not captures and host < series.thresholds.least_bytes:
                 continue
         amount = int(buffers * share) + (0 if captures else host)
         detail, site = f"traced again {counted(traces, 'time')}", last.call or last.site
         finding = Finding(kind, holder, site, amount, detail, _FIXES[kind], _stack=last.stack)
-        yield Claim(finding, [evidence.rest])
+        yield Claim(finding, [series.rest])
 
 
-def _more_traces(evidence: Evidence, found: list[Compiled | None]) -> int:
-    standard, counts = evidence.standard, [each.traces if each else 0 for each in found]
-    grown = evidence.growth(counts, 2, evidence.times)
-    if not standard.allows_filling:
+def _more_traces(series: Series, found: list[Compiled | None]) -> int:
+    thresholds, counts = series.thresholds, [each.traces if each else 0 for each in found]
+    grown = series.growth(counts, 2, series.times)
+    if not thresholds.allows_filling:
         return grown
     in_library = any(compiled and compiled.in_library for compiled in found)
     least = LEAST_IN_A_LIBRARY if in_library else _LEAST_TRACES
-    return grown if grown >= least and trend.keeps_pace(counts, evidence.times) else 0
+    return grown if grown >= least and trend.keeps_pace(counts, series.times) else 0
 
 
-def unexplained(case: Case) -> Iterator[Claim]:
-    if case.is_rest_free and (grown := case.evidence.surely_unexplained):
+def unexplained(unclaimed: Unclaimed) -> Iterator[Claim]:
+    if unclaimed.has_unexplained and (grown := unclaimed.series.surely_unexplained):
         detail = "active memory that no array, pending graph or compiled function accounts for"
         fix = "look for an extension or another framework that holds MLX buffers"
         yield Claim(Finding(LeakKind.UNEXPLAINED, None, None, grown, detail, fix), [])

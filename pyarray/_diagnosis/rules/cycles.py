@@ -4,21 +4,21 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from pyarray._base.text import size
+from pyarray._base.text import format_bytes
 from pyarray._diagnosis.holder_series import join
 from pyarray._diagnosis.report import LeakKind
 from pyarray._diagnosis.thresholds import LEAST_BYTES
 
-from .claims import Case, Claim, blame
+from .claims import Claim, Unclaimed, blame
 
 # Garbage counts once it has piled up this many times as high as one step makes it.
 _PILE = 3
 
 
-def cycles(case: Case) -> Iterator[Claim]:
+def cycles(unclaimed: Unclaimed) -> Iterator[Claim]:
     """Garbage rises and falls with the collector, so what counts is how often and how far."""
     by_cycle = defaultdict(list)
-    for each in case.holders:
+    for each in unclaimed.holders:
         if (row := each.last[0]).is_garbage:
             # A cycle through a function or a frame has its name in the second step.
             is_untitled = row.path[0] == "<cycle>"
@@ -26,11 +26,11 @@ def cycles(case: Case) -> Iterator[Claim]:
                 each
             )
     fix = "break the cycle (a weakref, or a loop for a recursive closure), or gc.collect()"
-    for suspect in map(join, by_cycle.values()):
-        values, arrays = suspect["kept_bytes"], suspect["arrays"]
+    for holder in map(join, by_cycle.values()):
+        values, arrays = holder["kept_bytes"], holder["arrays"]
         rises = [b - a for a, b in pairwise(arrays) if b > a]
         piles_up = len(rises) > 1 and max(arrays) >= _PILE * min(filter(None, arrays + rises))
-        if piles_up and max(suspect["nbytes"] + values) >= LEAST_BYTES:
+        if piles_up and max(holder["nbytes"] + values) >= LEAST_BYTES:
             grown = sum(max(0, b - a) for a, b in pairwise(values))
-            detail = f"up to {size(max(values))} waits for the garbage collector"
-            yield blame(LeakKind.REFERENCE_CYCLE, suspect, grown, detail, fix)
+            detail = f"up to {format_bytes(max(values))} waits for the garbage collector"
+            yield blame(LeakKind.REFERENCE_CYCLE, holder, grown, detail, fix)
