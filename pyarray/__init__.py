@@ -1,9 +1,9 @@
 """Explicit lifetimes for MLX arrays, and answers when their memory grows."""
 
 # The `pyarray` command starts here, and must import nothing that the program has yet to set up.
-from ._probe import extension as _extension
+from ._base import forks as _forks
 
-_extension.watch_for_forks()
+_forks.watch()
 
 TYPE_CHECKING = False
 

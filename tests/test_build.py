@@ -55,7 +55,7 @@ def test_importing_without_the_extension_says_why(free, message):
         sysconfig.get_config_vars()["Py_GIL_DISABLED"] = {free}
         sys.modules["pyarray._probe._probe"] = None
         try:
-            import pyarray
+            from pyarray import sweep
         except ImportError as error:
             print(error)
         """

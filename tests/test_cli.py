@@ -50,7 +50,7 @@ def test_run_behaves_as_python_does(script, program, ending):
         f"""
         import atexit, threading
         atexit.register(print, "at exit")
-        threading.Timer(0.05, print, ["from a thread"]).start()
+        threading.Thread(target=lambda: threading.main_thread().join() or print("later")).start()
         print(__name__, __file__, __package__, sys.argv, sys.path[0], input(), sorted(globals()))
         print(sys.modules["__main__"].block is block)
         {ending}

@@ -40,13 +40,6 @@ def test_the_readme_shows_what_each_command_prints(line, shown):
         assert without_figures(part) in without_figures(result.stdout + result.stderr)
 
 
-def test_will_it_fit_passes_on_its_flags_and_the_verdict():
-    options = ["--prompt-tokens", 2500, "--bits", 8, "--memory", "1 MiB"]
-    config = ROOT / "tests" / "samples" / "model.config.json"
-    result = python(ROOT / "examples" / "will_it_fit.py", config, *options)
-    assert result.returncode == 1 and "2,500 tokens do not fit." in result.stdout
-
-
 @pytest.mark.model
 def test_scopes_keep_a_real_models_memory_flat():
     result = python(ROOT / "examples" / "serve_llm.py", LANGUAGE_MODEL)

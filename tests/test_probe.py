@@ -102,25 +102,25 @@ def test_what_mlx_only_passes_on_is_not_new():
     assert older.tolist() == [2, 2] and has_data(inputs[0])
 
 
-def test_a_birth_has_its_order_thread_scope_and_stack():
+def test_a_birth_has_its_order_scope_and_stack():
     def make():
         return mx.ones(1)
 
     older, theirs = make(), []
     with watching(stacks=True):
         first, line = make(), sys._getframe().f_lineno
-        on_thread(lambda: theirs.extend([make(), threading.get_ident()]))
+        on_thread(lambda: theirs.append(make()))
         with pa.scope():
             inside = make()
-            assert probe.birth(inside)[2] is probe.running_owners()[0]
-        order, thread, scope, calls = probe.birth(first)
-        assert (thread, scope, probe.birth(older)) == (threading.get_ident(), None, None)
+            assert list(map(id, probe.running_owners()[0].arrays(None))) == [id(inside)]
+        calls = probe.birth_stack(first).calls
+        assert (probe.order(older), probe.birth_stack(older)) == (0, None)
         assert calls[0] == (make.__code__, make.__code__.co_firstlineno + 1)
         assert calls[1] == (sys._getframe().f_code, line)
-        assert probe.birth(theirs[0])[:2] == (order + 1, theirs[1])
-    assert probe.birth(first) is None
+        assert probe.order(theirs[0]) == probe.order(first) + 1
+    assert not probe.order(first)
     with watching():
-        assert probe.birth(make())[3] == []
+        assert probe.order(unrecorded := make()) and probe.birth_stack(unrecorded) is None
 
 
 EVALUATIONS = [

@@ -6,6 +6,7 @@ import pytest
 from conftest import MIB
 
 import pyarray as pa
+from pyarray._base.paths import ANY_ITEM, Step, StepKind, Via, general, root
 from pyarray._diagnosis.judge import RULES, judge
 from pyarray._diagnosis.rules.claims import blame
 from pyarray._records.recording import Recording
@@ -19,7 +20,7 @@ def entries(born, *, size=MIB, used=None, name="history", library=False, nodes=0
     """A list with an array from each of these evaluations."""
     born = list(born)
     chosen = sorted({born[i * (len(born) - 1) // 15] for i in range(16)})
-    row = Row((name, "[*]"), ("", ""), (1, len(born)), len(born), site="job.py:5")
+    row = Row((*root(name), ANY_ITEM), (Via.PLAIN,) * 2, (1, len(born)), len(born), site="job.py:5")
     row.buffer_bytes = 0 if nodes else size * len(born)
     row.nbytes, row.elements = size * len(born), size * len(born) // 4
     row.pending, row.pending_nodes = len(born) if nodes else 0, nodes * len(born)
@@ -28,8 +29,13 @@ def entries(born, *, size=MIB, used=None, name="history", library=False, nodes=0
     return row
 
 
-def pending(now, nodes, *path, via=None):
-    row = Row(path, via or ("",) * len(path), (1,) * len(path), 1, 0, 4, 1, 1, nodes)
+def attribute(name, via=Via.PLAIN):
+    return Step(StepKind.ATTRIBUTE, name, via=via)
+
+
+def pending(now, nodes, variable, *steps):
+    path = (*root(variable), *steps)
+    row = Row(general(path), tuple(s.via for s in path), (1,) * len(path), 1, 0, 4, 1, 1, nodes)
     row.site, row.lives = "job.py:9", [(now * TICKS, now, now * TICKS)]
     return row
 
@@ -43,7 +49,6 @@ def run(at, evaluations=100, ended=True):
         held, unowned = sum(g.buffer_bytes for g in rows), facts.pop("unowned", 0)
         active = held + unowned
         totals = Memory(0, held, 0, unowned, active, facts.pop("cache", 0), active, 0, 0)
-        facts = {"lost_captures": 0} | facts
         return Sample(totals, rows, occasion=occasion, ticks=now * TICKS, evaluations=now, **facts)
 
     samples = [sample(0, Occasion.START)]
@@ -101,11 +106,13 @@ def test_many_buffers_count_though_they_are_tiny(evaluations, found):
 
 
 def test_one_missing_eval_is_one_finding_whose_fix_names_every_holder():
+    step = Step(StepKind.ITEM, "'step'", via=Via.DICT)
+
     def at(n):
         return [
-            pending(n, 50 * n, "model", ".weight", via=("", "module")),
-            pending(n, 9 * n, "optimizer", ".state", "['step']", via=("", "", "dict")),
-            pending(n, 2 * n, "caches", "[*]", ".values"),
+            pending(n, 50 * n, "model", attribute("weight", Via.MODULE)),
+            pending(n, 9 * n, "optimizer", attribute("state"), step),
+            pending(n, 2 * n, "caches", ANY_ITEM, attribute("values")),
             {"unowned": n * MIB},
         ]
 
@@ -172,7 +179,9 @@ def test_a_buffer_cache_that_fills_with_a_few_sizes_is_no_finding():
 )
 def test_traces(traces, facts, found):
     def at(n):
-        compiled = Compiled("encode", "job.py:1", traces(n), 50 * traces(n), "job.py:7", False)
+        compiled = Compiled(
+            root("encode"), "job.py:1", traces(n), 50 * traces(n), "job.py:7", False
+        )
         return [{key: n * each for key, each in facts.items()} | {"compiled": [compiled]}]
 
     report = run(at)

@@ -40,7 +40,6 @@ def test_over_the_limit_for_a_moment():
 @pytest.mark.limit_array_memory("64 mib")
 def test_over_the_limit_under_an_earlier_peak():
     activations = block(128)
-    time.sleep(1)
 
 @pytest.mark.limit_array_memory("64 MiB")
 def test_under_the_limit_beside_older_arrays():

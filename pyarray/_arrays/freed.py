@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from pyarray._base.errors import FreedArrayError
+from pyarray._base.paths import root
 from pyarray._base.privacy import unless_redacted
 from pyarray._base.text import format_shape
 from pyarray._holders.namer import holder_of
-from pyarray._holders.paths import type_name
-from pyarray._holders.roots import root
+from pyarray._holders.pathfinder import type_name
 from pyarray._probe import probe
 
 from . import registry

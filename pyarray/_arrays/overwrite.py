@@ -5,7 +5,7 @@ from functools import partial
 
 import mlx.core as mx
 
-from pyarray._holders.paths import class_name
+from pyarray._holders.pathfinder import class_name
 from pyarray._probe import probe
 
 from .dtypes import stream_for

@@ -5,9 +5,10 @@ from typing import TypeVar
 
 import mlx.core as mx
 
+from pyarray._base.paths import dotted
 from pyarray._base.weak import is_weak
 from pyarray._holders.arguments import holders_only
-from pyarray._holders.paths import Paths, dotted
+from pyarray._holders.pathfinder import Paths
 from pyarray._holders.walk import Walk
 from pyarray._probe import probe
 from pyarray._probe.probe import is_array

@@ -4,10 +4,9 @@ The HTML takes its colours from the page, so any theme of a notebook suits.
 """
 
 import functools
-import importlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from .markup import Html, asset, tag
 from .text import printable
@@ -142,9 +141,3 @@ class Shown:
 
     def _repr_html_(self) -> str:
         return framed(*(line.html() for line in self._lines()))
-
-
-class Plotted(Shown):
-    def plot(self) -> Any:
-        """A Plotly figure. Needs the `plot` extra."""
-        return importlib.import_module("pyarray._charts.plots").figure_of(self)

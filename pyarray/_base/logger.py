@@ -9,7 +9,8 @@ from .text import Bytes, printable
 
 def is_configured() -> bool:
     # Another thread may be halfway through importing it.
-    return bool(getattr(sys.modules.get("structlog"), "is_configured", bool)())
+    ask = getattr(sys.modules.get("structlog"), "is_configured", None)
+    return bool(ask and ask())
 
 
 def get_logger() -> Any:

@@ -6,6 +6,9 @@ from fractions import Fraction
 
 from .errors import BadValueError
 
+ONLY_SCALARS = 1 << 10
+"""Fewer bytes than this may be only MLX's random state and a few scalars, and are not reported."""
+
 
 def format_bytes(size: float, signed: bool = False) -> str:
     sign = "+" if signed and size > 0 else ""

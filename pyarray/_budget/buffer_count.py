@@ -6,7 +6,7 @@ from pyarray._arrays.live import everything
 from pyarray._base.logger import emit
 from pyarray._config import device
 from pyarray._cpython import process
-from pyarray._cpython.locking import lock
+from pyarray._cpython.locking import is_held_here, lock
 from pyarray._probe import probe
 
 _NEAR = 0.7
@@ -26,8 +26,7 @@ class BufferWatch:
         """The probe calls this. Returns the tick for the next call."""
         if (ticks := probe.counters().ticks) >= self._next:
             self._next = ticks + _TICKS
-            is_free = not lock._is_owned()  # type: ignore[attr-defined]
-            if is_free and process.host_bytes_or_more() > self._count_at:
+            if not is_held_here() and process.host_bytes_or_more() > self._count_at:
                 self._count()
         return self._next
 

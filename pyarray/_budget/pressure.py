@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from pyarray._cpython import collector
 from pyarray._holders import in_flight
-from pyarray._inspection import census
+from pyarray._inspection.census import current_totals
 from pyarray._probe import probe
 from pyarray._records.budgets import Limit
 
@@ -77,4 +77,6 @@ def make_room(limit: int, evaluators: Collection[int] | None = None, tolerated: 
 
 
 def _level(evaluators: Collection[int] | None) -> int:
-    return mx.get_active_memory() if in_flight.wait(evaluators) else census.totals().reachable_bytes
+    return (
+        mx.get_active_memory() if in_flight.wait(evaluators) else current_totals().reachable_bytes
+    )

@@ -3,20 +3,23 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+from pyarray._base.paths import Path, Via, root, spelled, texts
 from pyarray._base.text import counted, format_bytes
-from pyarray._diagnosis.snapshot import Diff
-from pyarray._records.sample import Row, Sample
+from pyarray._records.sample import Memory, Row, Sample
+from pyarray._records.sums import Holder
 
 from .style import GREEN, GREY, GRID, ORANGE, PALETTE, UNOWNED, figure, label, rgba, unit_for
 
 _BARS = 20
+# In pixels.
+_HEIGHT_BELOW, _GAP = 260, 70
 
 
 def tiles(sample: Sample) -> dict[str, Any]:
     """A tile for each path at which holders branch."""
-    sizes, arrays = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
+    sizes, arrays = Counter[Path](), Counter[Path]()
     branches = defaultdict(set)
-    unowned = Row((UNOWNED,), ("",), (0,), buffer_bytes=sample.unexplained_bytes)
+    unowned = Row(root(UNOWNED), (Via.PLAIN,), (0,), buffer_bytes=sample.unexplained_bytes)
     largest = sorted([*sample.rows, unowned], key=lambda row: -row.kept_bytes)
     for row in (row for row in largest if row.kept_bytes > 0):
         for end in range(len(row.path) + 1):
@@ -26,12 +29,12 @@ def tiles(sample: Sample) -> dict[str, Any]:
     kept = [(), *(p for p in sizes if p and (len(branches[p]) > 1 or () in branches[p]))]
     ids = {path: str(i) for i, path in enumerate(kept)}
     roots = dict.fromkeys(path[0] for path in kept[1:])
-    colours = {root: PALETTE[i % len(PALETTE)] for i, root in enumerate(roots)}
+    colours = {first: PALETTE[i % len(PALETTE)] for i, first in enumerate(roots)}
     colours[unowned.path[0]] = ORANGE
     above = [next(p[:n] for n in reversed(range(len(p))) if p[:n] in ids) for p in kept[1:]]
     labels = []
     for path, parent in zip(kept[1:], above, strict=True):
-        name = label("".join(path[len(parent) :]).lstrip(" ."))
+        name = label("".join(texts(path)[len(parent) :]).lstrip(" ."))
         # A tile with others inside shows only its label.
         labels.append(f"{name}: {format_bytes(sizes[path])}" if len(branches[path]) > 1 else name)
     return {
@@ -42,7 +45,7 @@ def tiles(sample: Sample) -> dict[str, Any]:
         "values": [sizes[path] for path in kept],
         "text": [format_bytes(sizes[path]) for path in kept],
         "hovertext": [
-            f"{label(''.join(path) or 'active')}<br>"
+            f"{label(spelled(path) or 'active')}<br>"
             f"{format_bytes(sizes[path])} in {counted(arrays[path], 'array')}"
             for path in kept
         ],
@@ -61,9 +64,20 @@ def treemap(sample: Sample) -> Any:
     return figure([tiles(sample)], 340, margin={"l": 0, "r": 0, "t": 0, "b": 0})
 
 
-def growth(diff: Diff) -> Any:
-    changes = [(row.holder, row.bytes) for row in diff.holders]
-    changes += [(UNOWNED, diff.totals.ownerless_bytes)]
+def with_treemap_below(drawn: Any, sample: Sample) -> Any:
+    """Make room under a figure, and draw the sample's treemap there."""
+    height = drawn.layout.height + _HEIGHT_BELOW + _GAP
+    below = (_HEIGHT_BELOW + _GAP) / height
+    for axis in drawn.select_yaxes():
+        axis.domain = [min(1, below + edge * (1 - below)) for edge in axis.domain]
+    place = {"domain": {"y": [0, _HEIGHT_BELOW / height]}}
+    return drawn.add_trace(tiles(sample) | place).update_layout(height=height)
+
+
+def growth(holders: list[Holder], totals: Memory) -> Any:
+    """Draw a bar for each change. The holders and the totals are differences."""
+    changes = [(row.holder, row.bytes) for row in holders]
+    changes += [(UNOWNED, totals.ownerless_bytes)]
     changes.sort(key=lambda row: -abs(row[1]))
     rows = [row for row in changes[:_BARS] if abs(row[1]) > abs(changes[0][1]) / 1000]
     scale, unit = unit_for(abs(changes[0][1]))

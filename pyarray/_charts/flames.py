@@ -5,8 +5,9 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from pyarray._base.text import format_bytes
-from pyarray._diagnosis.report import LeakReport
 from pyarray._records.calls import Call, Shares, chain
+from pyarray._records.peak import Peak, PeakShares
+from pyarray._records.sample import Sample
 
 from .style import GREY, PALETTE, UNOWNED, figure, label
 
@@ -28,9 +29,8 @@ class _Tile(NamedTuple):
 Branch = tuple[_Tile, ...]
 
 
-def at_end(report: LeakReport) -> Any:
-    """None for a recording with no stacks."""
-    calls, sample = report._recording.calls, report._recording.latest_work
+def at_end(calls: dict[int, Call], sample: Sample) -> Any:
+    """Draw a sample's memory by stack, or return None for a recording with no stacks."""
     if not calls:
         return None
     sizes = _branches(calls, [share for row in sample.rows for share in row.all_shares], ())
@@ -38,13 +38,12 @@ def at_end(report: LeakReport) -> Any:
     return _flames("active", sizes)
 
 
-def at_peak(report: LeakReport) -> Any:
-    calls, shares = report._recording.calls, report._recording.peak_shares
-    if not (calls and report.peak and shares):
+def at_peak(calls: dict[int, Call], peak: Peak | None, shares: PeakShares | None) -> Any:
+    if not (calls and peak and shares):
         return None
     sizes = _branches(calls, shares.held, (_Tile("held"),))
     sizes += _branches(calls, shares.temporaries, (_Tile("modelled temporaries"),))
-    sizes[_Tile("not explained"),] += report.peak.bytes - sizes.total()
+    sizes[_Tile("not explained"),] += peak.bytes - sizes.total()
     return _flames("peak", sizes)
 
 

@@ -4,10 +4,7 @@ from itertools import cycle
 from typing import Any
 
 from pyarray._base.text import format_bytes
-from pyarray._diagnosis.bands import growing_and_other
-from pyarray._diagnosis.cluster import Cluster
-from pyarray._diagnosis.report import LeakKind, LeakReport
-from pyarray._records.bands import Band, totals
+from pyarray._records.bands import Band, Bands, totals
 from pyarray._records.timeline import Mark, Span, Spans, Timeline, buckets, by_name
 
 from .style import BLUE, GREEN, GREY, ORANGE, PALETTE, UNOWNED, figure, label, rgba, unit_for
@@ -38,26 +35,22 @@ def _areas(bands: list[tuple[Band, str]], times: list[float], scale: int, axis: 
     ]
 
 
-def timeline(report: LeakReport) -> Any:
-    """Where the rest would flatten what grows, that has a panel and a scale of its own."""
-    line, samples = report._recording.timeline, report._series.samples
-    times = [each.step if line.unit == "steps" else each.seconds for each in samples]
-    growing, other = growing_and_other(report)
-    unowned = Band(UNOWNED, report._series.unexplained)
-    cache = Band("cache", report._series.total("cache_bytes"))
-    rising = list(zip(growing, cycle(_BRIGHT)))
-    top = max(report.peak.bytes if report.peak else 0, *(p.totals.pool_bytes for p in line.points))
+def timeline(line: Timeline, bands: Bands, peak_bytes: int | None) -> Any:
+    """Draw memory over time. If the rest would flatten what grows, that gets a panel of its own."""
+    times, other = bands.times, bands.other
+    unowned, cache = Band(UNOWNED, bands.unowned), Band("cache", bands.cache)
+    rising = list(zip(bands.growing, cycle(_BRIGHT)))
+    top = max(peak_bytes or 0, *(point.totals.pool_bytes for point in line.points))
     scale, unit = unit_for(top)
     stacked = [*zip(other, cycle(_MUTED)), *rising, (unowned, ORANGE), (cache, GREY)]
     traces = [*_areas(stacked, times, scale, "y"), _active(line, scale)]
-    peak = _peak(line, report.peak.bytes, scale) if report.peak else {}
+    peak = {} if peak_bytes is None else _peak(line, peak_bytes, scale)
     lanes = _lanes(line)
     # From the bottom up, each with its height.
     panels: list[tuple[str, int, Trace]] = [("yaxis", _WHOLE, {"ticksuffix": unit})]
-    kinds = {finding.kind for finding in report.findings}
-    if kinds & {LeakKind.COMPILE_CAPTURE, LeakKind.UNEXPLAINED}:
+    if bands.unowned_grows:
         rising.append((unowned, ORANGE))
-    if LeakKind.BUFFER_CACHE in kinds:
+    if bands.cache_grows:
         rising.append((cache, GREY))
     growth = max(totals([band for band, _ in rising]), default=0)
     if _LEAST_GROWTH <= growth < top / 2:
@@ -77,7 +70,7 @@ def timeline(report: LeakReport) -> Any:
         hovermode="x unified",
         barmode="overlay",
         xaxis={
-            "title": _title(line.unit),
+            "title": _title(bands.unit),
             "anchor": "y2" if lanes else "y",
             "zeroline": False,
             "autorangeoptions": {"minallowed": 0},
@@ -170,13 +163,16 @@ def _scopes(name: str, spans: list[Span]) -> dict[str, Any]:
     }
 
 
-def ranks(cluster: Cluster) -> Any:
-    lines = [report._recording.timeline.points for report in cluster.ranks]
-    scale, unit = unit_for(max(point.totals.active_bytes for line in lines for point in line))
+def ranks(lines: dict[int | None, Timeline], growing: list[int | None]) -> Any:
+    """Draw each rank's active memory, in another colour for the ranks that are `growing`."""
+    scale, unit = unit_for(
+        max(p.totals.active_bytes for line in lines.values() for p in line.points)
+    )
     traces = []
-    for report, points in zip(cluster.ranks, lines, strict=True):
-        times, active = [p.seconds for p in points], [p.totals.active_bytes for p in points]
-        colour = {"line": {"color": ORANGE if report.findings else BLUE}}
-        traces.append(_line(f"rank {report.rank}", times, active, scale) | colour)
+    for rank, line in lines.items():
+        times = [point.seconds for point in line.points]
+        active = [point.totals.active_bytes for point in line.points]
+        colour = {"line": {"color": ORANGE if rank in growing else BLUE}}
+        traces.append(_line(f"rank {rank}", times, active, scale) | colour)
     axes = {"xaxis": {"title": "seconds"}, "yaxis": {"ticksuffix": unit, "rangemode": "tozero"}}
     return figure(traces, 280, hovermode="x unified", **axes)

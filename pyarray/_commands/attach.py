@@ -66,7 +66,7 @@ def main(options: argparse.Namespace) -> int:
             f"Watching {options.pid} for {options.seconds:g} s, or until Ctrl-C.", file=sys.stderr
         )
         with suppress(KeyboardInterrupt):
-            visit.wait_until(bool, options.seconds)
+            visit.wait(options.seconds)
         visit.end()
         recording = unfinished(visit.recording)
     finally:
@@ -134,6 +134,10 @@ class _Visit:
             (self._folder / "wanted").unlink(missing_ok=True)
         else:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def wait(self, seconds: float) -> None:
+        """Wait for that long, or until the process has ended."""
+        self.wait_until(lambda: False, seconds)
 
     def wait_until(self, condition: Callable[[], bool], seconds: float = float("inf")) -> bool:
         deadline = time.monotonic() + seconds

@@ -14,7 +14,7 @@ from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.comparison import Comparison, compare
 from pyarray._diagnosis.judge import judge
 from pyarray._diagnosis.report import LeakReport
-from pyarray._diagnosis.snapshot import Snapshot
+from pyarray._diagnosis.snapshot import Snapshot, from_json
 from pyarray._records import reading, storage, writer
 from pyarray._records.recording import Recording
 from pyarray._records.timeline import Entry
@@ -33,7 +33,7 @@ def _warning_briefly() -> Iterator[None]:
 def read(path: str, ignore: Iterable[str] = ()) -> Snapshot | LeakReport:
     with _warning_briefly(), storage.reading(path) as (kind, data, lines):
         if kind == "snapshot":
-            return storage.build(Snapshot, data)
+            return from_json(data)
         return judge(reading.read(data, lines), ignore)
 
 

@@ -13,7 +13,7 @@ def render(result: Any, as_json: bool, in_full: bool = False, kind: str = "repor
     if not as_json:
         return str(result._text(in_full=in_full))
     public = {key: value for key, value in vars(result).items() if not key.startswith("_")}
-    return storage.dumps(storage.header(kind) | public)
+    return storage.dumps(storage.header(kind) | public, for_file=False)
 
 
 def refuse_to_overwrite(inputs: list[str], output: str | None, new: str, old: str) -> None:

@@ -17,8 +17,13 @@ _set_handler, _get_handler, _exit = _signal.signal, _signal.getsignal, os._exit
 # Enough for a long evaluation to end, and for the report after it.
 _PATIENCE_SECONDS = 30
 
+
+def _never() -> bool:
+    return False
+
+
 _pending: list[Callable[[], object]] = []
-_is_safe: Callable[[], bool] = bool
+_is_safe: Callable[[], bool] = _never
 _is_reporting = False
 
 

@@ -24,9 +24,14 @@ lock = Lock()
 """Held while pins change and from checking them to freeing. Finalizers may re-enter it."""
 
 
+def is_held_here() -> bool:
+    """Whether this thread holds the lock, so that pyarray is halfway through something."""
+    return bool(lock._is_owned())  # type: ignore[attr-defined]
+
+
 def _free_in_child() -> None:
     """A thread that held it when another forked does not exist in the child."""
-    if not lock._is_owned():  # type: ignore[attr-defined]
+    if not is_held_here():
         lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from pyarray._base.paths import Path, Via, spelled, unnamed
 from pyarray._records.sample import Key, Row, Sample
 from pyarray._records.sums import common_path, grouped
 
@@ -15,8 +16,8 @@ LATE = 3 / 4
 
 class Life(NamedTuple):
     born: int
-    evaluation: int
-    """How many evaluations came before its birth."""
+    round: int
+    """How many rounds of work came before the array's birth."""
     used: int
 
 
@@ -44,8 +45,13 @@ class HolderSeries:
         return next((now for now in reversed(self.rows) if now), [])
 
     @property
-    def holder(self) -> str:
-        return "".join(common_path(self.last)) or "<many variables>"
+    def path(self) -> Path:
+        """The part of their paths that the latest rows share."""
+        return common_path(self.last) or unnamed("many variables")
+
+    @property
+    def name(self) -> str:
+        return spelled(self.path)
 
     @property
     def in_library(self) -> bool:
@@ -116,7 +122,7 @@ def join(parts: Iterable[HolderSeries], fork: int | None = None) -> HolderSeries
 
 def follow(samples: list[Sample]) -> list[HolderSeries]:
     """One for each holder. The shortest path to a holder can change from sample to sample."""
-    clock = [sample.ticks or 0 for sample in samples]
+    clock = [sample.ticks for sample in samples]
     holders: dict[Key, HolderSeries] = {}
     before: dict[Key, list[Row]] = {}
     for i, sample in enumerate(samples):
@@ -144,7 +150,7 @@ def _marks(row: Row) -> list[object]:
     return [ending, row.oldest] if row.is_nameless and row.oldest else [ending]
 
 
-def _usual_kinds(rows: list[Row]) -> tuple[str, ...]:
+def _usual_kinds(rows: list[Row]) -> tuple[Via, ...]:
     """The usual kind of holder at each step of the first one's path.
 
     The latest can mislead: at exit, tasks that waited all along are cancelled and hold exceptions.

@@ -3,19 +3,20 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from pyarray._base.text import counted
-from pyarray._peaks.advice import in_place_of
+from pyarray._base.paths import Via, are_related
+from pyarray._base.text import ONLY_SCALARS, counted
 from pyarray._records import sums
-from pyarray._records.advice import WORTHWHILE, Advice
-from pyarray._records.peak import IN_THE_GRAPH, HeldAtPeak, Peak
-from pyarray._records.recording import Recording
+from pyarray._records.advice import WORTHWHILE, Advice, AdviceKind
+from pyarray._records.peak import HeldAtPeak, Peak
+from pyarray._records.recording import Recording, RecordingKind
 from pyarray._records.sample import Memory, Sample, unread_notes
-from pyarray._records.sums import Holder, are_related
+from pyarray._records.sums import Holder
 
 from . import trend
+from .bands import bands_of
 from .benign import benign_reason
 from .holder_series import HolderSeries, join
-from .report import LEAST_HELD, Finding, LeakKind, LeakReport, names_any
+from .report import WITH_NO_ARRAY, Finding, LeakKind, LeakReport, names_any
 from .rules import cache, compiled, cycles, graphs, growth, waste
 from .rules.claims import Claim, Rule, Unclaimed
 from .series import Series
@@ -37,8 +38,8 @@ RULES: list[Rule] = [
     waste.mixed_halves,
     growth.benign,
 ]
-
-_WITH_NO_ARRAY = LeakKind.COMPILE_CAPTURE, LeakKind.UNEXPLAINED
+# This advice on a peak still helps once a finding has been fixed.
+_BESIDE_A_FIX = AdviceKind.COMMAND, AdviceKind.SMALLER_WEIGHTS
 
 
 def _claims(series: Series) -> Iterator[Claim]:
@@ -66,7 +67,7 @@ def _claims(series: Series) -> Iterator[Claim]:
 
 
 def judge(recording: Recording, ignore: Iterable[str] = ()) -> LeakReport:
-    series, ignored = Series(recording.samples), list(ignore)
+    series, ignored = Series(recording), list(ignore)
     claims = list(_claims(series))
     found = [(_dated(c.verdict, c, recording), c) for c in claims if not isinstance(c.verdict, str)]
     found = [(finding, claim) for finding, claim in found if not finding.matches(ignored)]
@@ -76,35 +77,36 @@ def judge(recording: Recording, ignore: Iterable[str] = ()) -> LeakReport:
     peak = recording.peak and _agreeing(recording.peak, findings)
     budget, refusal = recording.budget, recording.refusal
     if peak and refusal and refusal._needed > peak.bytes:  # A lower peak would not have helped.
-        peak = replace(peak, advice=refusal.advice)
+        peak = replace(peak, _advice=[Advice(AdviceKind.OTHER, refusal.advice)])
     if budget and (budget.over_bytes or not refusal):
         notes.append(budget._note(peak))
+    blamed = [holder for _, claim in found for holder in claim.holders]
     return LeakReport(
         findings=findings,
         transient=[] if series.thresholds.step_is_named else _transient(series, findings),
         holders=sums.holders(shown.rows),
         totals=_totals(shown, recording),
-        period=_period(recording.samples[0], recording.samples[-1]),
+        period=_period(recording, recording.samples[-1]),
         notes=notes + unread_notes(series.final.rows) + recording.notes,
         rank=recording.rank,
-        at_exit=[h for h in sums.by_container(end.rows if end else []) if h.bytes >= LEAST_HELD],
+        at_exit=[h for h in sums.by_container(end.rows if end else []) if h.bytes >= ONLY_SCALARS],
         peak=peak,
         running=recording.running,
         idle=[held for held in recording.idle if not names_any(ignored, held.holder)],
         budget=budget,
         refusal=refusal,
         _recording=recording,
-        _series=series,
-        _blamed=[holder for _, claim in found for holder in claim.holders],
+        _bands=bands_of(recording, series, blamed, findings),
         _on_holders=[c.verdict for c in claims if isinstance(c.verdict, str) and c.holders],
-        _shown_period=_period(recording.samples[0], shown),
+        _shown_period=_period(recording, shown),
     )
 
 
-def _period(first: Sample, last: Sample) -> str:
-    if steps := last.step - first.step:
+def _period(recording: Recording, last: Sample) -> str:
+    """Return in words how far the program had come by this sample."""
+    if steps := last.step - recording.samples[0].step:
         return counted(steps, "step")
-    if last.evaluations is None:
+    if recording.kind is RecordingKind.CLOCK:
         return f"{last.seconds:.2f} s"
     return counted(last.evaluations, "evaluation")
 
@@ -115,11 +117,11 @@ def _dated(finding: Finding, claim: Claim, recording: Recording) -> Finding:
     seen = {row.seen for holder in claim.holders for row in holder.rows[-1]}
     last = next((e for e in recording.samples if e.ticks and seen == {e.ticks}), last)
     steps = last.step - first.step
-    state = "growing" if recording.timeline.unit == "steps" else "held"
+    state = "growing" if recording.kind is RecordingKind.STEPS else "held"
     return replace(
         finding,
         bytes_per_step=finding.bytes / steps if steps else None,
-        period=f"still {state} after {_period(first, last)}",
+        period=f"still {state} after {_period(recording, last)}",
     )
 
 
@@ -139,38 +141,45 @@ def _agreeing(peak: Peak, findings: list[Finding]) -> Peak:
         rows = [row for row in peak.held if _is_part_of(finding, row)]
         amount = sum(row.bytes for row in rows)
         # What no array holds, or what it gained after the parts were listed, is not explained.
-        if finding.kind in _WITH_NO_ARRAY or (rows and finding.kind != LeakKind.BUFFER_CACHE):
+        if finding.kind in WITH_NO_ARRAY or (rows and finding.kind != LeakKind.BUFFER_CACHE):
             amount += round((1 - peak.explained) * peak.bytes)
         if (amount := min(amount, finding.bytes)) >= WORTHWHILE * peak.bytes:
-            step = f"fix the {finding.kind} above"
-            if finding.kind == LeakKind.PENDING_GRAPH:
-                step = f"evaluate more often: {step}"
-            elif rows and rows[0].unused:
-                step = f"drop {rows[0].holder}, which was not used then or later: {step}"
-            return replace(peak, advice=in_place_of(peak.advice, Advice(step, amount)))
+            others = [each for each in peak._advice if each.kind in _BESIDE_A_FIX]
+            return replace(peak, _advice=[_as_advice(finding, rows, amount), *others])
     return peak
 
 
+def _as_advice(finding: Finding, rows: list[HeldAtPeak], saving: int) -> Advice:
+    """Return the advice to fix a finding, whose memory was in these rows of the peak."""
+    fix = f"fix the {finding.kind} above"
+    if finding.kind == LeakKind.PENDING_GRAPH:
+        return Advice(AdviceKind.CURE, f"evaluate more often: {fix}", saving=saving)
+    if rows and rows[0].unused:
+        end = f", which was not used then or later: {fix}"
+        return Advice(AdviceKind.CURE, "drop ", rows[0]._path, end, saving)
+    return Advice(AdviceKind.CURE, fix, saving=saving)
+
+
 def _is_part_of(finding: Finding, row: HeldAtPeak) -> bool:
-    is_input, is_same_line = IN_THE_GRAPH in row.holder, bool(row.site) and row.site == finding.site
+    is_input, is_same_line = row._is_graph_input, bool(row.site) and row.site == finding.site
     if finding.kind == LeakKind.BUFFER_CACHE:
         # The cache is no part of a peak, but an array that its larger copy replaces is.
         return is_input and is_same_line
     if is_same_line or (is_input and finding.kind == LeakKind.PENDING_GRAPH):
         return True
-    return bool(finding.holder) and are_related(row.holder, finding.holder or "")
+    return bool(finding._path) and are_related(row._path, finding._path)
 
 
 def _transient(series: Series, findings: list[Finding]) -> list[Holder]:
     """What grew and was given back."""
-    named = (each for each in series.holders if each.last[0].via[0] != "unknown")
+    named = (each for each in series.holders if each.last[0].via[0] is not Via.UNKNOWN)
     by_container = sums.grouped(named, lambda each: sums.container(each.last[0]))
     # A holder also shrinks when its arrays pass to another, but then no memory comes back.
     most = 2 * trend.largest_fall(series.total("active_bytes"))
     found = [
-        Holder(holder.holder, max(holder["arrays"]), fall)
+        Holder(holder.path, max(holder["arrays"]), fall)
         for holder in map(join, by_container.values())
         if 2 * LEAST_BYTES <= (fall := trend.largest_fall(holder["buffer_bytes"])) <= most
-        and all(finding.holder != holder.holder for finding in findings)
+        and all(finding._path != holder.path for finding in findings)
     ]
     return sorted(found, key=lambda holder: -holder.bytes)

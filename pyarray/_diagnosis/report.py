@@ -4,26 +4,26 @@ import enum
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from pyarray._base.display import Fact, Folded, Line, Note, Plotted, Section, Shown, Title, as_text
+from pyarray._base.display import Fact, Folded, Line, Note, Section, Shown, Title, as_text
 from pyarray._base.keyed import Record
-from pyarray._base.text import counted, format_bytes
+from pyarray._base.paths import Path, are_related, spelled
+from pyarray._base.text import ONLY_SCALARS, counted, format_bytes
+from pyarray._charts.by_holder import with_treemap_below
+from pyarray._charts.over_time import timeline
+from pyarray._records.bands import Bands
 from pyarray._records.budgets import BudgetUse, Refusal
 from pyarray._records.calls import Call, chain
 from pyarray._records.peak import NEGLIGIBLE, ROWS, Peak
 from pyarray._records.recording import Recording
 from pyarray._records.sample import Figures, Memory
-from pyarray._records.sums import Holder, HolderAtSite, are_related, by_group, holder_lines
-
-from .holder_series import HolderSeries
-from .series import Series
+from pyarray._records.sums import Holder, HolderAtSite, by_group, holder_lines
 
 # A terminal has 24 lines, and `pyarray run` prints an empty one first. Each further finding may add
 # its own.
 _SCREEN = 23
 _FEW_ROWS, _ROWS_IN_HTML = 3, 40
-# Less is the random state, and scalars.
-LEAST_HELD = 1 << 10
 
 
 class LeakKind(enum.StrEnum):
@@ -43,10 +43,16 @@ class LeakKind(enum.StrEnum):
     UNEXPLAINED = enum.auto()
 
 
+WITH_NO_ARRAY = LeakKind.COMPILE_CAPTURE, LeakKind.UNEXPLAINED
+"""The kinds of growth whose buffers no array owns."""
+
+
 @dataclass(slots=True, repr=False)
 class Finding(Record, Shown):
     kind: LeakKind
-    holder: str | None
+    holder: str | None = field(init=False)
+    _path: Path = field(compare=False)
+    """The holder's path, or an empty one if no holder is to blame."""
     site: str | None
     bytes: int
     """The growth over the whole time watched."""
@@ -57,6 +63,9 @@ class Finding(Record, Shown):
     period: str = ""
     _stack: int | None = field(default=None, compare=False, kw_only=True)
     """The number of the call that `site` stands for."""
+
+    def __post_init__(self) -> None:
+        self.holder = spelled(self._path) or None
 
     def _lines(self, stack: Sequence[Call] = ()) -> list[Line]:
         growth = format_bytes(self.bytes_per_step or self.bytes, signed=True)
@@ -88,7 +97,7 @@ def names_any(patterns: Sequence[str], holder: str) -> bool:
 
 
 @dataclass(repr=False)
-class LeakReport(Plotted):
+class LeakReport(Shown):
     """What grew, largest first; what grew and was given back; and who held most at the end."""
 
     findings: list[Finding]
@@ -113,12 +122,19 @@ class LeakReport(Plotted):
     refusal: Refusal | None = None
     """Of the evaluations that a budget refused, the one that needed the most."""
     _recording: Recording = field(compare=False, kw_only=True)
-    _series: Series = field(compare=False, kw_only=True)
-    _blamed: list[HolderSeries] = field(compare=False, kw_only=True)
+    _bands: Bands = field(compare=False, kw_only=True)
     _on_holders: list[str] = field(compare=False, kw_only=True)
     """The notes that each are about one holder, and give way where there is no room."""
     _shown_period: str = field(compare=False, kw_only=True)
     """How far the program had come when `holders` and `totals` were taken."""
+
+    def plot(self) -> Any:
+        """Return a Plotly figure of memory over time, above a treemap. Needs the `plot` extra."""
+        return with_treemap_below(self._timeline(), self._recording.latest_work)
+
+    def _timeline(self) -> Any:
+        peak_bytes = self.peak.bytes if self.peak else None
+        return timeline(self._recording.timeline, self._bands, peak_bytes)
 
     @property
     def _summary(self) -> str:
@@ -130,7 +146,7 @@ class LeakReport(Plotted):
         calls = self._recording.calls
         lines = [line for f in self.findings for line in f._lines(chain(calls, f._stack))]
         clean = Section([Note(f"No lasting growth in {self.period}.")], "div.pa-finding.pa-clean")
-        named = [f.holder for f in self.findings if f.holder and most is not None]
+        named = [f._path for f in self.findings if f.holder and most is not None]
         idle = [held for held in self.idle if not _is_among(held, named)]
         rows = holder_lines(idle, _few(most), counts=False)
         title = Title("Idle: still held, and never used again")
@@ -138,8 +154,8 @@ class LeakReport(Plotted):
 
     def _details(self, most: int | None, *, in_full: bool) -> list[Line]:
         """Unless it is `in_full`, each holder comes once."""
-        holders = [f.holder for f in self.findings] + [held.holder for held in self.idle]
-        named = [] if in_full else list(filter(None, holders))
+        paths = [f._path for f in self.findings] + [held._path for held in self.idle]
+        named = [] if in_full else list(filter(None, paths))
         lines = self._peak_lines(most, named, in_full)
         if in_full and self.transient:
             lines.append(
@@ -149,7 +165,7 @@ class LeakReport(Plotted):
             title = Title(f"Largest holders, after {self._shown_period}")
             lines.append(Section([title, *holder_lines(self.holders, most), Figures(self.totals)]))
         elif self.peak and not self._is_about_a_refusal:
-            named += [row.holder for row in self.peak.held]
+            named += [row._path for row in self.peak.held]
         left_out = [] if in_full or most is None else self._on_holders[most // 2 :]
         notes = (Note(note) for note in self.notes if note not in left_out)
         return [*lines, *self._ending(most, named, in_full), *notes]
@@ -158,19 +174,19 @@ class LeakReport(Plotted):
     def _is_about_a_refusal(self) -> bool:
         return bool(self.refusal and self.refusal._needed > (self.peak.bytes if self.peak else 0))
 
-    def _peak_lines(self, most: int | None, named: list[str], in_full: bool) -> list[Line]:
+    def _peak_lines(self, most: int | None, named: list[Path], in_full: bool) -> list[Line]:
         """A refused evaluation that needed more than the peak takes its place, unless `in_full`."""
         peak = self.peak if in_full or not self._is_about_a_refusal else None
         refusal = self.refusal if in_full or self._is_about_a_refusal else None
         lines: list[Line] = [Section(refusal._lines(most, with_advice=not peak))] if refusal else []
         return lines + ([Section(peak._lines(most, named, in_full))] if peak else [])
 
-    def _ending(self, most: int | None, named: list[str], in_full: bool) -> list[Line]:
+    def _ending(self, most: int | None, named: list[Path], in_full: bool) -> list[Line]:
         last = self._recording.samples[-1]
         totals, label = last.totals, "Still held at exit" if self.at_exit else "At the end"
         if self.running or not self._recording.end:
             label = "Now" if self.running else f"After {self.period}"
-        least = max(LEAST_HELD, NEGLIGIBLE * max(self.totals.active_bytes, totals.active_bytes))
+        least = max(ONLY_SCALARS, NEGLIGIBLE * max(self.totals.active_bytes, totals.active_bytes))
         # What `main()` held can be garbage by now, under another name.
         sites = {each.site for each in self.findings if each.site and not in_full}
         left = [row for row in last.rows if not (row.is_garbage and row.site in sites)]
@@ -202,5 +218,5 @@ def _few(most: int | None) -> int | None:
     return None if most is None else max(1, min(most, _FEW_ROWS))
 
 
-def _is_among(held: Holder, names: list[str]) -> bool:
-    return any(are_related(held.holder, name) for name in names)
+def _is_among(held: Holder, paths: list[Path]) -> bool:
+    return any(are_related(held._path, path) for path in paths)

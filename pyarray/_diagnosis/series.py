@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-from pyarray._records.sample import Occasion, Sample
+from pyarray._base.paths import Via
+from pyarray._records.recording import Recording
 
 from . import trend
 from .holder_series import LATE, HolderSeries, follow, join
@@ -20,11 +21,11 @@ _SAME_ELEMENTS = 0.9
 
 
 class Series:
-    def __init__(self, samples: list[Sample]) -> None:
-        self.samples, self.thresholds = comparable(samples)
+    def __init__(self, recording: Recording) -> None:
+        self.samples, self.thresholds = comparable(recording)
         self.final = self.samples[-1]
-        self.times = [sample.ticks or 0 for sample in self.samples]
-        self._end = samples[-1] if samples[-1].occasion == Occasion.END else self.final
+        self.times = [sample.ticks for sample in self.samples]
+        self._end = recording.end or self.final
         self.holders = [part for each in follow(self.samples) for part in each.by_steadiness()]
         self.unexplained = [sample.unexplained_bytes for sample in self.samples]
         self._charge_the_unmeasured()
@@ -169,7 +170,7 @@ class Series:
             elif each.in_library:  # Such as a cache's keys and values.
                 siblings[None, path[:-1] or path].append(each)
             else:  # Parts of one object that grow from one line of the user's code.
-                line = made.users_line if (made := each.made) else None
+                line = made.users_line or made.site if (made := each.made) else None
                 siblings[None, (path[0], line) if line else path].append(each)
         yield from (join(parts, fork) for (fork, _), parts in siblings.items())
         yield from self._growing_together(rest, 0)
@@ -186,7 +187,7 @@ class Series:
             one for same in branches.values() for one in self._growing_together(same, depth + 1)
         ]
         # In a whole run, a script's variables appear one after another with no leak at all.
-        is_object = depth > (holders[0].last[0].via[0] in ("thread", "task"))
+        is_object = depth > (holders[0].last[0].via[0] in (Via.THREAD, Via.TASK))
         may_grow = is_object or (self.thresholds.step_is_named and not below)
         whole = join(holders, depth).by_steadiness()[0] if may_grow and len(branches) > 1 else None
         yield from [whole] if whole and self._has_grown(whole) else below

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from pyarray._records.recording import Recording, RecordingKind
 from pyarray._records.sample import Occasion, Row, Sample
 
 LEAST_BYTES = 128 << 10
@@ -11,7 +12,7 @@ _LEAST_BYTES_A_STEP = 8 << 10
 # keep a small result are far from it, so the count rises with the steps, up to a point.
 LEAST_ARRAYS, _LEAST_ARRAYS_A_STEP, _ARRAYS_THAT_ALWAYS_COUNT = 32, 3, 100
 _UNMARKED_STEPS = 32
-# In place of a standard's rounds or traces. A library's caches are mostly bounded.
+# In place of `least_rounds`, or a count of traces. A library's caches are mostly bounded.
 LEAST_IN_A_LIBRARY = 12
 # A program that evaluates nothing can build this deep a graph on its way to its first evaluation.
 _NODES_WHILE_BUILDING = 512
@@ -42,25 +43,26 @@ class Thresholds:
     """Then nothing should change from one sample to the next, and no use is an excuse."""
 
 
-def comparable(samples: list[Sample]) -> tuple[list[Sample], Thresholds]:
+def comparable(recording: Recording) -> tuple[list[Sample], Thresholds]:
     """Those from like moments, which are the same in each run of the program."""
+    samples, kind = recording.samples, recording.kind
     first, last = samples[0], samples[-1]
     steps = last.step - first.step or _UNMARKED_STEPS
     least_bytes = max(LEAST_BYTES, _LEAST_BYTES_A_STEP * steps)
     arrays = min(_ARRAYS_THAT_ALWAYS_COUNT, max(LEAST_ARRAYS, _LEAST_ARRAYS_A_STEP * steps))
     of_a_run = Thresholds(min(least_bytes, 2 * LEAST_BYTES), arrays)
     by_sizes = replace(of_a_run, least_rounds=3, allows_filling=False)
-    if last.occasion == Occasion.STEP:
+    if kind is RecordingKind.STEPS:
         between = replace(by_sizes, least_bytes=least_bytes, least_rises=2, least_sizes=2)
         # Each was taken after a wait.
         settled = [replace(sample, ticks=sample.step, in_flight=False) for sample in samples]
         return settled, replace(between, least_siblings=2, pause=0, step_is_named=True)
-    is_lazy = last.evaluations is not None and _is_lazy(samples)
+    is_lazy = kind is RecordingKind.RUN and _is_lazy(samples)
     left_out = {Occasion.END, Occasion.UNLOAD, *([] if is_lazy else [Occasion.BIRTHS])}
     if last.occasion == Occasion.END:
         left_out.add(Occasion.MEMORY)
     kept = [sample for sample in samples if sample.occasion not in left_out] or samples
-    if last.evaluations is None:  # Version 1 looked by the clock, and can miss more of a rise.
+    if kind is RecordingKind.CLOCK:  # Samples at fixed times can miss more of a rise.
         return kept, replace(by_sizes, least_sizes=3, pause=2)
     if is_lazy:
         return list(map(_without_building, kept)), of_a_run
@@ -71,8 +73,8 @@ def comparable(samples: list[Sample]) -> tuple[list[Sample], Thresholds]:
 
 def _is_lazy(samples: list[Sample]) -> bool:
     """Whether most of the run came after its last evaluation, or it had none."""
-    first, last = samples[0].ticks or 0, samples[-1].ticks or 0
-    since = next(e.ticks or 0 for e in samples if e.evaluations == samples[-1].evaluations)
+    first, last = samples[0].ticks, samples[-1].ticks
+    since = next(e.ticks for e in samples if e.evaluations == samples[-1].evaluations)
     return last - since > since - first
 
 

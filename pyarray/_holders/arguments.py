@@ -8,7 +8,7 @@ from types import ModuleType
 from pyarray._base.errors import BadTypeError
 from pyarray._probe.probe import is_globals
 
-from .paths import type_name
+from .pathfinder import type_name
 from .walk import is_numpy
 
 _HOPELESS = (str, bytes, int, float, complex, type, ModuleType)

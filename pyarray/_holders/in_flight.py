@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
-from pyarray._probe import extension
+from pyarray._base import forks
 from pyarray._probe.streams import all_streams
 
 from . import threads
@@ -26,7 +26,7 @@ def waited_for(idents: Collection[int] | None = None) -> Iterator[bool]:
     is_busy, out_of_reach, failures = threads.any_busy(idents), False, []
     streams = [None] if is_busy else all_streams()
     # For its parent's streams, a forked child would wait for ever.
-    for stream in () if extension.has_parents_streams else streams:
+    for stream in () if forks.has_parents_streams else streams:
         try:
             mx.synchronize(stream)
         except RuntimeError as error:

@@ -7,17 +7,21 @@ from itertools import islice
 from typing import Any
 
 from pyarray._base.notebook import shell
+from pyarray._base.paths import Path, StepKind, Via, brief, spelled
 from pyarray._probe.probe import held_by
 
 from . import roots
-from .paths import Path, Paths, brief, spelled
+from .pathfinder import Paths
 from .roots import Roots
 from .walk import Walk
 
 # A vocabulary or a data set can be most of the heap, so what holds this many objects is put off.
 _LARGE = 4096
 # An error should come at once, even beside a data set.
-_MOST_IN_A_HURRY = 100_000
+_MOST_FOR_AN_ERROR = 100_000
+_LEFTOVERS = Via.HISTORY, Via.EXCEPTION
+# Steps that a person could not type.
+_INDIRECT = StepKind.VARIABLE, StepKind.OBJECT
 
 
 class Namer:
@@ -52,7 +56,7 @@ class Namer:
         self._put_off += closed
 
     def follow(self, objects: Iterable[Any]) -> None:
-        for obj in islice(objects, _MOST_IN_A_HURRY):
+        for obj in islice(objects, _MOST_FOR_AN_ERROR):
             self.missing.discard(id(obj))
             if not self.missing:
                 return
@@ -86,7 +90,7 @@ def _held_unless_large(
 def _usual_roots(first: Roots) -> Iterator[Roots]:
     yield first
     for group in roots.near([]):
-        yield [(path, obj) for path, obj in group if path[0].via not in ("history", "exception")]
+        yield [(path, obj) for path, obj in group if path[0].via not in _LEFTOVERS]
     yield roots.mlx_frames()
 
 
@@ -110,7 +114,7 @@ def holder_of(target: object, first: Roots) -> str | None:
             namer.open_large(even_without_arrays=True)
         path = None if namer.missing else namer.paths.to(target)
         variable = next((name for name, obj in group if obj is target), None)
-        is_hidden = not path or any(step.text.startswith(" -> ") for step in path[1:])
+        is_hidden = not path or any(step.kind in _INDIRECT for step in path[1:])
         if best := (variable or path) if is_hidden else path:
             return spelled(brief(best))
     return None

@@ -13,18 +13,15 @@ from typing import Any
 import mlx.core as mx
 
 from pyarray._base.notebook import LAST_ERROR, is_history, looped_names, shell
+from pyarray._base.paths import Path, Step, StepKind, Via, root, unnamed
 from pyarray._base.sources import cite, is_ours, is_plumbing, is_users
 from pyarray._cpython.frames import loop_variables, package_of, stack
 from pyarray._probe.probe import being_built, other_threads, variables
 
 from .code import code_of
-from .paths import Path, Step, class_name, type_name, variable
+from .pathfinder import class_name, type_name, variable
 
 Roots = list[tuple[Path, object]]
-
-
-def root(text: str, via: str = "") -> Path:
-    return (Step(text, text, "", via),)
 
 
 def _named(space: Any) -> list[tuple[str, object]]:
@@ -69,13 +66,14 @@ def _frames(wanted: Callable[[FrameType], bool]) -> Iterator[Roots]:
         f for f in stack(sys._getframe(1)) if not is_ours(f.f_code.co_filename)
     ]
     for ident in sorted(stacks, key=lambda ident: (ident != main, ident)):
-        name = threads.get(ident, str(ident))
-        before = () if ident == main else (Step(name, f"thread {name!r}", "thread *", "thread"),)
+        name = repr(threads.get(ident, str(ident)))
+        thread = Step(StepKind.THREAD, name, via=Via.THREAD, is_one_of_many=True)
+        before = () if ident == main else (thread,)
         for frame in reversed(stacks[ident]):
             code = frame.f_code
             if wanted(frame) and code.co_name != "<module>":
                 found: Roots = [
-                    ((*before, variable(code, name, obj, is_first=not before)), obj)
+                    ((*before, variable(code, name, obj)), obj)
                     for name, obj in _named(variables(frame))
                 ]
                 yield from _loops_last(found, loop_variables(code))
@@ -83,7 +81,7 @@ def _frames(wanted: Callable[[FrameType], bool]) -> Iterator[Roots]:
 
 def _loops_last(found: Roots, names: Container[str]) -> Iterator[Roots]:
     """A loop's variable refers to one of many, which is better named with the others."""
-    in_loop = [path[-1].key in names for path, _ in found]
+    in_loop = [path[-1].name in names for path, _ in found]
     for wanted in (False, True):
         yield [entry for entry, is_in in zip(found, in_loop, strict=True) if is_in is wanted]
 
@@ -92,7 +90,7 @@ def _being_built() -> Roots:
     """Such as the list of a comprehension that is running, which has no variable yet."""
     frames = [f for f in stack(sys._getframe(1)) if not is_plumbing(f.f_code.co_filename)]
     return [
-        (root(f"<{type_name(obj)} being built at {cite(f.f_code.co_filename, f.f_lineno)}>"), obj)
+        (unnamed(f"{type_name(obj)} being built at {cite(f.f_code.co_filename, f.f_lineno)}"), obj)
         for f in frames
         for obj in being_built(f)
     ]
@@ -112,9 +110,9 @@ def near(pinned: Roots) -> Iterator[Roots]:
     for space in (notebook.user_ns, main) if notebook else (main,):
         found = _namespace(space)
         if notebook and space is notebook.user_ns:
-            history = [entry for entry in found if is_history(entry[0][0].text)]
-            history.sort(key=lambda entry: entry[0][0].text != "Out")
-            found = [entry for entry in found if not is_history(entry[0][0].text)]
+            history = [entry for entry in found if is_history(entry[0][0].name)]
+            history.sort(key=lambda entry: entry[0][0].name != "Out")
+            found = [entry for entry in found if not is_history(entry[0][0].name)]
             history += [(root(name), space[name]) for name in ("__", "___") if name in space]
         looped = looped_names().union(*map(loop_variables, _module_code(space)))
         yield from _loops_last(found, looped)
@@ -124,8 +122,8 @@ def near(pinned: Roots) -> Iterator[Roots]:
     yield [(root(f"{var.name}.get()"), value) for var, value in contextvars.copy_context().items()]
     yield pinned
     for (step,), value in history:
-        yield [(root(step.text, "history"), value)]
-    yield [(root(f"sys.{name}", "exception"), getattr(sys, name, None)) for name in LAST_ERROR]
+        yield [(root(step.name, Via.HISTORY), value)]
+    yield [(root(f"sys.{name}", Via.EXCEPTION), getattr(sys, name, None)) for name in LAST_ERROR]
 
 
 def mlx_frames() -> Roots:

@@ -7,7 +7,7 @@ import mlx.core as mx
 from pyarray._base.keyed import Record
 from pyarray._holders import in_flight
 
-from .census import totals
+from .census import current_totals
 
 
 @dataclass(slots=True)
@@ -25,7 +25,7 @@ class RankTotals(Record):
 def gather_memory(group: mx.distributed.Group | None = None) -> list[RankTotals]:
     """The log's totals for each rank, in order. Every rank of the group must call this."""
     with in_flight.waited_for() as is_settled:  # The other ranks must not be left waiting.
-        figures = totals().with_work_in_flight(not is_settled)._logged()
+        figures = current_totals().with_work_in_flight(not is_settled)._logged()
         ours = mx.array([list(figures.values())], mx.int64)
         rows = mx.distributed.all_gather(ours, group=group or mx.distributed.init()).tolist()
     return [RankTotals(*row, rank=rank) for rank, row in enumerate(rows)]  # type: ignore[arg-type,misc]

@@ -14,20 +14,21 @@ import mlx.core as mx
 
 from pyarray._arrays.graph import buffer_size
 from pyarray._base.notebook import shell
+from pyarray._base.paths import Path, StepKind, Via, root, unnamed
 from pyarray._base.weak import Table
 from pyarray._cpython import garbage
 from pyarray._holders import roots
 from pyarray._holders.namer import Namer
-from pyarray._holders.paths import Path, module_class, type_name
-from pyarray._holders.roots import Roots, root
+from pyarray._holders.pathfinder import module_class, type_name
+from pyarray._holders.roots import Roots
 from pyarray._holders.walk import frame_of, is_numpy
 from pyarray._lifetime import pins
 from pyarray._probe.probe import any_has_a_holder, counters, held_by, is_array, is_globals, order
+from pyarray._records.sample import RANDOM_STATE
 
-RANDOM_STATE = root("mx.random.state")
 _UNSEEN = "C code or an unfinished expression"
-UNKNOWN = root(f"<{_UNSEEN}>", "unknown")
-_UNSEARCHED = root(UNKNOWN[0].text, "unknown")
+UNKNOWN = unnamed(_UNSEEN, Via.UNKNOWN)
+_UNSEARCHED = unnamed(_UNSEEN, Via.UNKNOWN)  # Equal, but told apart by its identity.
 
 _NAMESPACES = (type, ModuleType)
 _CAPSULE = type(datetime.datetime_CAPI)
@@ -261,11 +262,15 @@ class Search(Namer):
         held, dead = garbage.split(self._young, self.walk.parents, self._ours, old_too=not young)
         if not young:
             holders = (obj for obj in held if not is_array(obj))
-            self.visit([(root(f"<{type_name(obj)} in {_UNSEEN}>"), obj) for obj in holders])
+            self.visit([(unnamed(f"{type_name(obj)} in {_UNSEEN}"), obj) for obj in holders])
         heads = [min(cycle, key=_rank) for cycle in garbage.cycles_above(self.arrays, dead)]
-        self.visit([(root(f"<cycle>{_title(head)}", "cycle"), head) for head in heads])
+        self.visit([(_cycle(_title(head)), head) for head in heads])
         dead_ids = set(map(id, dead))
-        self.visit([(root("<cycle>", "cycle"), a) for a in self._left() if id(a) in dead_ids])
+        self.visit([(_cycle(""), a) for a in self._left() if id(a) in dead_ids])
+
+
+def _cycle(title: str) -> Path:
+    return root(title, Via.CYCLE, StepKind.CYCLE)
 
 
 def _rank(obj: object) -> tuple[int, str]:
@@ -276,4 +281,4 @@ def _rank(obj: object) -> tuple[int, str]:
 def _title(obj: object) -> str:
     """The next step of a path names a function or a frame."""
     is_code = type(obj) is FunctionType or type(obj) is FrameType or frame_of(obj)
-    return "" if is_code else f" -> {type_name(obj)}"
+    return "" if is_code else type_name(obj)

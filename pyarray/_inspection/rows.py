@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from pyarray._arrays.buffers import Buffers
 from pyarray._arrays.dtypes import dtype_name
-from pyarray._holders.paths import Path, folded
+from pyarray._base.paths import Path, folded, general
 from pyarray._probe import probe
-from pyarray._records.sample import Key, Row, Sample
+from pyarray._records.sample import RANDOM_STATE, Key, Row, Sample
 
-from .holder_search import RANDOM_STATE
+from .census import Census
 from .lives import LiveRow, sampled_lives
 from .sites import Site, site_of_stack
 from .stacks import Stacks
@@ -23,13 +22,13 @@ _MOST_HOLDERS, _MOST_LINES, _SHORT_PATH = 1000, 16, 8
 
 
 class LiveSample(NamedTuple):
-    """The last three hold the arrays: keep only the first two."""
+    """A sample as it is taken. Its census holds the arrays, so keep only the first two fields."""
 
     sample: Sample
     live_rows: list[LiveRow]
-    arrays: list[mx.array]
+    census: Census
     paths: list[Path]
-    buffers: Buffers
+    """One for each array of the census."""
 
 
 class RowBuilder:
@@ -37,7 +36,7 @@ class RowBuilder:
 
     def __init__(self, live: LiveSample, stacks: Stacks | None, roles: list[str | None]) -> None:
         self._live, self._stacks, self._roles = live, stacks, roles
-        arrays = live.arrays
+        arrays = live.census.arrays
         self._nbytes = list(map(attrgetter("nbytes"), arrays))
         self._dtypes = list(map(attrgetter("dtype"), arrays))
         self._births = list(map(probe.birth_stack, arrays))
@@ -47,7 +46,7 @@ class RowBuilder:
             for role, life in zip(roles, self._lives, strict=True)
         ]
         self._sharers: dict[int, list[int]] = defaultdict(list)
-        for i, owner in enumerate(live.buffers.owners):
+        for i, owner in enumerate(live.census.buffers.owners):
             if owner != i:
                 self._sharers[owner].append(i)
         self._sites: dict[int, Site] = {0: Site()}
@@ -55,16 +54,19 @@ class RowBuilder:
     def all(self) -> list[tuple[LiveRow, list[mx.array]]]:
         rows = []
         for key, (fanout, members) in by_holder(self._live.paths).items():
-            if is_random_state := key[0] == (RANDOM_STATE[0].text,):
+            if is_random_state := key[0] == RANDOM_STATE:
                 for i in members:  # Each draw reads it unseen.
                     self._unless_read[i] = None
             for (site, dtype, _), indices in self._by_line(members).items():
-                row = Row(*key, fanout, len(indices), site=site.text, in_library=site.in_library)
+                row = Row(*key, fanout, len(indices), site=site.text)
+                row.users_line, row.in_library = site.users_line, site.in_library
                 row.dtype = dtype_name(dtype)
                 if is_random_state:
                     row.in_constructor = _is_in_constructor(self._births[indices[0]])
                 row.elements = sum(map(self._nbytes.__getitem__, indices)) // dtype.size
-                rows.append((self._filled(row, indices), [self._live.arrays[i] for i in indices]))
+                rows.append(
+                    (self._filled(row, indices), [self._live.census.arrays[i] for i in indices])
+                )
         return rows
 
     def _by_line(self, members: list[int]) -> dict[tuple[Site, mx.Dtype, bool], list[int]]:
@@ -80,7 +82,7 @@ class RowBuilder:
         return lines
 
     def _filled(self, row: Row, indices: list[int]) -> LiveRow:
-        buffers, nbytes = self._live.buffers, self._nbytes
+        buffers, nbytes = self._live.census.buffers, self._nbytes
         sizes = [buffers.owned[i] for i in indices]
         sharers = {n: self._sharers[i] for n, i in enumerate(indices) if i in self._sharers}
         shown = [nbytes[i] for i in indices]
@@ -93,7 +95,7 @@ class RowBuilder:
             made = Counter[probe.Stack | None]()
             for i, amount in zip(indices, sizes, strict=True):
                 made[self._births[i]] += amount
-            newest = max(indices, key=lambda i: probe.order(self._live.arrays[i]))
+            newest = max(indices, key=lambda i: probe.order(self._live.census.arrays[i]))
             row.stack = self._stacks.number_of(self._births[newest])
             row.shares = self._stacks.shares(made.items())
         lives = self._unless_read
@@ -118,15 +120,14 @@ def by_holder(unfolded: Iterable[Path]) -> dict[Key, tuple[tuple[int, ...], list
     while True:
         members = defaultdict(list)
         for i, path in enumerate(paths):
-            members[tuple([(step.pattern or step.text, step.via) for step in path[:depth]])].append(
-                i
-            )
+            members[tuple([(step.pattern, step.via) for step in path[:depth]])].append(i)
         if len(members) <= _MOST_HOLDERS or depth <= 1:
             break
         depth = min(depth - 1, _SHORT_PATH)
     found = {}
-    for steps, indices in members.items():
+    for indices in members.values():
         same = zip(*(paths[i][:depth] for i in indices), strict=False)
-        texts, kinds = zip(*steps, strict=True)
-        found[texts, kinds] = tuple(len(set(map(id, each))) for each in same), indices
+        first = paths[indices[0]][:depth]
+        key = general(first), tuple(step.via for step in first)
+        found[key] = tuple(len(set(map(id, each))) for each in same), indices
     return found

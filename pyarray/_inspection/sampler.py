@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from pyarray._arrays import graph
-from pyarray._arrays.buffers import buffers_of
 from pyarray._arrays.live import is_live
+from pyarray._base.paths import Via
 from pyarray._cpython import collector, garbage, process
 from pyarray._cpython.locking import lock
 from pyarray._holders.roots import Roots
@@ -17,7 +17,7 @@ from pyarray._probe import probe
 from pyarray._records.sample import Key, Row, Sample
 
 from . import traces
-from .census import totals_of
+from .census import census
 from .holder_search import Search, SearchCache
 from .lives import LiveRow, StableRows
 from .rows import LiveSample, RowBuilder, by_holder
@@ -90,16 +90,15 @@ class Sampler:
         search.run(first, results)
         # A buffer that was held before is charged to what held it.
         found = sorted(search.found, key=lambda array: id(array) in results)
-        paths, buffers = list(map(search.paths.to, found)), buffers_of(found)
+        paths, counted = list(map(search.paths.to, found)), census(found)
         stable = self._stable.rows.copy() if search_cache else []
-        in_cycles = (n for n, at in zip(buffers.owned, paths, strict=True) if at[0].via == "cycle")
-        totals = totals_of(
-            len(found) + sum(each.row.arrays for each in stable),
-            sum(buffers.owned) + sum(each.row.buffer_bytes for each in stable),
-            garbage_bytes=sum(in_cycles),
+        owned = zip(counted.buffers.owned, paths, strict=True)
+        totals = counted.totals(
+            carried=[each.row for each in stable],
+            garbage_bytes=sum(size for size, path in owned if path[0].via is Via.CYCLE),
             host_bytes=host,
         )
-        live = LiveSample(Sample(totals, []), [], found, paths, buffers)
+        live = LiveSample(Sample(totals, []), [], counted, paths)
         if rows:
             made = RowBuilder(live, self._stacks, [role.get(id(array)) for array in found]).all()
             for each, members in made:

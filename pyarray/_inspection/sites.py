@@ -9,7 +9,7 @@ import mlx.core as mx
 from pyarray._base.sources import cite, is_plumbing, is_users
 from pyarray._cpython import frames
 from pyarray._probe import probe
-from pyarray._records.sample import CALLED_FROM, Request
+from pyarray._records.sample import Request
 
 from .stacks import Calls, Stacks
 
@@ -17,10 +17,23 @@ _MOST_REQUESTS = 32
 
 
 class Site(NamedTuple):
-    text: str | None = None
-    """`file:line`, and if that is in a library, the user's line that led there."""
-    in_library: bool = False
-    """Whether no line of the user's did."""
+    """Where something was made. Each line is written as `file:line`."""
+
+    line: str | None = None
+    """The innermost line that is neither pyarray's nor the standard library's."""
+    users_line: str | None = None
+    """The innermost line of the user's own code that led there, which may be the same."""
+
+    @property
+    def in_library(self) -> bool:
+        """Whether no line of the user's led there."""
+        return bool(self.line and not self.users_line)
+
+    @property
+    def text(self) -> str | None:
+        if self.users_line in (None, self.line):
+            return self.line
+        return f"{self.line}, called from {self.users_line}"
 
 
 def start_recording(
@@ -41,9 +54,7 @@ def site_of_calls(calls: Calls) -> Site:
     if not lines:
         return Site()
     users = next((line for line in lines if is_users(line[0])), None)
-    if users is None or users == lines[0]:
-        return Site(cite(*lines[0]), users is None)
-    return Site(f"{cite(*lines[0])}{CALLED_FROM}{cite(*users)}")
+    return Site(cite(*lines[0]), users and cite(*users))
 
 
 def running_site() -> str | None:

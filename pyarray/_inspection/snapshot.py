@@ -1,15 +1,14 @@
 """Snapshots: a sample with a record for each array."""
 
 from pyarray._arrays import track
+from pyarray._base.paths import Via
 from pyarray._cpython import collector
 from pyarray._cpython.locking import lock
 from pyarray._diagnosis.snapshot import Snapshot
 from pyarray._holders import in_flight
-from pyarray._holders.paths import spelled
 from pyarray._holders.roots import Roots
 from pyarray._records.array import HeldArray, largest
 
-from .census import columns
 from .sampler import Sampler
 
 
@@ -25,9 +24,9 @@ def snapshot() -> Snapshot:
 def take(*, in_flight: bool, first: Roots | None = None, with_rows: bool = True) -> Snapshot:
     """A snapshot that waits for nothing. What the `first` roots reach is named after them."""
     with lock, collector.paused():
-        sample, _, arrays, paths, buffers = Sampler().take(first, with_rows=with_rows)
-        garbage = [path[0].via == "cycle" for path in paths]
-        held = list(map(HeldArray, *columns(arrays, buffers), map(spelled, paths), garbage))
-        del arrays, paths
+        sample, _, counted, paths = Sampler().take(first, with_rows=with_rows)
+        garbage = [path[0].via is Via.CYCLE for path in paths]
+        held = list(map(HeldArray, *counted.columns(), paths, garbage))
+        del counted
     totals = sample.totals.with_work_in_flight(in_flight)
     return Snapshot(totals, sample.rows, largest(held, None, 0))

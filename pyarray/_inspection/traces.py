@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from types import CodeType
 from typing import Any
 
+from pyarray._base.paths import StepKind, folded, general, root, spelled
 from pyarray._base.sources import cite
 from pyarray._holders.code import compiled_body, compiles
 from pyarray._holders.namer import Namer
-from pyarray._holders.paths import folded, pattern
 from pyarray._probe import probe
 from pyarray._records.sample import Compiled
 
@@ -45,15 +45,15 @@ def described(found: dict[CodeType, Traced], namer: Namer, stacks: Stacks | None
     compiled = []
     for body, entries in found.items():
         functions, traces, operations, calls, captures = zip(*entries, strict=True)
-        holders = Counter({f"{body.co_name}()": 0})
+        holders = Counter({root(body.co_name, kind=StepKind.FUNCTION): 0})
         for function in functions:
             if id(function) in namer.walk.parents:
-                holders[pattern(folded(namer.paths.to(function)))] += 1
-        holder = max(sorted(holders), key=holders.__getitem__)
+                holders[general(folded(namer.paths.to(function)))] += 1
+        holder = max(sorted(holders, key=spelled), key=holders.__getitem__)
         call = calls[traces.index(max(traces))]
-        each = Compiled(
-            holder, _definition(body), sum(traces), sum(operations), *site_of_calls(call)
-        )
+        site = site_of_calls(call)
+        each = Compiled(holder, _definition(body), sum(traces), sum(operations), site.text)
+        each.in_library = site.in_library
         each.stack, each.captures = stacks.number(call) if stacks else None, any(captures)
         compiled.append(each)
     return compiled

@@ -1,6 +1,6 @@
 """What keeps an array or a holder alive, and what else keeps its buffers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -8,11 +8,11 @@ from pyarray._arrays import graph
 from pyarray._arrays.buffers import buffers_of
 from pyarray._arrays.live import everything, is_live
 from pyarray._base.errors import BadTypeError
+from pyarray._base.paths import Path, spelled
 from pyarray._cpython import collector, garbage
 from pyarray._cpython.locking import lock
 from pyarray._holders.arguments import holders_only
 from pyarray._holders.code import compiled_body
-from pyarray._holders.paths import Path, spelled
 from pyarray._holders.roots import Roots
 from pyarray._holders.walk import Walk, used_by
 from pyarray._model import loader
@@ -21,6 +21,18 @@ from pyarray._probe import probe
 from .holder_search import Search
 
 SHARES, PENDING, COMPILED = "shares a buffer", "pending graph", "compiled function"
+
+
+class Way(NamedTuple):
+    """A path that keeps something alive."""
+
+    path: Path
+    how: str = ""
+    """How it does so, if it does not lead to the object itself."""
+
+    @property
+    def text(self) -> str:
+        return f"{spelled(self.path)} ({self.how})" if self.how else spelled(self.path)
 
 
 class _AllPaths(Search):
@@ -91,23 +103,26 @@ def why(array: object, *, shared: bool = False) -> list[str]:
     With `shared`, also what else keeps its buffers: holders and views of the arrays under it, other
     arrays on the same buffers, pending graphs and compiled functions.
     """
+    return list(dict.fromkeys(way.text for way in ways_to(array, shared=shared)))
+
+
+def ways_to(array: object, *, shared: bool) -> list[Way]:
+    """Return what `why` lists, as data."""
     if not holders_only([array], "explain"):
         raise BadTypeError("why takes an MLX array or what holds one, not None.")
     if shared:
-        loader.warn_if_missing("pending graphs that keep a buffer are left out")
+        loader.warn_if_missing("pending graphs that keep a buffer are left out", stacklevel=4)
     with lock, collector.paused():
         young = garbage.young_objects()
         arrays = list(filter(is_live, probe.arrays_under([array]))) if shared else []
         others = [(array, ""), *(keepers(arrays) if arrays else ())]
         finder = _AllPaths(young, arrays, others)
         finder.run([])
-        paths = [spelled(path) for _, path in finder.ways_to({id(array)}, set())]
-        if shared:
-            paths += _sharing(finder, array, others[1:])
-    return list(dict.fromkeys(paths))
+        ways = [Way(path) for _, path in finder.ways_to({id(array)}, set())]
+        return ways + (_sharing(finder, array, others[1:]) if shared else [])
 
 
-def _sharing(finder: _AllPaths, root: object, others: list[tuple[object, str]]) -> list[str]:
+def _sharing(finder: _AllPaths, root: object, others: list[tuple[object, str]]) -> list[Way]:
     walk = Walk()
     inside = set(map(id, walk.visit([root])))
     parts = set(map(id, finder.arrays))  # And what is between them and the root, such as layers.
@@ -117,8 +132,6 @@ def _sharing(finder: _AllPaths, root: object, others: list[tuple[object, str]]) 
             parts.add(id(holder))
             holder = walk.parents[id(holder)]
     parts.discard(id(root))
-    paths = [f"{spelled(path)} (holds part of it)" for _, path in finder.ways_to(parts, inside)]
+    ways = [Way(path, "holds part of it") for _, path in finder.ways_to(parts, inside)]
     how = {id(obj): reason for obj, reason in others}
-    return paths + [
-        f"{spelled(path)} ({how[key]})" for key, path in finder.ways_to(set(how), set())
-    ]
+    return ways + [Way(path, how[key]) for key, path in finder.ways_to(set(how), set())]

@@ -11,15 +11,15 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 from IPython.display import display
 
+from pyarray._base.paths import root
 from pyarray._base.text import format_bytes, printable
 from pyarray._base.wrapping import wrapped
 from pyarray._diagnosis.report import LeakReport
-from pyarray._holders.paths import type_name
-from pyarray._holders.roots import root
+from pyarray._holders.pathfinder import type_name
 from pyarray._inspection import sites
 from pyarray._inspection.holder_search import UNKNOWN
 from pyarray._inspection.snapshot import snapshot, take
-from pyarray._inspection.why import why
+from pyarray._inspection.why import ways_to
 from pyarray._lifetime.result import SweepResult
 from pyarray._lifetime.sweep import sweep
 from pyarray._model import loader
@@ -35,7 +35,7 @@ from .scoped_cell import run_in_scope
 from .source import compiled, expressions, value_of
 
 # The shell itself, and this magic's own reference to a value that has no holder.
-_INTERNAL = ("get_ipython()", UNKNOWN[0].text)
+_INTERNAL = *root("get_ipython()"), *UNKNOWN
 _PLANNED = re.compile(r"(?:^|\s)--(fit|chunk)(?=\s|$)")
 _RESIDENT = re.compile(r"(?:^|\s)--resident[ =]+(\S+)")
 _untracked = argument("--include-untracked", action="store_true", help="free every plain array too")
@@ -81,7 +81,8 @@ class PyArrayMagics(Magics):
     def why(self, line: str) -> None:
         """%why HOLDER: what keeps an array or a holder alive, and what shares its buffers."""
         value = _holder(line, "%why NAME, with an array, a holder or a path such as model.weight")
-        paths = [path for path in why(value, shared=True) if not path.startswith(_INTERNAL)]
+        ways = ways_to(value, shared=True)
+        paths = dict.fromkeys(way.text for way in ways if way.path[0] not in _INTERNAL)
         print(wrapped(*map(printable, paths)) or "No variable or object holds it.")
 
     @magic_arguments()

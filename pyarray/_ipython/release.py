@@ -10,8 +10,8 @@ from typing import Any
 import mlx.core as mx
 
 from pyarray._base import notebook
+from pyarray._base.paths import Via, spelled
 from pyarray._cpython import collector
-from pyarray._holders.paths import spelled
 from pyarray._holders.walk import Walk
 from pyarray._inspection.sampler import Sampler
 from pyarray._lifetime import pins
@@ -46,11 +46,11 @@ def release(shell: Any) -> SweepResult:
 
 def _strays() -> dict[int, tuple[weakref.ref[mx.array], Swept]]:
     """The arrays that no variable reaches."""
-    _, _, arrays, paths, _ = Sampler().take(with_rows=False)
+    _, _, (arrays, _), paths = Sampler().take(with_rows=False)
     return {
         id(array): (weakref.ref(array), record._replace(name=spelled(path)))
         for array, record, path in zip(arrays, records(arrays), paths, strict=True)
-        if path[0].via in ("history", "exception") or path[0].text == "get_ipython()"
+        if path[0].via in (Via.HISTORY, Via.EXCEPTION) or path[0].name == "get_ipython()"
     }
 
 

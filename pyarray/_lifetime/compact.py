@@ -11,6 +11,7 @@ from pyarray._arrays.live import is_live
 from pyarray._arrays.overwrite import TRANSFORM, overwrite
 from pyarray._arrays.placeholder import in_transform
 from pyarray._arrays.wrappers import evaluate
+from pyarray._base.text import ONLY_SCALARS
 from pyarray._cpython.locking import lock
 from pyarray._holders import in_flight
 from pyarray._holders.arguments import holders_only
@@ -19,9 +20,6 @@ from pyarray._records.array import is_oversized
 
 from .result import Level, SweepResult, outcome, records
 from .sweep import shared_with_threads
-
-# Less is not worth a copy.
-_LEAST_WASTE = 1024
 
 
 def compact(*objs: object) -> SweepResult:
@@ -64,7 +62,7 @@ def _oversized(arrays: list[mx.array]) -> list[mx.array]:
     return [
         array
         for array, size, owner in zip(arrays, sizes, owners, strict=True)
-        if size and size - used[owner] >= _LEAST_WASTE and is_oversized(size, used[owner])
+        if size and size - used[owner] >= ONLY_SCALARS and is_oversized(size, used[owner])
     ]
 
 

@@ -17,7 +17,7 @@ from pyarray._base.weak import is_weak
 from pyarray._cpython.frames import call_site
 from pyarray._cpython.locking import lock
 from pyarray._holders.arguments import holders_only
-from pyarray._holders.paths import type_name
+from pyarray._holders.pathfinder import type_name
 from pyarray._probe import probe
 from pyarray._probe.probe import is_array
 

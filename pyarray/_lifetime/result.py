@@ -15,7 +15,6 @@ from pyarray._base.display import Amount, Folded, Line, Note, Shown, Title
 from pyarray._base.privacy import unless_redacted
 from pyarray._base.text import Bytes, counted, format_bytes, format_shape
 from pyarray._base.wrapping import wrapped
-from pyarray._model.interface import Model
 from pyarray._probe import probe
 
 _ROWS = 40
@@ -110,14 +109,9 @@ class _Records(dict[tuple[Any, ...], Swept]):
         return self[key]
 
 
-def records(arrays: list[mx.array], model: Model | None = None) -> list[Swept]:
-    """It is quicker with the `model`."""
-    known, kind = _Records(), attrgetter("dtype", "shape")
-    if model:
-        firsts = model.first_alike(arrays)
-        found = map({i: known[kind(arrays[i])] for i in set(firsts)}.__getitem__, firsts)
-    else:
-        found = map(known.__getitem__, map(kind, arrays))
+def records(arrays: list[mx.array]) -> list[Swept]:
+    """Return the name, dtype, shape and size of each array."""
+    found = map(_Records().__getitem__, map(attrgetter("dtype", "shape"), arrays))
     if not any(names := unless_redacted(registry.names.get_all(arrays), [])):
         return list(found)
     return [Swept(name, *r[1:]) if name else r for name, r in zip(names, found, strict=True)]

@@ -16,6 +16,7 @@ from pyarray._arrays.placeholder import Placeholder, nothings
 from pyarray._arrays.wrappers import freed_class
 from pyarray._base import events
 from pyarray._base.errors import InUseError
+from pyarray._base.text import ONLY_SCALARS
 from pyarray._cpython import collector
 from pyarray._cpython.frames import call_site
 from pyarray._cpython.locking import lock
@@ -25,9 +26,6 @@ from pyarray._probe import probe
 
 from . import pins
 from .result import SweepResult, Swept, level, outcome, records
-
-# Less than this may be only MLX's random state and the scalars in compiled functions.
-_LEAST_LEFT = 1024
 
 
 def _beside_threads(result: SweepResult) -> SweepResult:
@@ -117,13 +115,13 @@ def sweep(
 
 def _plain_bytes(kept: list[object]) -> int:
     """The active memory that no tracked, pinned or kept array accounts for, if it is of note."""
-    if (active := mx.get_active_memory()) < _LEAST_LEFT:
+    if (active := mx.get_active_memory()) < ONLY_SCALARS:
         return 0
     with lock:
         known = probe.arrays_under([*pins.roots(), *kept])
         known += [array for array in probe.recorded() if isinstance(array, Array) and array.valid]
         left = active - mx.get_array_buffer_size([array for array in known if buffer_size(array)])
-    return left if left >= _LEAST_LEFT else 0
+    return left if left >= ONLY_SCALARS else 0
 
 
 def _ownerless(owners: list[probe.Owner], include_untracked: bool) -> list[mx.array]:

@@ -220,6 +220,3 @@ class Model(Protocol):
 
     def buffers(self, arrays: list[mx.array]) -> tuple[list[int | None], list[int]]:
         """The first two fields of `Buffers`, from `_inspection/buffers.py`."""
-
-    def first_alike(self, arrays: list[mx.array]) -> list[int]:
-        """For each, the index of the first that has its dtype and shape."""

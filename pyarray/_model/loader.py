@@ -72,9 +72,9 @@ def problem() -> str | None:
     return None
 
 
-def warn_if_missing(left_out: str) -> None:
+def warn_if_missing(left_out: str, stacklevel: int = 3) -> None:
     if cause := problem():
-        warnings.warn(f"pyarray: {left_out}. {cause}", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"pyarray: {left_out}. {cause}", RuntimeWarning, stacklevel=stacklevel)
 
 
 @functools.cache

@@ -568,19 +568,6 @@ PyObject *buffers(Arguments arguments) {
     return Py_BuildValue("NN", list_of(sizes, size), list_of(owners, PyLong_FromLongLong));
 }
 
-PyObject *first_alike(Arguments arguments) {
-    PyObject *list;
-    arguments.parse("O", {"arrays", nullptr}, &list);
-    std::map<std::pair<mx::Dtype::Val, Dims>, int64_t> first;
-    std::pair<mx::Dtype::Val, Dims> kind;
-    int64_t index = 0;
-    return list_of(arrays_in(list), [&](const mx::array *array) {
-        kind.first = array->dtype().val();
-        kind.second.assign(array->shape().begin(), array->shape().end());
-        return PyLong_FromLongLong(first.try_emplace(kind, index++).first->second);
-    });
-}
-
 void note_origin(PyObject *array, PyObject *stack, OriginKind kind) {
     try {
         array ? origins.note(array, stack, kind) : origins.forget(true);
@@ -627,7 +614,6 @@ PyMethodDef functions[] = {
     method<for_each_array<role>>("roles"),
     method<for_each_array<is_in>>("contains"),
     method<buffers>("buffers"),
-    method<first_alike>("first_alike"),
     {nullptr, nullptr, 0, nullptr},
 };
 

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from pyarray._base.paths import ANY_ITEM, is_within
 from pyarray._base.text import counted, format_bytes
-from pyarray._records.advice import WORTHWHILE, Advice
+from pyarray._records.advice import WORTHWHILE, Advice, AdviceKind
 from pyarray._records.peak import Temporary
 from pyarray._records.sample import Row
-from pyarray._records.sums import HolderGroup, by_group, is_within
+from pyarray._records.sums import HolderGroup, by_group
 
 from .lowest import Lowest
 from .moment import Moment, temporaries
@@ -18,7 +19,6 @@ _MANY_GRADIENTS = 4
 _MANY_BUFFERS = 8
 # `--fit` changes no bit, so it comes first unless `--chunk` needs this many times less.
 _FAR_LOWER = 2
-_OR, _RUN, _LOAD, _BY_HAND = ". Or ", "pyarray run", "load the weights", "chunk or tile"
 _EACH_STEP = "Call mx.eval on the results of each step"
 # What is left of a weight in half precision, and at 4 bits with a scale and a bias for each 64.
 _IN_HALF = {"float32": 1 / 2, "float64": 1 / 4}
@@ -35,11 +35,15 @@ class Work(NamedTuple):
     trains: bool
 
 
-def _named(row: Temporary) -> str:
-    return f"{row._what} in {row.module}" if row.module else f"{row._what} {row._where}".rstrip()
+def _about(kind: AdviceKind, start: str, row: Temporary, saving: int) -> Advice:
+    """Return advice that ends by naming a temporary, with its module or else its line."""
+    if row.module:
+        return Advice(kind, f"{start}{row._what} in ", row._path, saving=saving)
+    return Advice(kind, f"{start}{row._what} {row._where}".rstrip(), saving=saving)
 
 
 def on_evaluation(top: Moment, peak: int, work: Work) -> Advice | None:
+    """Return advice on the buffers that an evaluation had made at its highest moment."""
     return _cure(top, WORTHWHILE * peak, work) or _less_work(top, WORTHWHILE * peak, work.trains)
 
 
@@ -48,15 +52,16 @@ def _cure(top: Moment, least: float, work: Work) -> Advice | None:
     passing = sum(buffer.bytes for buffer in top.made if not buffer.is_result)
     if min(work.released, inputs) >= least:
         step = f"evaluate more often: one pending graph kept its inputs until here. {_EACH_STEP}"
-        return Advice(step, inputs + passing, is_cure=True)
+        return Advice(AdviceKind.CURE, step, saving=inputs + passing)
     # The probe cannot tell a checkpoint's call from a gradient's.
     if passing >= least and work.gradients >= _MANY_GRADIENTS and not top.has_checkpoints:
         waited = f"{counted(work.gradients, 'gradient')} waited in one pending graph"
-        return Advice(f"evaluate more often: {waited}. {_EACH_STEP}", passing, is_cure=True)
+        step = f"evaluate more often: {waited}. {_EACH_STEP}"
+        return Advice(AdviceKind.CURE, step, saving=passing)
     sliced = temporaries(buffer for buffer in top.made if buffer.is_sliced)
     if sliced and sliced[0].bytes >= least:
-        step = f"slice first, since only a slice of the result is used: {_named(sliced[0])}"
-        return Advice(step, sum(row.bytes for row in sliced), is_cure=True)
+        step = "slice first, since only a slice of the result is used: "
+        return _about(AdviceKind.CURE, step, sliced[0], sum(row.bytes for row in sliced))
     return None
 
 
@@ -66,19 +71,21 @@ def _less_work(top: Moment, least: float, trains: bool) -> Advice | None:
         results = [buffer for buffer in top.made if buffer.is_result]
         if (total := sum(buffer.bytes for buffer in results)) < least:
             return None
-        return Advice(f"make the results smaller: {_named(temporaries(results)[0])}", total)
+        largest = temporaries(results)[0]
+        return _about(AdviceKind.OTHER, "make the results smaller: ", largest, total)
     waiting = [buffer.bytes for buffer in passing if buffer.wait >= _LONG_WAIT]
     if trains and len(waiting) >= _MANY_BUFFERS // 2 and 2 * sum(waiting) >= total:
-        return Advice("use a smaller batch: activations waited for the backward pass", total)
+        step = "use a smaller batch: activations waited for the backward pass"
+        return Advice(AdviceKind.OTHER, step, saving=total)
     largest = temporaries(passing)[0]
     if largest.arrays >= _MANY_BUFFERS and not trains and not top.has_checkpoints:
-        ahead = f"MLX ran ahead and held {_named(largest)}"
-        return Advice(f"evaluate more often, or chunk the input: {ahead}", total)
-    return Advice(f"{_BY_HAND} the input of {_named(largest)}", total)
+        step = "evaluate more often, or chunk the input: MLX ran ahead and held "
+        return _about(AdviceKind.OTHER, step, largest, total)
+    return _about(AdviceKind.BY_HAND, "chunk or tile the input of ", largest, total)
 
 
 def on_weights(rows: list[Row], peak: int) -> Advice | None:
-    """If they are most of the peak."""
+    """Return advice on making the weights smaller, if they are most of the peak."""
     weights = [row for row in rows if row.is_weights and not row.pending]
     if 2 * (total := sum(row.nbytes for row in weights)) <= peak:
         return None
@@ -88,21 +95,24 @@ def on_weights(rows: list[Row], peak: int) -> Advice | None:
     ):
         left = sum(row.nbytes * shares.get(row.dtype or "", 1) for row in weights)
         if total - left >= WORTHWHILE * total:
-            step = f"{_LOAD} {how}: {format_bytes(left)} in place of {format_bytes(total)}"
-            return Advice(step, total - left)
-    return Advice("use a smaller model: its weights are small already", total)
+            step = f"load the weights {how}: {format_bytes(left)} in place of {format_bytes(total)}"
+            return Advice(AdviceKind.SMALLER_WEIGHTS, step, saving=total - left)
+    step = "use a smaller model: its weights are small already"
+    return Advice(AdviceKind.OTHER, step, saving=total)
 
 
-def _on_held(parts: list[HolderGroup], rest: int) -> Advice:
-    if not parts or rest > parts[0].bytes:
-        return Advice(
-            f"{_BY_HAND} the work of this line: it took {format_bytes(rest)} beyond what was held",
-            rest,
-        )
-    name, amount = parts[0].name, parts[0].bytes
-    if name.endswith("[*]") and not parts[0].rows[0].is_weights:
-        return Advice(f"keep less of each entry in {name}, or fewer entries", amount)
-    return Advice(f"make {name} smaller, or give it a smaller dtype", amount)
+def _on_held(groups: list[HolderGroup], rest: int) -> Advice:
+    """Return advice on the largest holder, unless the `rest` of the peak is larger still."""
+    if not groups or rest > groups[0].bytes:
+        took = f"it took {format_bytes(rest)} beyond what was held"
+        step = f"chunk or tile the work of this line: {took}"
+        return Advice(AdviceKind.BY_HAND, step, saving=rest)
+    path, amount = groups[0].path, groups[0].bytes
+    if path[-1] == ANY_ITEM and not groups[0].rows[0].is_weights:
+        start, end = "keep less of each entry in ", ", or fewer entries"
+    else:
+        start, end = "make ", " smaller, or give it a smaller dtype"
+    return Advice(AdviceKind.OTHER, start, path, end, amount)
 
 
 def choose(
@@ -113,37 +123,31 @@ def choose(
     found: tuple[Advice | None, Advice | None],
     fit: Lowest | None,
     chunk: Lowest | None,
-) -> str:
-    """`found` is from `on_evaluation` and `on_weights`."""
+) -> list[Advice]:
+    """Return the advice on a peak, best first. `found` is from `on_evaluation` and `on_weights`."""
     on_work, weights = found
     if unused and unused[0].bytes >= WORTHWHILE * peak:
-        name = unused[0].name
-        if any(is_within("".join(row.path), name) for row in used):
-            name = f"the unused part of {name}"
-        step = f"drop {name} first: it was not used then or later"
-        on_work = Advice(step, unused[0].bytes, is_cure=True)
-    cures = [str(on_work)] if on_work and on_work.is_cure else []
+        path, end = unused[0].path, " first: it was not used then or later"
+        is_partly_used = any(is_within(row.path, path) for row in used)
+        start = "drop the unused part of " if is_partly_used else "drop "
+        on_work = Advice(AdviceKind.CURE, start, path, end, unused[0].bytes)
+    cures = [on_work] if on_work and on_work.kind is AdviceKind.CURE else []
     other = weights or (None if cures else on_work or _on_held(by_group(used), peak - held))
-    if chunk and other and other.step.startswith(_BY_HAND):
+    if chunk and other and other.kind is AdviceKind.BY_HAND:
         other = None
     commands = [_command("--fit", "results", peak, fit)] if fit else []
     if chunk:
         place = 1 if fit and fit.bytes < _FAR_LOWER * chunk.bytes else 0
         commands.insert(place, _command("--chunk", "results but for rounding", peak, chunk))
-    return _OR.join([*cures, *commands, *([str(other)] if other else [])])
+    return [*cures, *commands, *([other] if other else [])]
 
 
-def _command(option: str, same: str, peak: int, lowest: Lowest) -> str:
+def _command(option: str, same: str, peak: int, lowest: Lowest) -> Advice:
     work = round(lowest.work, 1)
     cost = f"with {'the same' if work == 1 else 'less'} arithmetic"
     cost = f"for {work}x the arithmetic" if work > 1 else cost
-    command = f'{_RUN} {option} --budget "{format_bytes(lowest.bytes)}"'
+    gain = f"gives the same {same}, {cost} (saves {format_bytes(peak - lowest.bytes)})"
     if lowest.bytes >= (1 - WORTHWHILE) * peak:  # The run went over a soft budget.
-        return f"{command} has a budget that the whole run meets"
-    return f"{command} gives the same {same}, {cost} (saves {format_bytes(peak - lowest.bytes)})"
-
-
-def in_place_of(earlier: str, cure: Advice) -> str:
-    """What `choose` gave, once a finding is known. The commands and smaller weights still help."""
-    kept = [each for each in earlier.split(_OR) if each.startswith((_RUN, _LOAD))]
-    return _OR.join([str(cure), *kept])
+        gain = "has a budget that the whole run meets"
+    budget = format_bytes(lowest.bytes)
+    return Advice(AdviceKind.COMMAND, f'pyarray run {option} --budget "{budget}" {gain}')

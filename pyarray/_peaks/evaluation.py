@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from pyarray._cpython.locking import lock
+from pyarray._cpython.locking import is_held_here
 from pyarray._model.interface import Graph, Model, Outline, Plan
 from pyarray._probe import probe
 from pyarray._records.budgets import Limit, Refusal
@@ -159,8 +159,7 @@ def unwatch(token: object) -> None:
 
 
 def _begin(arrays: list[mx.array], source: object, kind: int, endings: list[Ending]) -> None:
-    # Under the lock, pyarray is halfway through something.
-    if lock._is_owned():  # type: ignore[attr-defined]
+    if is_held_here():
         return
     evaluation = Evaluation(arrays, source, kind, _call())
     try:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from pyarray._base.paths import general
 from pyarray._holders.namer import paths_to_modules
-from pyarray._holders.paths import pattern, spelled
 from pyarray._inspection.sites import site_of_stack
 from pyarray._model.interface import Graph, Lag, Largest, Model, Plan
 from pyarray._probe import probe
@@ -106,13 +106,13 @@ def temporaries(buffers: Iterable[Buffer]) -> list[Temporary]:
     for buffer, stack in zip(ordered, stacks, strict=True):
         path = modules.get(stack.module, ()) if stack else ()
         operation = _label(buffer.operation, buffer.is_workspace)
-        key = operation, tuple(buffer.shape), buffer.dtype, site(stack), pattern(path)
+        key = operation, tuple(buffer.shape), buffer.dtype, site(stack), general(path)
         groups[key].append((buffer.bytes, path))
     rows = []
     for (operation, shape, dtype, line, module), members in groups.items():
         sizes, paths = zip(*members, strict=True)
-        name = spelled(paths[0]) if len(set(paths)) == 1 else module
-        rows.append(Temporary(operation, shape, dtype, line, name or None, len(sizes), sum(sizes)))
+        path = paths[0] if len(set(paths)) == 1 else module
+        rows.append(Temporary(operation, shape, dtype, line, path, len(sizes), sum(sizes)))
     return sorted(rows, key=lambda row: -row.bytes)
 
 
@@ -122,9 +122,9 @@ def cuts(model: Model, graph: Graph, plan: Plan) -> list[Cut]:
         how = tuple(saving.pop("axes")), saving.pop("pieces"), saving["is_sliced"]
         alike[how].append(Buffer(**saving))
     return [
-        Cut(**row, axes=axes, pieces=pieces, sliced=sliced)
+        Cut(r.operation, r.shape, r.dtype, r.site, r._path, r.arrays, r.bytes, axes, pieces, sliced)
         for (axes, pieces, sliced), buffers in alike.items()
-        for row in temporaries(buffers)
+        for r in temporaries(buffers)
     ]
 
 

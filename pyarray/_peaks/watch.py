@@ -22,7 +22,6 @@ from pyarray._probe import probe
 from pyarray._records.advice import WORTHWHILE, Advice
 from pyarray._records.budgets import BudgetUse, Refusal
 from pyarray._records.peak import (
-    IN_THE_GRAPH,
     MOST_ROWS,
     NEGLIGIBLE,
     Cut,
@@ -32,8 +31,9 @@ from pyarray._records.peak import (
     PeakShares,
     Temporary,
     caveats,
+    graph_inputs,
 )
-from pyarray._records.sums import by_group
+from pyarray._records.sums import HolderGroup, by_group
 
 from . import advice, moment
 from .evaluation import Ending, Evaluation, Followed
@@ -213,9 +213,9 @@ class PeakWatch:
                     used.append(part_of(each.row, each.row.arrays - rest.arrays, left))
             unused = by_group(idle, beside=used)
             held = found.inputs + [
-                HeldAtPeak(**part.held(), unused=is_unused)
-                for is_unused, parts in ((True, unused), (False, by_group(used)))
-                for part in parts
+                HeldAtPeak(row._path, row.arrays, row.bytes, row.site, is_unused)
+                for is_unused, groups in ((True, unused), (False, by_group(used)))
+                for row in map(HolderGroup.held, groups)
             ]
             held = sorted(held, key=lambda row: -row.bytes)[:MOST_ROWS]
             held_bytes = sum(row.bytes for row in held)
@@ -260,12 +260,6 @@ class PeakWatch:
 def _inputs(buffers: list[moment.Buffer]) -> list[HeldAtPeak]:
     """What only the evaluated graph held."""
     return [
-        HeldAtPeak(
-            f"{IN_THE_GRAPH}, inputs made at {site}" if site else IN_THE_GRAPH,
-            len(sizes),
-            sum(sizes),
-            site,
-            unused=False,
-        )
+        HeldAtPeak(graph_inputs(site), len(sizes), sum(sizes), site, unused=False)
         for site, sizes in moment.by_site(buffers).items()
     ]

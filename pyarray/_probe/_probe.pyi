@@ -29,9 +29,6 @@ def is_array(obj: object, /) -> bool:
 
 # Births
 
-def birth(array: mx.array, /) -> tuple[int, int, Owner | None, _Calls] | None:
-    """Its order, thread, open scope and calls (innermost first), if it was seen made or updated."""
-
 def birth_stack(array: mx.array, /) -> Stack | None:
     """Its calls alone."""
 

@@ -82,7 +82,6 @@ static int record_new(PyObject *array, Kind kind) {
     birth->stack = stack;
     birth->order = birth->used = ++ticks;
     birth->round = rounds;
-    birth->thread = state->thread_id;
     birth->tracked = kind == TRACKED;
     if (!in_detail || kind == STRAY) return 0;
     tracing.births++;
@@ -171,17 +170,6 @@ static PyObject *py_set_class(PyObject *Py_UNUSED(module), PyObject *args) {
     return set_class(array, type) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *py_birth(PyObject *Py_UNUSED(module), PyObject *array) {
-    Birth *birth = birth_of(array);
-    if (!birth || !(birth->order || birth->stack)) Py_RETURN_NONE;
-    int collecting = PyGC_Disable();  // A finalizer could disarm the probe.
-    PyObject *scope = birth->owner->anchor ? (PyObject *)birth->owner : Py_None;
-    PyObject *facts = Py_BuildValue("KkON", (unsigned long long)birth->order, birth->thread, scope,
-                                    stack_as_list(birth->stack));
-    if (collecting) PyGC_Enable();
-    return facts;
-}
-
 static PyObject *py_birth_stack(PyObject *Py_UNUSED(module), PyObject *array) {
     Birth *birth = birth_of(array);
     return Py_NewRef(birth && birth->stack ? (PyObject *)birth->stack : Py_None);
@@ -235,7 +223,6 @@ PyMethodDef birth_functions[] = {
     {"adopt", py_adopt, METH_VARARGS, NULL},
     {"adopt_unowned", py_adopt_unowned, METH_O, NULL},
     {"set_class", py_set_class, METH_VARARGS, NULL},
-    {"birth", py_birth, METH_O, NULL},
     {"birth_stack", py_birth_stack, METH_O, NULL},
     {"order", py_order, METH_O, NULL},
     {"is_tracked", py_is_tracked, METH_O, NULL},

@@ -1,7 +1,6 @@
-"""What `import pyarray` sets up without MLX: the probe's C extension, and a watch for forks."""
+"""Loading the probe's C extension, which needs no MLX."""
 
 import os
-import sys
 
 try:
     from . import _probe as compiled
@@ -19,16 +18,4 @@ except ImportError as error:
         )
     raise ImportError(problem) from error
 
-__all__ = ["compiled", "has_parents_streams", "watch_for_forks"]
-
-has_parents_streams = False
-"""A child that was forked after MLX was imported has its streams, but not their threads."""
-
-
-def _note_fork() -> None:
-    global has_parents_streams
-    has_parents_streams = "mlx.core" in sys.modules
-
-
-def watch_for_forks() -> None:
-    os.register_at_fork(after_in_child=_note_fork)
+__all__ = ["compiled"]

@@ -92,7 +92,6 @@ typedef struct Birth {
     uint64_t order, used;  // In ticks. The order is 0 if the array is older than its record.
     uint64_t round;        // How many rounds of work came before it.
     uint64_t group;        // The stable group that a sampler carries it over in, until it changes.
-    unsigned long thread;
     bool tracked, captured;
 } Birth;
 

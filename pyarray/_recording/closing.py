@@ -27,7 +27,7 @@ def closing_sample(last: Sample, live_rows: list[LiveRow], end: Sample) -> Sampl
         rows += now if now and is_kept else [replace(row, seen=last.ticks) for row in same]
     for same in later.values():
         # Any others have only changed their holder, or have become garbage since.
-        if min(row.oldest for row in same) > (last.ticks or 0) and not same[0].is_garbage:
+        if min(row.oldest for row in same) > last.ticks and not same[0].is_garbage:
             rows += same
     fuller = max(end, last, key=lambda sample: sample.totals.active_bytes)
     pool = max(end.totals.pool_bytes, last.totals.pool_bytes)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
 
@@ -20,11 +19,11 @@ from pyarray._peaks import evaluation as evaluations
 from pyarray._peaks.watch import PeakWatch
 from pyarray._probe import probe
 from pyarray._records.peak import Peak
-from pyarray._records.recording import Recording, add_thinning
+from pyarray._records.recording import Recording, RecordingKind, add_thinning
 from pyarray._records.redaction import redacted
 from pyarray._records.sample import CPU_CACHE_LIMIT, NO_CACHE_LIMIT, Occasion, Sample
 from pyarray._records.sums import HolderAtSite
-from pyarray._records.timeline import Mark, Point, Span, Timeline
+from pyarray._records.timeline import Mark, Point, Span
 from pyarray._records.writer import Writer
 
 T = TypeVar("T")
@@ -42,24 +41,28 @@ def earlier_cache_limit(*, may_wait: bool) -> int | None:
     return NO_CACHE_LIMIT if limit == CPU_CACHE_LIMIT else limit
 
 
+def _no_roots() -> Roots:
+    return []
+
+
 class Driver:
     """What the `first` roots reach is named after them."""
 
     def __init__(
         self,
-        timeline: Timeline,
+        kind: RecordingKind,
         *,
         cache_limit: int | None,
         writer: Writer | None = None,
         redact: bool = False,
-        first: Callable[[], Roots] = list,
+        first: Callable[[], Roots] = _no_roots,
     ) -> None:
         probe.make_ready()
         self._writer, self._redact, self._first = writer, redact, first
         self._stacks, self._cache_limit = Stacks(), cache_limit
         self.sampler = Sampler(self._stacks)
         self.peaks = PeakWatch(self.sampler, self._stacks, first)
-        self.recording = Recording(timeline=timeline, rank=ranks.rank())
+        self.recording = Recording(kind=kind, rank=ranks.rank())
         self.start, self._began, self.steps = probe.counters(), time.perf_counter(), 0
         self._births: list[tuple[int, Calls]] = []
 
@@ -81,7 +84,7 @@ class Driver:
     def seconds(self) -> float:
         return round(time.perf_counter() - self._began, 6)
 
-    def survey(
+    def measure(
         self, occasion: Occasion, search_cache: SearchCache | None
     ) -> tuple[Sample, list[LiveRow]]:
         """It reads MLX's counters as they are, and says if work may have been in flight."""
@@ -97,14 +100,14 @@ class Driver:
         sample.requests = sites.requests(self._births.copy(), self._stacks)
         return sample, rows
 
-    def look(
+    def take_sample(
         self, occasion: Occasion, search_cache: SearchCache | None
     ) -> tuple[Sample, list[LiveRow]]:
         """LiveSample, and keep the sample."""
         start, earlier = time.perf_counter(), self.recording.samples[-1:]
         if occasion == Occasion.UNLOAD:
             self.sampler.forget_stable_rows()
-        sample, rows = self.survey(occasion, search_cache)
+        sample, rows = self.measure(occasion, search_cache)
         if occasion == Occasion.BIRTHS:  # What is being built has yet to get its variable.
             self.sampler.forget_stable_rows()
         pool, self._births = sample.totals.pool_bytes, []
@@ -117,11 +120,10 @@ class Driver:
         return sample, rows
 
     def keep(self, sample: Sample) -> None:
-        sample, timeline = self.safe(sample), self.recording.timeline
+        sample = self.safe(sample)
         with lock:
             add_thinning(self.recording.samples, sample)
-            time = sample.step if timeline.unit == "steps" else sample.seconds
-            timeline.add(Point(time, sample.totals))
+            self.recording.timeline.add(Point(self.recording.time_of(sample), sample.totals))
             self._write({"sample": sample})
 
     def note(self, entry: Mark | Span) -> None:
@@ -150,21 +152,6 @@ class Driver:
                 recording.budget, recording.refusal = budget, refusal
                 self._write({"budget": budget, "refusal": refusal})
             self._write(None)
-
-    def so_far(self, ending: list[Sample], idle: list[HolderAtSite]) -> Recording:
-        """As if it ended with these. That leaves the recording as it would have been."""
-        with lock:
-            self._write(None)
-            return replace(
-                self.recording,
-                samples=[*self.recording.samples, *self.safe(ending)],
-                peak=self.safe(self.peaks.final_peak()),
-                peak_shares=self.peaks.shares(),
-                idle=self.safe(idle),
-                budget=self.peaks.budget,
-                refusal=self.safe(self.peaks.refusal),
-                running=True,
-            )
 
     def safe(self, record: T) -> T:
         return redacted(record) if self._redact else record

@@ -8,13 +8,14 @@ from typing import Any
 import mlx.core as mx
 
 from pyarray._base.errors import BadTypeError, BadValueError
+from pyarray._base.paths import spelled, unnamed
 from pyarray._diagnosis.judge import judge
 from pyarray._diagnosis.report import LeakReport
 from pyarray._holders import in_flight, roots
 from pyarray._inspection.holder_search import SearchCache
 from pyarray._probe import probe
+from pyarray._records.recording import RecordingKind
 from pyarray._records.sample import Occasion
-from pyarray._records.timeline import Timeline
 
 from .driver import Driver, earlier_cache_limit
 
@@ -23,7 +24,7 @@ Ignore = str | Iterable[object]
 UNREAD_GRAPHS = "a pending graph that grows may go unnoticed"
 
 _MOST_SAMPLES = 64
-_IGNORED = "<ignored>"
+_IGNORED = unnamed("ignored")
 
 
 def find_leaks(
@@ -40,12 +41,12 @@ def find_leaks(
         if type(value) is not int or value < least:
             raise BadValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     ignored = [ignore] if isinstance(ignore, str) else list(ignore)
-    exempt = [(roots.root(_IGNORED), obj) for obj in ignored if not isinstance(obj, str)]
+    exempt = [(_IGNORED, obj) for obj in ignored if not isinstance(obj, str)]
     probe.check()
     in_flight.wait()
     mx.clear_cache()
     driver = Driver(
-        Timeline("steps"),
+        RecordingKind.STEPS,
         cache_limit=earlier_cache_limit(may_wait=True),
         first=lambda: exempt + roots.of_callable(step),
     )
@@ -60,13 +61,13 @@ def find_leaks(
             if _is_sampled(done, steps):
                 in_flight.wait()
                 driver.steps = done
-                driver.look(Occasion.STEP, search_cache)
+                driver.take_sample(Occasion.STEP, search_cache)
     finally:
         driver.stop()
     probe.check()  # If it was too early for that at the start.
     driver.conclude(driver.peaks.final_peak(), [])
     patterns = [pattern for pattern in ignored if isinstance(pattern, str)]
-    return judge(driver.recording, [*patterns, _IGNORED])
+    return judge(driver.recording, [*patterns, spelled(_IGNORED)])
 
 
 def _is_sampled(done: int, steps: int) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from pyarray._base.paths import Via
 from pyarray._base.sources import is_ours, is_plumbing, is_users
 from pyarray._cpython import frames
 from pyarray._inspection.lives import LiveRow
@@ -79,11 +80,11 @@ class Unloads:
 
 
 def idle(
-    look: Sample, rows: list[LiveRow], samples: list[Sample], rounds: int, unloads: Unloads
+    latest: Sample, rows: list[LiveRow], samples: list[Sample], rounds: int, unloads: Unloads
 ) -> list[HolderAtSite]:
     """Of what was alive at the `look`, and still at the last of the `rounds`."""
     long_ago = rounds - max(_WENT_ON_ROUNDS, rounds * _WENT_ON_SHARE)
-    went_on = max((e.ticks or 0 for e in samples if e._rounds <= long_ago), default=0)
+    went_on = max((e.ticks for e in samples if e._rounds <= long_ago), default=0)
     unloaded = unloads.last
     unused, in_use = [], []
     for same in grouped(rows, lambda each: each.row.key).values():
@@ -91,14 +92,14 @@ def idle(
             unused += [rest] if rest.kept_bytes else []
             in_use += [each.row] if rest.kept_bytes < each.row.kept_bytes else []
     parts = by_group(unused, beside=in_use)
-    found = [part.held() for part in parts] + _with_no_array(look, samples, unloaded)
+    found = [part.held() for part in parts] + _with_no_array(latest, samples, unloaded)
     return sorted((held for held in found if held.bytes >= LEAST_BYTES), key=lambda h: -h.bytes)
 
 
 def _unused(holder: list[LiveRow], went_on: int, unloaded: int) -> list[Row]:
     row, final = holder[0].row, probe.counters().evaluations
     # NumPy and C code read unseen, and an array from before the recording may not be its business.
-    is_seen = {"view", "unknown"}.isdisjoint(row.via) and (unloaded or holder[0].sampled_lives)
+    is_seen = {Via.VIEW, Via.UNKNOWN}.isdisjoint(row.via) and (unloaded or holder[0].sampled_lives)
     if went_on > unloaded and is_seen:
         rests = [each.unused(went_on, alive_after=final) for each in holder]
         is_whole = sum(rest.arrays for rest in rests) == sum(each.row.arrays for each in holder)
@@ -110,12 +111,17 @@ def _unused(holder: list[LiveRow], went_on: int, unloaded: int) -> list[Row]:
     return [each.unused(unloaded, alive_after=final) for each in holder]
 
 
-def _with_no_array(look: Sample, samples: list[Sample], unloaded: int) -> list[HolderAtSite]:
+def _with_no_array(latest: Sample, samples: list[Sample], unloaded: int) -> list[HolderAtSite]:
     """A compiled function's traces keep the weights that they read, after their arrays are gone."""
     unloads = [sample for sample in samples if sample.occasion == Occasion.UNLOAD]
-    if not unloaded or not unloads or look.in_flight or probe.counters().captures_used >= unloaded:
+    if (
+        not unloaded
+        or not unloads
+        or latest.in_flight
+        or probe.counters().captures_used >= unloaded
+    ):
         return []
-    amount = min(look.unexplained_bytes, unloads[-1].unexplained_bytes)
+    amount = min(latest.unexplained_bytes, unloads[-1].unexplained_bytes)
     return [
-        HolderAtSite(each.holder, 0, amount, each.call) for each in look.compiled if each.captures
+        HolderAtSite(each._path, 0, amount, each.call) for each in latest.compiled if each.captures
     ][:1]

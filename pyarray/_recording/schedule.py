@@ -32,7 +32,7 @@ class Schedule:
             return Occasion.EVALUATION
         return Occasion.MEMORY if _pool() > self._sudden else None
 
-    def looked(self, occasion: Occasion, ticks: int, evaluations: int, sample: Sample) -> None:
+    def sampled(self, occasion: Occasion, ticks: int, evaluations: int, sample: Sample) -> None:
         self._small = sum(row.arrays for row in sample.rows if is_data_set(row))
         self.alarm = self._alarm_after(ticks)
         self._sudden = max(self._sudden, _pool() * 5 // 4 + _SUDDEN_BYTES)

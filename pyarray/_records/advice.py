@@ -1,18 +1,45 @@
 """A step that would lower a peak."""
 
-from typing import NamedTuple
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
+from pyarray._base.paths import Path, spelled
 from pyarray._base.text import format_bytes
 
-# Advice is given for what is at least this share of the peak, or else for the largest part.
+from .storage import in_files
+
 WORTHWHILE = 0.2
+"""Advice is given for what is at least this share of the peak, or else for the largest part."""
+OR = ". Or "
 
 
-class Advice(NamedTuple):
-    step: str
-    saving: float
-    is_cure: bool = False
-    """Whether it mends a mistake, at no cost. Then it comes before any command."""
+class AdviceKind(enum.StrEnum):
+    CURE = enum.auto()
+    """It mends a mistake at no cost, and so comes first."""
+    COMMAND = enum.auto()
+    """It is to run the program with `--fit` or `--chunk`."""
+    SMALLER_WEIGHTS = enum.auto()
+    BY_HAND = enum.auto()
+    """It is to do by hand what `--chunk` may be able to do."""
+    OTHER = enum.auto()
+
+
+@dataclass(slots=True)
+class Advice:
+    """A sentence, which may name a holder or a module between its `start` and its `end`."""
+
+    kind: AdviceKind
+    start: str
+    subject: Path = field(default=(), metadata=in_files("steps"))
+    end: str = ""
+    saving: float | None = None
+    """The most bytes that it could save, unless the sentence itself says."""
 
     def __str__(self) -> str:
-        return f"{self.step} (saves up to {format_bytes(self.saving)})"
+        saves = "" if self.saving is None else f" (saves up to {format_bytes(self.saving)})"
+        return f"{self.start}{spelled(self.subject)}{self.end}{saves}"
+
+
+def as_alternatives(pieces: Iterable[Advice]) -> str:
+    return OR.join(map(str, pieces))

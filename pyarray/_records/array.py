@@ -1,12 +1,15 @@
 """What is recorded of a single array."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TypeVar
 
 from pyarray._base.errors import BadValueError
 from pyarray._base.keyed import Record
+from pyarray._base.paths import Path, spelled
+
+from .storage import in_files
 
 _PAGE = 16 << 10
 
@@ -48,5 +51,9 @@ def largest(found: list[R], limit: int | None, min_bytes: int) -> list[R]:
 
 @dataclass(slots=True)
 class HeldArray(ArrayRecord):
-    holder: str
+    holder: str = field(init=False)
+    _path: Path = field(repr=False, compare=False, metadata=in_files("steps"))
     garbage: bool
+
+    def __post_init__(self) -> None:
+        self.holder = spelled(self._path)

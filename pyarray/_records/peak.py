@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 from pyarray._base.display import Amount, Fact, Line, Note, Shown, Title
 from pyarray._base.keyed import Record
+from pyarray._base.paths import Path, StepKind, are_related, root, spelled
 from pyarray._base.text import counted, format_bytes, format_shape
 
+from .advice import Advice, as_alternatives
 from .sample import check_shares
-from .sums import HolderAtSite, are_related
+from .storage import in_files
+from .sums import HolderAtSite
 
-IN_THE_GRAPH = "<pending graph>"
-"""The holder of the inputs that only the evaluated graph held."""
 ROWS, _CUTS = 6, 3
 MOST_ROWS = 200
 """Of each kind that a record keeps."""
@@ -19,6 +20,11 @@ MOST_ROWS = 200
 NEGLIGIBLE = 0.01
 # A held row above this share of the peak is worth the line that made it.
 _LARGE = 0.5
+
+
+def graph_inputs(site: str | None) -> Path:
+    """Return the holder of the inputs that only the evaluated graph held, made at this site."""
+    return root(site or "", kind=StepKind.GRAPH)
 
 
 def caveats(unknown: list[str], on_metal: bool) -> list[str]:
@@ -36,9 +42,14 @@ class Temporary(Record):
     shape: tuple[int, ...]
     dtype: str
     site: str | None
-    module: str | None
+    module: str | None = field(init=False)
+    _path: Path = field(repr=False, compare=False, metadata=in_files("steps"))
+    """The path to the `nn.Module` that made them, or an empty one."""
     arrays: int
     bytes: int
+
+    def __post_init__(self) -> None:
+        self.module = spelled(self._path) or None
 
     @property
     def _what(self) -> str:
@@ -97,6 +108,10 @@ class HeldAtPeak(HolderAtSite):
     unused: bool
     """Whether neither that evaluation nor a later one read any of it."""
 
+    @property
+    def _is_graph_input(self) -> bool:
+        return any(step.kind is StepKind.GRAPH for step in self._path)
+
     def _line(self, whole: int, *, is_named: bool, in_full: bool) -> Amount:
         notes = [counted(self.arrays, "array"), *["unused"] * self.unused]
         if self.site and self.site not in self.holder and not is_named:
@@ -107,11 +122,11 @@ class HeldAtPeak(HolderAtSite):
 
 def _with_one_graph(held: list[HeldAtPeak]) -> list[HeldAtPeak]:
     """The graph's inputs as one row, with the line of the largest."""
-    inputs = [row for row in held if row.holder.startswith(IN_THE_GRAPH)]
+    inputs = [row for row in held if row._is_graph_input]
     if len(inputs) < 2:
         return held
     arrays, total = sum(row.arrays for row in inputs), sum(row.bytes for row in inputs)
-    joined = HeldAtPeak(IN_THE_GRAPH, arrays, total, inputs[0].site, unused=False)
+    joined = HeldAtPeak(graph_inputs(None), arrays, total, inputs[0].site, unused=False)
     return [joined, *(row for row in held if row not in inputs)]
 
 
@@ -189,7 +204,7 @@ class Fitted(Record):
     """The modelled peak of the highest of them, had it been left alone."""
     work: float
     """Their arithmetic over their graphs' own."""
-    cuts: list[Cut] = field(default_factory=list, metadata={"if_missing": []})
+    cuts: list[Cut] = field(default_factory=list)
     """Largest first. With none, every result had the same bits."""
 
     def _lines(self, most: int | None) -> list[Line]:
@@ -214,7 +229,8 @@ class Peak(Record, Shown):
     temporaries: list[Temporary]
     explained: float
     """The share of `bytes` that those two account for."""
-    advice: str
+    advice: str = field(init=False)
+    _advice: list[Advice] = field(compare=False, metadata=in_files("alternatives"))
     measured: bool
     """False if MLX's counter was already higher, so that `bytes` is the model's figure."""
     notes: list[str]
@@ -223,6 +239,9 @@ class Peak(Record, Shown):
     fitted: Fitted | None = None
     chunk_bytes: int | None = None
     """The same as `fit_bytes` for `--chunk`, or None if that saves little more."""
+
+    def __post_init__(self) -> None:
+        self.advice = as_alternatives(self._advice)
 
     @property
     def _sums(self) -> str:
@@ -238,12 +257,12 @@ class Peak(Record, Shown):
         )
 
     def _lines(
-        self, most: int | None = ROWS, named: Sequence[str] = (), in_full: bool = False
+        self, most: int | None = ROWS, named: Sequence[Path] = (), in_full: bool = False
     ) -> list[Line]:
         """A holder that was `named` already is not named again, if that leaves no doubt."""
         whole, held = self.bytes or 1, self.held if in_full else _with_one_graph(self.held)
         large = (row for row in held if row.bytes >= NEGLIGIBLE * whole)
-        again = [row for row in large if any(are_related(row.holder, name) for name in named)]
+        again = [row for row in large if any(are_related(row._path, path) for path in named)]
         rows = [(r.bytes, r._line(whole, is_named=again == [r], in_full=in_full)) for r in held]
         rows += [(row.bytes, row._line(whole)) for row in self.temporaries]
         return [

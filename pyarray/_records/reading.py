@@ -8,10 +8,11 @@ from . import storage
 from .budgets import BudgetUse, Refusal
 from .calls import Call
 from .peak import Peak, PeakShares
-from .recording import Recording, add_thinning
-from .sample import Occasion, Sample
+from .recording import Recording, RecordingKind, add_thinning
+from .sample import Sample
 from .sums import HolderAtSite
 from .timeline import Entry, Mark, Point, Span
+from .upgrades import Upgrader, from_version_1, ticks_of
 
 
 class _Unread(NamedTuple):
@@ -24,29 +25,11 @@ class _Unread(NamedTuple):
 def entries(line: dict[str, Any]) -> Iterator[Entry]:
     """What the line adds to a timeline. A kind of line that is not known here adds nothing."""
     if "sample" in line:
-        yield storage.build(Point, line["sample"])
+        yield storage.build(Point, line["sample"], Upgrader().upgrade)
     elif "mark" in line:
         yield storage.build(Mark, line)
     elif "scope" in line:
         yield storage.build(Span, line)
-
-
-@dataclass
-class _Clock:
-    seconds: float
-    ticks: int | None
-
-    def read(self) -> int:
-        """Version 1 has only seconds."""
-        return round(self.seconds * 1e6) if self.ticks is None else self.ticks
-
-
-@dataclass
-class _Activity:
-    """What version 1 says of the time since the sample before."""
-
-    worked: bool
-    released: bool
 
 
 @dataclass
@@ -77,27 +60,16 @@ def read(header: dict[str, Any], lines: Iterable[dict[str, Any]]) -> Recording:
         for entry in entries(line):
             recording.timeline.add(entry)
             if isinstance(entry, Point):
-                ticks = storage.build(_Clock, line["sample"]).read()
-                add_thinning(unread, _Unread(ticks, line["sample"]))
+                add_thinning(unread, _Unread(ticks_of(line["sample"]), line["sample"]))
     if not unread:
         raise ValueError("the recording ended before its first sample")
-    facts = storage.build(_Facts, latest | header)
-    samples = [replace(storage.build(Sample, data), ticks=ticks) for ticks, data in unread]
+    upgrade = Upgrader().upgrade
+    samples = [replace(storage.build(Sample, data, upgrade), ticks=ticks) for ticks, data in unread]
+    facts = storage.build(_Facts, latest | header, upgrade)
     if facts.version == 1:
-        samples = _from_version_1(samples, [storage.build(_Activity, data) for _, data in unread])
+        recording.kind = RecordingKind.CLOCK
+        samples = from_version_1(samples, (data for _, data in unread))
     recording.samples, recording.rank, recording.idle = samples, facts.rank, facts.idle or []
     recording.peak, recording.peak_shares = facts.peak, facts.peak_shares
     recording.budget, recording.refusal = facts.budget, facts.refusal
     return recording
-
-
-def _from_version_1(samples: list[Sample], activity: list[_Activity]) -> list[Sample]:
-    """It sampled by the clock, also while the program was idle, and while it let go at its end."""
-    active = [sample.totals.active_bytes for sample in samples]
-    last = max((i for i, since in enumerate(activity) if since.worked), default=0)
-    end = last if last and activity[last].released and active[last] < active[last - 1] else last + 1
-    while end < len(samples) and active[end] >= active[end - 1]:
-        end += 1
-    for idle in samples[last + 1 : end]:
-        idle.ticks = samples[last].ticks  # Nothing can grow then, so that time is no plateau.
-    return [*samples[:end], replace(samples[-1], occasion=Occasion.END)]

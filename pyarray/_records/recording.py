@@ -1,5 +1,6 @@
 """What a recording has, whether it is being made or was read from a file."""
 
+import enum
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
@@ -17,7 +18,7 @@ _LET_GO = 0.2
 
 class _Dated(Protocol):
     @property
-    def ticks(self) -> int | None: ...
+    def ticks(self) -> int: ...
 
 
 D = TypeVar("D", bound=_Dated)
@@ -27,18 +28,30 @@ def add_thinning(samples: list[D], new: D) -> None:
     """Keeps the newest, and ever fewer of the older ones."""
     if len(samples) >= _MOST_SAMPLES:
         half = _MOST_SAMPLES // 2
-        gap = ((samples[-half].ticks or 0) - (samples[0].ticks or 0)) / (half // 2)
+        gap = (samples[-half].ticks - samples[0].ticks) / (half // 2)
         kept = samples[:1]
         for older in samples[1:-half]:
-            if gap > 0 and (older.ticks or 0) - (kept[-1].ticks or 0) >= gap:
+            if gap > 0 and older.ticks - kept[-1].ticks >= gap:
                 kept.append(older)
         samples[:-half] = kept
     samples.append(new)
 
 
+class RecordingKind(enum.Enum):
+    """What decided when a recording took its samples."""
+
+    RUN = enum.auto()
+    """The program's own evaluations."""
+    STEPS = enum.auto()
+    """The steps of `find_leaks`."""
+    CLOCK = enum.auto()
+    """The clock, in a file of version 1. Its samples have no dates of births and uses."""
+
+
 @dataclass
 class Recording:
     samples: list[Sample] = field(default_factory=list)
+    kind: RecordingKind = RecordingKind.RUN
     timeline: Timeline = field(default_factory=Timeline)
     calls: dict[int, Call] = field(default_factory=dict)
     peak: Peak | None = None
@@ -51,6 +64,10 @@ class Recording:
     running: bool = False
     """Whether the program goes on. Then an `END` sample is of now."""
 
+    def time_of(self, sample: Sample) -> float:
+        """Return the sample's place on the timeline: its step, or else its seconds."""
+        return sample.step if self.kind is RecordingKind.STEPS else sample.seconds
+
     @property
     def end(self) -> Sample | None:
         return self.samples[-1] if self.samples[-1].occasion == Occasion.END else None
@@ -60,11 +77,11 @@ class Recording:
         """The sample to show: of now, or else the nearest to the last evaluation."""
         if self.running or not (end := self.end):
             return self.samples[-1]
-        looks = (
+        earlier = (
             sample
             for sample in reversed(self.samples[:-1])
             if sample.occasion != Occasion.CLOSING
             and not (sample.occasion == Occasion.UNLOAD and sample.evaluations == end.evaluations)
         )
-        last = next(looks, end)
+        last = next(earlier, end)
         return end if end.totals.active_bytes >= last.totals.active_bytes * (1 - _LET_GO) else last

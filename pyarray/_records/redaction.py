@@ -4,29 +4,30 @@
 """
 
 import dataclasses
-import re
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
+
+from pyarray._base.paths import Path, without_keys
 
 T = TypeVar("T")
 
-# What `paths.py` writes for an item: brackets around literals, which may have brackets in them.
-_ITEM = re.compile(r"""\[(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\]'"])*\]""")
-_HAVE_PATHS = {"path", "holder", "module", "advice"}
 # `track` makes a name of keys, with nothing to tell them from attributes.
 _EMPTIED = {"source": "", "name": None}
 
 
 def redacted(record: T) -> T:
-    """A copy of a record, or of a list of them."""
-    return _redacted(record, "")  # type: ignore[no-any-return]
+    """Return a redacted copy of a record, or of a list of records."""
+    value: Any = record
+    if isinstance(value, list):
+        value = list(map(redacted, value))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        # A record spells the text of its holder, module or advice again, from the redacted path.
+        given = (field for field in dataclasses.fields(value) if field.init)
+        value = dataclasses.replace(value, **{f.name: _redacted_field(value, f) for f in given})
+    return cast(T, value)
 
 
-def _redacted(value: Any, name: str) -> Any:
-    if name in _EMPTIED:
-        return _EMPTIED[name]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value)]
-        return dataclasses.replace(value, **{n: _redacted(getattr(value, n), n) for n in names})
-    if isinstance(value, list | tuple):
-        return type(value)(_redacted(item, name) for item in value)
-    return _ITEM.sub("[*]", value) if name in _HAVE_PATHS and isinstance(value, str) else value
+def _redacted_field(record: object, field: dataclasses.Field[Any]) -> object:
+    if field.name in _EMPTIED:
+        return _EMPTIED[field.name]
+    value = getattr(record, field.name)
+    return without_keys(value) if field.type is Path else redacted(value)

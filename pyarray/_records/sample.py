@@ -6,19 +6,21 @@ from dataclasses import dataclass, field, replace
 
 from pyarray._base.keyed import Record
 from pyarray._base.markup import Html, tag
+from pyarray._base.paths import Path, StepKind, Via, root, spelled
 from pyarray._base.text import counted, format_bytes
 
-Key = tuple[tuple[str, ...], tuple[str, ...]]
+from .storage import in_files
+
+Key = tuple[Path, tuple[Via, ...]]
 """A holder's path, and the kind of each step."""
 
-CALLED_FROM = ", called from "
+RANDOM_STATE = root("mx.random.state")
 # A longer path is folded before it is stored.
-_MOST_STEPS = 100
+MOST_STEPS = 100
 NO_CACHE_LIMIT = 1 << 62
 """Stands for MLX's default limit on its buffer cache, which the program did not choose."""
 CPU_CACHE_LIMIT = 32 << 20
 """That default where MLX has no GPU."""
-_ZERO_IF_MISSING = {"if_missing": 0}
 
 
 @dataclass(slots=True)
@@ -34,10 +36,10 @@ class Memory(Record):
     peak_bytes: int
     process_bytes: int
     host_bytes: int
-    in_flight_bytes: int = field(default=0, metadata=_ZERO_IF_MISSING)
+    in_flight_bytes: int = 0
     """What no array owns while work may be in flight. It is then not counted as unowned."""
 
-    def with_work_in_flight(self, in_flight: bool | None) -> "Memory":
+    def with_work_in_flight(self, in_flight: bool) -> "Memory":
         moved = {"unowned_bytes": 0, "in_flight_bytes": self.ownerless_bytes}
         return replace(self, **moved) if in_flight else self
 
@@ -96,11 +98,11 @@ class Figures:
 class Row:
     """The arrays of one dtype and line whose paths differ only in indices and keys.
 
-    Each buffer is charged to one row. A field that may be None is missing from older files.
+    Each buffer is charged to one row. A field is None where it was not recorded.
     """
 
-    path: tuple[str, ...]
-    via: tuple[str, ...]
+    path: Path = field(metadata=in_files("steps", as_text="path"))
+    via: tuple[Via, ...]
     """For each step, the kind of holder that it leaves, where that matters."""
     fanout: tuple[int, ...]
     """For each step, how many different ones the holder's arrays take."""
@@ -131,12 +133,14 @@ class Row:
     """Whether an `nn.Module` holds it, though its path may not lead through that."""
     graph_bytes: int | None = None
     """The inputs that only its pending graphs hold. None if they were not measured."""
-    spare_bytes: int = field(default=0, metadata=_ZERO_IF_MISSING)
+    spare_bytes: int = 0
     """The part of `buffer_bytes` that no array shows."""
-    slices: int = field(default=0, metadata=_ZERO_IF_MISSING)
+    slices: int = 0
     """How many of the pending arrays would be views of part of a buffer."""
-    in_constructor: bool | None = None
+    in_constructor: bool | None = field(default=None, metadata=in_files("in_constructor"))
     """For the random state: whether the latest draw was made in an `__init__`, as a layer's is."""
+    users_line: str | None = field(default=None, metadata=in_files("users_line"))
+    """The line of the user's own code that led to `site`, if any did."""
 
     @property
     def key(self) -> Key:
@@ -157,24 +161,21 @@ class Row:
         return self.lives[0][0] if self.lives else 0
 
     @property
-    def users_line(self) -> str | None:
-        return self.site and self.site.rpartition(CALLED_FROM)[2]
-
-    @property
     def is_garbage(self) -> bool:
-        return self.via[0] == "cycle"
+        return self.via[0] is Via.CYCLE
 
     @property
     def is_weights(self) -> bool:
-        return bool(self.in_module) or "module" in self.via
+        return bool(self.in_module) or Via.MODULE in self.via
 
     @property
     def is_nameless(self) -> bool:
         """Whether no variable leads to it, though it is no garbage."""
-        return self.path[0].startswith("<") and not self.is_garbage
+        # Python calls lambdas and comprehensions `<lambda>` and `<listcomp>`.
+        return self.path[0].kind is StepKind.UNNAMED or self.path[0].function.startswith("<")
 
     def __post_init__(self) -> None:
-        if not 0 < len(self.path) == len(self.via) == len(self.fanout) < _MOST_STEPS:
+        if not 0 < len(self.path) == len(self.via) == len(self.fanout) < MOST_STEPS:
             raise ValueError("it is damaged: a group's path, via and fanout differ in length")
         if any(len(dates) != 3 for dates in self.lives or ()):
             raise ValueError("it is damaged: a life is not three numbers")
@@ -201,7 +202,8 @@ def unread_notes(rows: list[Row]) -> list[str]:
 class Compiled:
     """The live compiled functions that have one body."""
 
-    holder: str
+    holder: str = field(init=False)
+    _path: Path = field(repr=False, compare=False, metadata=in_files("steps"))
     site: str
     """Where the body is defined."""
     traces: int
@@ -213,6 +215,9 @@ class Compiled:
     stack: int | None = None
     captures: bool | None = None
     """Whether a trace has read an array from outside its arguments."""
+
+    def __post_init__(self) -> None:
+        self.holder = spelled(self._path)
 
 
 @dataclass(slots=True)
@@ -241,11 +246,13 @@ class Occasion(enum.StrEnum):
     CLOSING = enum.auto()
     """The program as it was at its last evaluation."""
     END = enum.auto()
+    CLOCK = enum.auto()
+    """A recording of version 1 took its samples at fixed times."""
 
 
 @dataclass(slots=True)
 class Sample:
-    """The fields that may be None are missing from a recording of version 1."""
+    """The memory of a program at one moment."""
 
     totals: Memory
     rows: list[Row] = field(metadata={"key": "groups"})
@@ -254,17 +261,17 @@ class Sample:
     """The program's own time since recording began. No verdict depends on it."""
     step: int = 0
     """How many marks came before."""
-    occasion: str | None = None
-    ticks: int | None = None
+    occasion: str = ""
+    ticks: int = 0
     """The probe's clock, which counts births and evaluations."""
-    evaluations: int | None = None
+    evaluations: int = 0
     """Since recording began."""
-    in_flight: bool | None = None
+    in_flight: bool = False
     """Whether the totals may include the temporaries of an `async_eval`."""
-    requests: list[Request] | None = None
-    lost_captures: int | None = None
+    requests: list[Request] = field(default_factory=list)
+    lost_captures: int = 0
     """How many arrays have died that a compiled function read from outside its arguments."""
-    cache_limit: int | None = field(default=NO_CACHE_LIMIT, metadata={"if_missing": NO_CACHE_LIMIT})
+    cache_limit: int | None = NO_CACHE_LIMIT
     """The limit that the program gave MLX's buffer cache. None if it may have set one unseen."""
     _rounds: int = 0
     """The rounds of work since recording began. Only the recorder needs them."""

@@ -2,25 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from pyarray._base.display import Amount, Line
 from pyarray._base.keyed import Record
+from pyarray._base.paths import Path, Step, StepKind, Via, spelled
 from pyarray._base.text import counted, format_bytes
 
 from .sample import Row
+from .storage import in_files
 
 T = TypeVar("T")
 K = TypeVar("K")
-Steps = tuple[str, ...]
 
 
 @dataclass(slots=True)
 class Holder(Record):
-    holder: str
+    holder: str = field(init=False)
+    _path: Path = field(repr=False, compare=False, metadata=in_files("steps"))
     arrays: int
     bytes: int
+
+    def __post_init__(self) -> None:
+        self.holder = spelled(self._path)
 
 
 @dataclass(slots=True)
@@ -28,7 +33,7 @@ class HolderAtSite(Holder):
     site: str | None
 
 
-def common_path(rows: Iterable[Row]) -> Steps:
+def common_path(rows: Iterable[Row]) -> Path:
     shared = []
     for steps in zip(*(row.path for row in rows), strict=False):
         if len(set(steps)) > 1:
@@ -37,34 +42,29 @@ def common_path(rows: Iterable[Row]) -> Steps:
     return tuple(shared)
 
 
-def is_within(holder: str, outer: str) -> bool:
-    rest = holder.removeprefix(outer)
-    return holder.startswith(outer) and not (rest[:1].isalnum() or rest[:1] == "_")
-
-
-def are_related(one: str, other: str) -> bool:
-    return is_within(one, other) or is_within(other, one)
-
-
-def container(row: Row) -> Steps:
+def container(row: Row) -> Path:
     """Up to its first, such as `model.layers[*]`. The star of `thread *` is none."""
-    stars = (i + 1 for i, step in enumerate(row.path) if i and "*" in step)
+    stars = (i + 1 for i, step in enumerate(row.path) if i and step.stands_for_many)
     return row.path[: next(stars, None)]
 
 
-def tree(row: Row) -> Steps:
+def tree(row: Row) -> Path:
     """Up to the outermost lists, tuples, dicts and modules, which `mx.eval` sees through."""
     end = len(row.path)
     while end > 1 and (
-        row.via[end - 1] in ("dict", "module")
-        or (not row.via[end - 1] and row.path[end - 1].startswith("["))
+        row.via[end - 1] in (Via.DICT, Via.MODULE)
+        or (row.via[end - 1] is Via.PLAIN and _starts_with_an_item(row.path[end - 1]))
     ):
         end -= 1
     return row.path[:end]
 
 
-def whole(row: Row) -> Steps:
-    return row.path[: row.via.index("module") or 1] if "module" in row.via else tree(row)
+def _starts_with_an_item(step: Step) -> bool:
+    return (step.unit[0] if step.unit else step).kind is StepKind.ITEM
+
+
+def whole(row: Row) -> Path:
+    return row.path[: row.via.index(Via.MODULE) or 1] if Via.MODULE in row.via else tree(row)
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -78,7 +78,7 @@ def by_container(rows: Iterable[Row]) -> list[HolderAtSite]:
     """Their own buffers, largest first."""
     holders = [
         HolderAtSite(
-            "".join(common_path(members)),
+            common_path(members),
             sum(row.arrays for row in members),
             sum(row.buffer_bytes for row in members),
             max(members, key=lambda row: row.buffer_bytes).site,
@@ -89,7 +89,7 @@ def by_container(rows: Iterable[Row]) -> list[HolderAtSite]:
 
 
 def holders(rows: Iterable[Row]) -> list[Holder]:
-    return [Holder(held.holder, held.arrays, held.bytes) for held in by_container(rows)]
+    return [Holder(held._path, held.arrays, held.bytes) for held in by_container(rows)]
 
 
 def holders_with_graphs(rows: Iterable[Row]) -> list[Holder]:
@@ -100,7 +100,7 @@ def holders_with_graphs(rows: Iterable[Row]) -> list[Holder]:
 class HolderGroup(NamedTuple):
     """What a person would name: a model, an optimizer, a list."""
 
-    name: str
+    path: Path
     rows: list[Row]
 
     @property
@@ -109,27 +109,31 @@ class HolderGroup(NamedTuple):
 
     def held(self) -> HolderAtSite:
         site = max(self.rows, key=lambda row: row.kept_bytes).site
-        return HolderAtSite(self.name, sum(row.arrays for row in self.rows), self.bytes, site)
+        return HolderAtSite(self.path, sum(row.arrays for row in self.rows), self.bytes, site)
 
 
 def by_group(rows: Iterable[Row], beside: Iterable[Row] = ()) -> list[HolderGroup]:
     """Largest first. Where it can be, a part is small enough to have none of the rows `beside`."""
     taken = {row.path[:end] for row in beside for end in range(1, len(row.path) + 1)}
 
-    def key(row: Row) -> Steps:
+    def key(row: Row) -> Path:
         start = min(len(whole(row)), len(container(row)))
         free = (end for end in range(start, len(row.path) + 1) if row.path[:end] not in taken)
         return row.path[: next(free, start)]
 
-    parts = []
+    groups = []
     for least, members in grouped(rows, key).items():
         path, first = common_path(members), members[0]
-        if "module" in first.via and sum(row.arrays for row in members) > 1:
+        if Via.MODULE in first.via and sum(row.arrays for row in members) > 1:
             path = path[: max(len(least), len(whole(first)))]
-        if len(path) > 1 and path[-1].startswith("._") and path[:-1] not in taken:
+        if len(path) > 1 and _is_private(path[-1]) and path[:-1] not in taken:
             path = path[:-1]
-        parts.append(HolderGroup("".join(path), members))
-    return sorted(parts, key=lambda part: -part.bytes)
+        groups.append(HolderGroup(path, members))
+    return sorted(groups, key=lambda group: -group.bytes)
+
+
+def _is_private(step: Step) -> bool:
+    return step.kind is StepKind.ATTRIBUTE and step.name.startswith("_")
 
 
 def holder_lines(

@@ -51,7 +51,6 @@ E = TypeVar("E", Point, Mark, Span)
 
 @dataclass
 class Timeline:
-    unit: str = "seconds"
     points: list[Point] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)

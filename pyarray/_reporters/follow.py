@@ -20,8 +20,8 @@ _EIGHTHS = " ▁▂▃▄▅▆▇█"
 def _growing(report: LeakReport) -> list[Holder]:
     """In the later half of the program's work."""
     samples, last = report._recording.samples, report._recording.latest_work
-    halfway = ((samples[0].ticks or 0) + (last.ticks or 0)) / 2
-    earlier = min(samples, key=lambda sample: abs((sample.ticks or 0) - halfway))
+    halfway = (samples[0].ticks + last.ticks) / 2
+    earlier = min(samples, key=lambda sample: abs(sample.ticks - halfway))
     grown = [holder for holder in difference(last, earlier).holders if holder.bytes > 0]
     return sorted(grown, key=lambda holder: -holder.bytes)
 

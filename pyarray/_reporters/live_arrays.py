@@ -6,8 +6,8 @@ from typing import Any
 from pyarray._arrays import track
 from pyarray._base.display import Note, framed
 from pyarray._base.markup import tag
-from pyarray._holders.paths import spelled
-from pyarray._inspection.census import Census, census
+from pyarray._base.paths import Via, unnamed
+from pyarray._inspection.census import ArrayList, list_arrays
 from pyarray._inspection.sampler import Sampler
 from pyarray._records.array import ArrayRecord, HeldArray, largest
 
@@ -17,7 +17,7 @@ from .table import ROWS, cells, left_out, table
 class LiveArrays(list[ArrayRecord]):
     """A list that shows as a table. Holders take a search, so they are found only then."""
 
-    def __init__(self, records: Iterable[ArrayRecord], taken: Census) -> None:
+    def __init__(self, records: Iterable[ArrayRecord], taken: ArrayList) -> None:
         super().__init__(records)
         self._taken = taken
 
@@ -30,14 +30,13 @@ class LiveArrays(list[ArrayRecord]):
 
     def _first_rows(self) -> list[HeldArray]:
         references = dict(zip(map(id, self._taken.records), self._taken.arrays, strict=True))
-        _, _, arrays, paths, _ = Sampler().take(with_rows=False)
+        _, _, (arrays, _), paths = Sampler().take(with_rows=False)
         found = dict(zip(map(id, arrays), paths, strict=True))
         rows = []
         for record in self[:ROWS]:
             reference = references.get(id(record))
-            path = found.get(id(reference and reference()))
-            holder = spelled(path) if path else "<gone since>"
-            rows.append(HeldArray(**record, holder=holder, garbage=holder.startswith("<cycle>")))
+            path = found.get(id(reference and reference())) or unnamed("gone since")
+            rows.append(HeldArray(**record, _path=path, garbage=path[0].via is Via.CYCLE))
         return rows
 
     def __repr__(self) -> str:
@@ -61,5 +60,5 @@ class LiveArrays(list[ArrayRecord]):
 def live_arrays(*, limit: int | None = None, min_bytes: int = 0) -> list[ArrayRecord]:
     """A record for every MLX array in the process, largest buffer first. Evaluates nothing."""
     track.refresh()
-    taken = census()
+    taken = list_arrays()
     return LiveArrays(largest(taken.records, limit, min_bytes), taken)

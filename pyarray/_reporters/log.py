@@ -9,7 +9,7 @@ from pyarray._base.logger import emit, is_configured
 from pyarray._base.text import counted, format_bytes, printable
 from pyarray._diagnosis.snapshot import Snapshot
 from pyarray._holders import in_flight
-from pyarray._inspection.census import census
+from pyarray._inspection.census import list_arrays
 from pyarray._inspection.snapshot import take
 from pyarray._lifetime import pins
 from pyarray._records.array import ArrayRecord, largest
@@ -33,7 +33,7 @@ def log_now(*, limit: int | None, min_bytes: int, holders: bool, in_flight: bool
     """The same, with no wait."""
     track.refresh()
     if is_configured() and not holders:
-        records, totals, _ = census()
+        records, totals, _ = list_arrays()
         _log_events(largest(records, limit, min_bytes), totals.with_work_in_flight(in_flight))
         return
     taken = take(in_flight=in_flight, with_rows=False)

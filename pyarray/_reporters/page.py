@@ -1,7 +1,6 @@
 """The report: one HTML file that needs no network."""
 
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -9,10 +8,11 @@ from typing import Any
 from pyarray._base.display import Line
 from pyarray._base.extras import need
 from pyarray._base.markup import Html, asset
+from pyarray._base.paths import spelled, without_keys
 from pyarray._base.text import counted, format_bytes, printable
 from pyarray._charts import flames
-from pyarray._charts.by_holder import growth, treemap
-from pyarray._charts.over_time import ranks, timeline
+from pyarray._charts.by_holder import treemap
+from pyarray._charts.over_time import ranks
 from pyarray._diagnosis.cluster import Cluster
 from pyarray._diagnosis.comparison import Comparison
 from pyarray._diagnosis.report import LeakReport
@@ -23,7 +23,6 @@ from pyarray._records.sample import Figures, unread_notes
 from .table import kind, traits
 
 _ROWS, _DETAILS = 1000, 8
-_KEYS = re.compile(r"\[[^\]]*\]")
 
 Cell = str | tuple[int, str]
 """Text, or a number to sort by with its text."""
@@ -60,14 +59,14 @@ def _context(content: Content) -> dict[str, Any]:
         return _context(content.worst) | {
             "template": "cluster.html",
             "summary": _html(content._lines()),
-            "ranks": ranks(content),
+            "ranks": ranks({r.rank: r._recording.timeline for r in content.ranks}, content.growing),
             "rank": content.worst.rank,
         }
     if isinstance(content, Comparison):
         return {
             "template": "diff.html",
             "summary": _html([*content._peak_lines(), Figures(content.totals, signed=True)]),
-            "growth": growth(content),
+            "growth": content.plot(),
             "rows": [
                 [row.holder, _bytes(row.bytes, True), (row.arrays, f"{row.arrays:+,}")]
                 for row in content.holders
@@ -78,18 +77,19 @@ def _context(content: Content) -> dict[str, Any]:
             "template": "snapshot.html",
             "figures": Figures(content.totals).html(),
             "notes": unread_notes(content.groups),
-            "treemap": treemap(content._sample),
+            "treemap": content.plot(),
             "rows": _arrays(content),
         }
+    recording = content._recording
     return {
         "template": "run.html",
         "findings": _html(content._answer(_ROWS)),
         "details": _html(content._details(_DETAILS, in_full=True)),
         "period": content._shown_period,
-        "timeline": timeline(content),
-        "treemap": treemap(content._recording.latest_work),
-        "flames_at_end": flames.at_end(content),
-        "flames_at_peak": flames.at_peak(content),
+        "timeline": content._timeline(),
+        "treemap": treemap(recording.latest_work),
+        "flames_at_end": flames.at_end(recording.calls, recording.latest_work),
+        "flames_at_peak": flames.at_peak(recording.calls, content.peak, recording.peak_shares),
         "rows": _holders(content),
     }
 
@@ -101,7 +101,7 @@ def _html(lines: Iterable[Line]) -> Html:
 def _holders(report: LeakReport) -> list[list[Cell]]:
     return [
         [
-            "".join(row.path),
+            spelled(row.path),
             _bytes(row.kept_bytes),
             _count(row.arrays),
             _count(row.pending_nodes or 0),
@@ -116,7 +116,7 @@ def _arrays(snapshot: Snapshot) -> list[list[Cell]]:
     rest: dict[tuple[str, str], list[HeldArray]] = defaultdict(list)
     single = len(snapshot.arrays) if len(snapshot.arrays) <= _ROWS else _ROWS // 2
     for array in snapshot.arrays[single:]:
-        rest[_KEYS.sub("[*]", array.holder), array.dtype].append(array)
+        rest[spelled(without_keys(array._path)), array.dtype].append(array)
     rows: list[list[Any]] = [
         [a.holder, _bytes(a.buffer_bytes), _count(1), kind(a), traits(a)]
         for a in snapshot.arrays[:single]

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from pyarray._base.text import counted, format_bytes, format_shape, printable
+from pyarray._base.paths import dotted
+from pyarray._base.text import ONLY_SCALARS, counted, format_bytes, format_shape, printable
 from pyarray._base.wrapping import shortened, terminal_width, wrapped
 from pyarray._records.array import ArrayRecord, HeldArray, is_oversized
 
 ROWS = 40
 _WIDEST = 100
 _WIDEST_SHAPE = 20
-# A view that wastes less than this is not worth a note.
-_LEAST_WASTE = 1024
 
 
 def amount(now: int, pending: int = 0) -> str:
@@ -28,8 +27,8 @@ def kind(array: ArrayRecord) -> str:
 
 def traits(array: HeldArray, *, named: bool = True) -> str:
     """What else a reader should know about the array. With `named`, that includes its name."""
-    is_its_path = array.name == array.holder.replace("]", "").replace("[", ".")
-    wastes = array.buffer_bytes - array.nbytes > _LEAST_WASTE
+    is_its_path = array.name == dotted(array._path)
+    wastes = array.buffer_bytes - array.nbytes > ONLY_SCALARS
     found = {
         f"named {array.name}": named and array.name and not is_its_path,
         "pending": array.pending,

@@ -1,9 +1,9 @@
 """A snapshot's arrays, under the variables that hold them."""
 
-import re
 from dataclasses import dataclass, field
 
 from pyarray._base.display import Amount, Folded, Line, Note, Shown
+from pyarray._base.paths import Path, general, spelled
 from pyarray._base.text import counted, format_bytes
 from pyarray._diagnosis.snapshot import Snapshot
 from pyarray._records.array import HeldArray
@@ -12,7 +12,6 @@ from pyarray._records.sample import Figures, Memory
 from .table import ROWS, amount, kind, left_out, pending_bytes, traits
 
 _KIND_WIDTH = 18
-_STEP = re.compile(r"[.\[{ ]|$")
 
 
 @dataclass
@@ -38,13 +37,16 @@ class Variable:
 
 
 def variables(snapshot: Snapshot) -> list[Variable]:
-    found: dict[str, Variable] = {}
-    for group in snapshot.groups:
-        found.setdefault(group.path[0], Variable(group.path[0])).bytes += group.buffer_bytes
+    found: dict[Path, Variable] = {}
+
+    def variable(path: Path) -> Variable:
+        start = general(path[:1])
+        return found.get(start) or found.setdefault(start, Variable(spelled(start)))
+
+    for row in snapshot.groups:
+        variable(row.path).bytes += row.buffer_bytes
     for array in snapshot.arrays:
-        starts = [array.holder[: step.start()] for step in _STEP.finditer(array.holder[:200])]
-        name = next((s for s in reversed(starts) if s in found), f"{starts[0]} *")
-        found.setdefault(name, Variable(name)).arrays.append(array)
+        variable(array._path).arrays.append(array)
     return sorted((v for v in found.values() if v.arrays), key=_weight, reverse=True)
 
 

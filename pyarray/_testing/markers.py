@@ -5,6 +5,7 @@ from typing import Any
 
 import pytest
 
+from pyarray._base.paths import spelled
 from pyarray._base.text import format_bytes, parse_bytes
 from pyarray._diagnosis.report import names_any
 from pyarray._holders import in_flight
@@ -46,7 +47,7 @@ def limit_array_memory(
 
     def ignored(sample: Sample) -> int:
         return sum(
-            row.buffer_bytes for row in sample.rows if names_any(patterns, "".join(row.path))
+            row.buffer_bytes for row in sample.rows if names_any(patterns, spelled(row.path))
         )
 
     def run() -> None:

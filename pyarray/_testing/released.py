@@ -11,19 +11,17 @@ import mlx.core as mx
 from pyarray._arrays.graph import buffer_size
 from pyarray._arrays.live import is_live
 from pyarray._base.errors import BadValueError
-from pyarray._base.text import format_bytes, printable
+from pyarray._base.paths import Via, folded, general, spelled
+from pyarray._base.text import ONLY_SCALARS, format_bytes, printable
 from pyarray._holders import in_flight
 from pyarray._holders.arguments import holders_only
-from pyarray._holders.paths import folded, pattern
 from pyarray._inspection import sites
-from pyarray._inspection.census import totals
+from pyarray._inspection.census import current_totals
 from pyarray._inspection.rows import LiveSample
 from pyarray._inspection.sampler import Sampler
 from pyarray._inspection.why import COMPILED, PENDING, keepers, why
 from pyarray._probe import probe
 
-# A few scalars come and go in any block.
-_SLACK = 1 << 10
 _MOST_LINES = 12
 
 
@@ -58,7 +56,7 @@ class Release:
                 self._compiled += why(keeper)[:1]
             else:
                 (self._graphs if how == PENDING else self._arrays).append(weakref.ref(keeper))
-        self._before = totals()
+        self._before = current_totals()
         sites.start_recording(self, None)
         self._began = probe.counters().ticks
         places = [_Place(probe.address(a), a.nbytes, probe.life(a)) for a in arrays]
@@ -84,25 +82,30 @@ class Release:
         live = Sampler().take(with_rows=False)
         stayed, now = self._with_arrays(live), live.sample.totals
         left = self._bytes - sum(amount for amount, _ in stayed)
-        if (hidden := min(left, now.unowned_bytes - self._before.unowned_bytes)) > _SLACK:
+        if (hidden := min(left, now.unowned_bytes - self._before.unowned_bytes)) > ONLY_SCALARS:
             doubt = "" if is_settled else ", or by work in flight on another thread"
             stayed.append(
-                (hidden, f"held with no array, by {self._likely_holders(live.arrays)}{doubt}")
+                (
+                    hidden,
+                    f"held with no array, by {self._likely_holders(live.census.arrays)}{doubt}",
+                )
             )
             left -= hidden
-        if (cached := min(left, now.cache_bytes - self._before.cache_bytes)) > _SLACK:
+        if (cached := min(left, now.cache_bytes - self._before.cache_bytes)) > ONLY_SCALARS:
             stayed.append((cached, "only went to MLX's buffer cache: call mx.clear_cache()"))
         return stayed
 
     def _with_arrays(self, live: LiveSample) -> list[tuple[int, str]]:
         known, counted, held = set(map(id, _with_data(self._arrays))), set(), Counter[str]()
-        for array, path, owner in zip(live.arrays, live.paths, live.buffers.owners, strict=True):
+        for array, path, owner in zip(
+            live.census.arrays, live.paths, live.census.buffers.owners, strict=True
+        ):
             if owner not in counted and (id(array) in known or self._is_new_view(array)):
                 counted.add(owner)
-                where = f"held by {pattern(folded(path))}"
-                if path[0].via == "cycle":
+                where = f"held by {spelled(general(folded(path)))}"
+                if path[0].via is Via.CYCLE:
                     where += ": break the cycle, or call gc.collect()"
-                held[where] += live.buffers.owned[owner]
+                held[where] += live.census.buffers.owned[owner]
         return [(amount, where) for where, amount in held.most_common()]
 
     def _is_new_view(self, array: mx.array) -> bool:

@@ -48,7 +48,7 @@ class Children:
 
     def reports(self, ignore: list[str], *, running: bool) -> Iterator["LeakReport"]:
         from pyarray._commands.inputs import unfinished
-        from pyarray._diagnosis.judge import judge  # These import MLX.
+        from pyarray._diagnosis.judge import judge
 
         for pid in sorted(int(path.stem) for path in Path(self.folder).glob("*.pid")):
             with suppress(OSError, BadFileError):  # It was killed as it began.

@@ -24,7 +24,7 @@ from pyarray._records.writer import Writer
 from .children import Children, note_pythons
 from .launch import launch
 from .locate import script_for
-from .process_watch import Budget, Watch
+from .process_watch import Budget, Watch, no_notes
 
 # For a report so far to end. It may be waiting for a lock of the program's, which is now ending.
 _PATIENCE_SECONDS = 10
@@ -87,7 +87,9 @@ class _Run:
         if writer:
             os.register_at_fork(after_in_child=writer.close)
         self.watch = Watch(budget, options.ignore, redact=options.redact)
-        notes = list if options.children else partial(forks.notes, forks.started(), note_pythons())
+        notes: Callable[[], list[str]] = no_notes
+        if not options.children:
+            notes = partial(forks.notes, forks.started(), note_pythons())
         self.watch.record(lambda: writer, notes)
         final_report.arrange(partial(_never_failing, self._finish), self.watch.is_free)
         self._children = (
@@ -115,7 +117,7 @@ class _Run:
         # Held for good: a thread that is inside MLX when Python exits aborts the process.
         self._reporting.acquire(timeout=_PATIENCE_SECONDS)
         try:
-            if not self.watch.recorder:
+            if not self.watch.driver:
                 self.watch.begin()
             with imports.apart():
                 self.watch.end_recording()
@@ -125,11 +127,11 @@ class _Run:
                 self._children.end()
 
     def _print(self, *, running: bool) -> None:
-        from . import summary  # It imports MLX.
+        from . import summary  # Not before the program runs: it imports much.
 
-        if not (recorder := self.watch.recorder):
+        if not (driver := self.watch.driver):
             return
-        own = recorder._report_so_far() if running else recorder.report
+        own = driver.report_so_far() if running else driver.report()
         ignore = self._options.ignore
         children = list(self._children.reports(ignore, running=running)) if self._children else []
         if growing := [str(report.child) for report in children if report.findings]:

@@ -20,7 +20,7 @@ from pyarray._probe.extension import compiled
 from pyarray._records.writer import Writer
 
 if TYPE_CHECKING:
-    from pyarray._recording.recorder import Recorder
+    from pyarray._recording.run_driver import RunDriver
 
 _PROBE = "pyarray._probe.probe"
 _new_lock = _thread.allocate_lock  # Before gevent can replace it.
@@ -40,9 +40,13 @@ class Budget:
         return self.size if isinstance(self.size, int) else Config(**self.size).budget_bytes
 
 
+def no_notes() -> list[str]:
+    return []
+
+
 class Watch:
     def __init__(self, budget: Budget | None, ignore: list[str], *, redact: bool) -> None:
-        self.recorder: Recorder | None = None
+        self.driver: RunDriver | None = None
         if redact:
             privacy.redact()
         self._budget, self._ignore = budget, ignore
@@ -54,7 +58,7 @@ class Watch:
         imports.after_import("mlx.core", _import_probe)
 
     def record(
-        self, open_writer: Callable[[], Writer | None], notes: Callable[[], list[str]] = list
+        self, open_writer: Callable[[], Writer | None], notes: Callable[[], list[str]] = no_notes
     ) -> None:
         """Record this process. If opening the file fails, it goes unrecorded."""
         self._open_writer, self._notes = open_writer, notes
@@ -63,7 +67,7 @@ class Watch:
 
     def _forget_recording(self) -> None:
         """A forked child keeps only the budget."""
-        self.recorder, self._open_writer, self._beginning = None, None, _new_lock()
+        self.driver, self._open_writer, self._beginning = None, None, _new_lock()
 
     def _arm(self) -> None:
         sys.modules[_PROBE].make_ready()
@@ -78,18 +82,17 @@ class Watch:
         """This imports MLX, if a report is wanted of a program that has not."""
         with self._beginning, imports.apart():
             importlib.import_module("mlx.core")
-            if self._open_writer and not self.recorder:
+            if self._open_writer and not self.driver:
                 self._begin_recording(self._open_writer)
             if self._budget:
                 self._begin_guarding(self._budget)
             compiled.unwatch(self)
 
     def _begin_recording(self, open_writer: Callable[[], Writer | None]) -> None:
-        from pyarray._recording.recorder import Recorder
+        from pyarray._recording.run_driver import RunDriver
 
-        recorder = Recorder(open_writer, self._ignore, redact=False, notes=self._notes)
         try:
-            self.recorder = recorder._begin(knows_every_array=True)
+            self.driver = RunDriver(open_writer(), self._ignore, self._notes, from_first_array=True)
         except OSError:
             self._open_writer = None
 
@@ -114,12 +117,12 @@ class Watch:
         """Whether a report can be made now, by a signal's handler."""
         if self._beginning.locked() or ("mlx.core" in sys.modules and not self._is_armed):
             return False
-        return not self.recorder or self.recorder._is_free()
+        return not self.driver or self.driver.is_free()
 
     def end_recording(self) -> None:
-        if self.recorder:
+        if self.driver:
             with imports.apart():
-                self.recorder.__exit__()
+                self.driver.finish()
 
 
 def _import_probe() -> None:

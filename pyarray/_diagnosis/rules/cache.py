@@ -53,7 +53,7 @@ def changing_sizes(unclaimed: Unclaimed) -> Iterator[Claim]:
     if sum(trend.rise(holder["buffer_bytes"]) for holder in resized) >= grown:
         return
     detail = "MLX keeps freed buffers for reuse, and new sizes never match them"
-    detail += f"; {resized[0].holder} is replaced by ever larger arrays" if resized else ""
+    detail += f"; {resized[0].name} is replaced by ever larger arrays" if resized else ""
     fix = (
         "allocate once at the full size and write into it, or pad to a few sizes; or else call "
         "mx.clear_cache() after each request, or mx.set_cache_limit()"
@@ -103,7 +103,7 @@ def _end_of_filling(spare: list[int]) -> int:
 def _sizes_before_and_after(series: Series, index: int, line: Request) -> list[set[int]]:
     """Return the sizes that a line asked for before the sample of this index, and from it on."""
     return [
-        {r.bytes for sample in samples for r in sample.requests or () if r.site == line.site}
+        {r.bytes for sample in samples for r in sample.requests if r.site == line.site}
         for samples in (series.samples[:index], series.samples[index:])
     ]
 
@@ -121,7 +121,7 @@ def _most_varied(samples: list[Sample]) -> Request | None:
     """The line that asked for the most bytes in sizes that it had not asked for before."""
     asked = Counter[str]()
     lines: dict[str, tuple[Request, set[int]]] = {}
-    for request in (r for sample in samples for r in sample.requests or ()):
+    for request in (r for sample in samples for r in sample.requests):
         first, sizes = lines.setdefault(request.site, (request, set[int]()))
         if request.bytes not in sizes and request.bytes != first.bytes:
             asked[request.site] += request.bytes
@@ -185,4 +185,4 @@ def _verdict(
             f"{format_bytes(amount)} of MLX's buffer cache is of sizes that {site} no longer asks "
             "for."
         )
-    return Finding(LeakKind.BUFFER_CACHE, None, site, amount, detail, fix, _stack=stack)
+    return Finding(LeakKind.BUFFER_CACHE, (), site, amount, detail, fix, _stack=stack)

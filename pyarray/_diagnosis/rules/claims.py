@@ -39,4 +39,4 @@ Rule = Callable[[Unclaimed], Iterable[Claim]]
 def blame(kind: LeakKind, holder: HolderSeries, amount: int, detail: str, fix: str) -> Claim:
     """A finding on one holder, at the line that made what grows."""
     site, stack = (made.site, made.stack) if (made := holder.made) else (None, None)
-    return Claim(Finding(kind, holder.holder, site, amount, detail, fix, _stack=stack), [holder])
+    return Claim(Finding(kind, holder.path, site, amount, detail, fix, _stack=stack), [holder])

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from pyarray._base.paths import Path, StepKind
 from pyarray._base.text import counted
 from pyarray._diagnosis import trend
 from pyarray._diagnosis.report import Finding, LeakKind
@@ -32,16 +33,14 @@ def retraces(unclaimed: Unclaimed) -> Iterator[Claim]:
             seen[compiled.site][i] = compiled
     growing = [(n, found) for found in seen.values() if (n := _more_traces(series, found))]
     buffers = series.unexplained_growth if unclaimed.has_unexplained else 0
-    # Version 1 does not say whether the buffers are those of arrays from outside the traces.
-    lost = [sample.lost_captures for sample in samples]
-    captures = buffers and (None in lost or trend.rise([count or 0 for count in lost]) > 1)
+    captures = buffers and trend.rise([sample.lost_captures for sample in samples]) > 1
     kind = LeakKind.COMPILE_CAPTURE if captures else LeakKind.COMPILE_RETRACE
     for traces, found in growing:
         known = [compiled for compiled in reversed(found) if compiled]
         last, share = known[0], traces / sum(n for n, _ in growing)
         # A function's bare name stands in where no path to it was found.
-        paths = Counter(c.holder for c in known if not c.holder.endswith("()"))
-        holder = paths.most_common(1)[0][0] if paths else last.holder
+        paths = Counter(c._path for c in known if not _is_bare_name(c._path))
+        holder = paths.most_common(1)[0][0] if paths else last._path
         if last.operations is not None:
             host = last.operations * traces // max(1, last.traces) * NODE_BYTES
         else:
@@ -52,6 +51,10 @@ def retraces(unclaimed: Unclaimed) -> Iterator[Claim]:
         detail, site = f"traced again {counted(traces, 'time')}", last.call or last.site
         finding = Finding(kind, holder, site, amount, detail, _FIXES[kind], _stack=last.stack)
         yield Claim(finding, [series.rest])
+
+
+def _is_bare_name(path: Path) -> bool:
+    return any(step.kind is StepKind.FUNCTION for step in path)
 
 
 def _more_traces(series: Series, found: list[Compiled | None]) -> int:
@@ -68,4 +71,4 @@ def unexplained(unclaimed: Unclaimed) -> Iterator[Claim]:
     if unclaimed.has_unexplained and (grown := unclaimed.series.surely_unexplained):
         detail = "active memory that no array, pending graph or compiled function accounts for"
         fix = "look for an extension or another framework that holds MLX buffers"
-        yield Claim(Finding(LeakKind.UNEXPLAINED, None, None, grown, detail, fix), [])
+        yield Claim(Finding(LeakKind.UNEXPLAINED, (), None, grown, detail, fix), [])

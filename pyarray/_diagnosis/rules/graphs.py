@@ -7,7 +7,7 @@ from pyarray._diagnosis import fixes, trend
 from pyarray._diagnosis.holder_series import HolderSeries
 from pyarray._diagnosis.report import LeakKind
 from pyarray._diagnosis.thresholds import LEAST_BYTES
-from pyarray._inspection.holder_search import RANDOM_STATE
+from pyarray._records.sample import RANDOM_STATE
 
 from .claims import NODE_BYTES, Claim, Unclaimed, blame
 
@@ -58,7 +58,7 @@ def unread_graphs(unclaimed: Unclaimed) -> Iterator[Claim]:
 def _is_unread(holder: HolderSeries) -> bool:
     late = holder.rows[len(holder.rows) // 2 :]
     unread = sum(any(row.pending_nodes is None for row in now) for now in late)
-    return unread >= max(2, len(late) - 1) and holder.holder != RANDOM_STATE[0].text
+    return unread >= max(2, len(late) - 1) and holder.path != RANDOM_STATE
 
 
 def _is_touched(holder: HolderSeries) -> bool:

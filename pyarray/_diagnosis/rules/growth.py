@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from pyarray._base.paths import Via
 from pyarray._base.text import counted, format_bytes
 from pyarray._diagnosis import trend
 from pyarray._diagnosis.benign import BUILDS_MODELS, IN_USE
@@ -16,27 +17,27 @@ COPY = "copy and evaluate the part you keep, with mx.contiguous() and mx.eval(),
 
 # By what a holder path crosses. The first that applies decides.
 _CROSSINGS = {
-    "unknown": (
+    Via.UNKNOWN: (
         LeakKind.UNEXPLAINED,
         "look for an extension module that keeps the arrays it is given",
     ),
-    "history": (
+    Via.HISTORY: (
         LeakKind.NOTEBOOK_HISTORY,
         "end the cell with `;` or print the value; `%release` or `%reset -f out` drops the rest",
     ),
-    "exception": (
+    Via.EXCEPTION: (
         LeakKind.HELD_EXCEPTION,
         "keep the error's text, not the exception: its traceback holds every frame's variables",
     ),
-    "frame": (
+    Via.FRAME: (
         LeakKind.SUSPENDED_FRAME,
         "close() each generator or cancel each task that is no longer wanted",
     ),
-    "view": (
+    Via.VIEW: (
         LeakKind.NUMPY_VIEW,
         "copy what you keep, with .copy() or np.array(): a view holds the whole MLX buffer",
     ),
-    "thread": (
+    Via.THREAD: (
         LeakKind.IDLE_THREAD,
         "have the thread `del` its last job before it waits, or do each job in a function",
     ),
@@ -58,7 +59,7 @@ def _with_memory(holders: Iterable[HolderSeries]) -> list[HolderSeries]:
 
 def overlooked_holders(unclaimed: Unclaimed) -> Iterator[Claim]:
     for holder in _with_memory(unclaimed.leaking):
-        crossed = {row.via[0] for row in holder.last} & {"history", "unknown"}
+        crossed = {row.via[0] for row in holder.last} & {Via.HISTORY, Via.UNKNOWN}
         # Only a holder that multiplies is to blame: one generator with a growing list in it is not.
         if holder.fork is not None:
             crossed |= {via for row in holder.last for via in row.via[holder.fork :]}
@@ -101,8 +102,8 @@ def benign(unclaimed: Unclaimed) -> Iterator[Claim]:
         reason, grown = unclaimed.benign[holder], _gain(holder)[0]
         has_stopped = not unclaimed.series.goes_on(holder["kept_bytes"], holder.times)
         is_loading = all(r.is_weights for r in holder.last) or (reason == IN_USE and has_stopped)
-        if not is_loading and holder.last[0].via[0] != "unknown":
+        if not is_loading and holder.last[0].via[0] is not Via.UNKNOWN:
             arrays = f" in {counted(trend.rise(holder['arrays']), 'array')}" * (grown < LEAST_BYTES)
             yield Claim(
-                f"{holder.holder} grew by {format_bytes(grown)}{arrays} and {reason}.", [holder]
+                f"{holder.name} grew by {format_bytes(grown)}{arrays} and {reason}.", [holder]
             )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pyarray._base.paths import spelled
 from pyarray._base.text import counted, format_bytes
 from pyarray._diagnosis import fixes
 from pyarray._diagnosis.holder_series import HolderSeries
@@ -32,7 +33,7 @@ def _is_stored(series: Series, holder: HolderSeries) -> bool:
     if not series.can_date(holder):
         return holder["arrays"][-1] >= series.thresholds.least_rounds + 1
     is_old = any(life.born <= series.times[-_LASTING] for life in holder.lives())
-    rounds = max(len({life.evaluation for life in holder.lives(i)}) for i in range(-_LASTING, 0))
+    rounds = max(len({life.round for life in holder.lives(i)}) for i in range(-_LASTING, 0))
     return is_old or rounds >= series.thresholds.least_rounds
 
 
@@ -49,7 +50,7 @@ def kept_for_little(unclaimed: Unclaimed) -> Iterator[Claim]:
         detail = f"{counted(holder['arrays'][-1], 'array')} of {shown}, keeping {kept}"
         pending, slices = holder["pending"][-1], holder["slices"][-1]
         if holder.in_library or not holder.made:
-            yield Claim(f"{holder.holder} has {detail}.", [holder])
+            yield Claim(f"{holder.name} has {detail}.", [holder])
         elif pending and not slices and row.dtype and not holder["spare_bytes"][-1]:
             fix = fixes.evaluate([holder])
             yield blame(LeakKind.PENDING_GRAPH, holder, wasted[-1], detail, fix)
@@ -66,7 +67,7 @@ def mixed_halves(unclaimed: Unclaimed) -> Iterator[Claim]:
             odd = max(fewer, key=lambda row: row.nbytes)
             made = f", made at {odd.site}," if odd.site else ""
             yield Claim(
-                f"The model mixes float16 and bfloat16, which gives float32: {''.join(odd.path)}"
+                f"The model mixes float16 and bfloat16, which gives float32: {spelled(odd.path)}"
                 f"{made} is {odd.dtype}. Give it one dtype with set_dtype().",
                 [],
             )

@@ -1,4 +1,4 @@
-"""The way from a root to an object, as a person would write it. No user code runs here."""
+"""Finding the path to each object of a walk. No user code runs here."""
 
 import sys
 import threading
@@ -19,6 +19,7 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+from pyarray._base.paths import ANY, GAP, Path, Step, StepKind, Via, root
 from pyarray._base.privacy import unless_redacted
 from pyarray._cpython.collector import referents
 from pyarray._probe.probe import variables
@@ -27,31 +28,12 @@ from .walk import Walk, frame_of, is_numpy, known_class, namespaces_of
 
 _MAX_STEPS = 40
 _MAX_KEY = 60
-# Lists of lists of lists are common. What repeats more often than that is a recursive structure.
-_LEAST_REPEATS, _LONGEST_UNIT = 4, 3
 _WITH_CONTENTS: tuple[type, ...] = list, tuple, deque, dict, set, frozenset, memoryview
 _WITH_CONTENTS += FunctionType, FrameType, GeneratorType, CoroutineType, AsyncGeneratorType
 _ERRORS = BaseException, TracebackType
-
-
-class Step(NamedTuple):
-    key: str
-    """The attribute, index or variable alone."""
-    text: str
-    """The same with its punctuation: `.weight`, `[3]` or ` -> handle() -> activations`."""
-    pattern: str = ""
-    """What stands for this step and its siblings, if it is one of many: `[*]`."""
-    via: str = ""
-    """What kind of holder the step leaves: one that people overlook, or how `mx.eval` sees it."""
-
-    @property
-    def general(self) -> str:
-        return self.pattern or self.text
-
-
-Path = tuple[Step, ...]
-
-_GAP = Step("...", " ... ")
+_PARTS = StepKind.ATTRIBUTE, StepKind.ITEM
+_MEMBER = Step(StepKind.MEMBER, "...", is_one_of_many=True, key="member")
+_KEY = Step(StepKind.MEMBER, "key", is_one_of_many=True)
 
 
 def class_name(cls: type) -> str:
@@ -66,16 +48,16 @@ def module_class() -> Any:
     return known_class("mlx.nn.layers.base", "Module")
 
 
-def _attribute(name: str, via: str = "") -> Step:
-    return Step(name, f".{name}", "", via)
+def _attribute(name: str, via: Via = Via.PLAIN) -> Step:
+    return Step(StepKind.ATTRIBUTE, name, via=via)
 
 
-def variable(code: CodeType, name: str, value: object, *, is_first: bool, via: str = "") -> Step:
-    """Such as `main() -> pool`, or `Engine.loop() -> self`."""
-    is_self = name == "self"
-    function = code.co_qualname.rpartition("<locals>.")[2] if is_self else code.co_name
-    text = f"{function}() -> {name}"
-    return Step(type_name(value) if is_self else name, text if is_first else f" -> {text}", "", via)
+def variable(code: CodeType, name: str, value: object, via: Via = Via.PLAIN) -> Step:
+    """Return the step to a function's variable: `main() -> pool`, or `Engine.loop() -> self`."""
+    if name != "self":
+        return Step(StepKind.VARIABLE, name, code.co_name, via=via)
+    method = code.co_qualname.rpartition("<locals>.")[2]
+    return Step(StepKind.VARIABLE, name, method, via=via, key=type_name(value))
 
 
 def _key_text(key: Any, depth: int = 0) -> str:
@@ -94,8 +76,9 @@ def _item(key: object) -> Step:
     is_field = (
         type(key) is str and key.isidentifier() and len(key) < 32 and key.strip(digits) == key
     )
-    shown, general = unless_redacted((f"[{text}]", "" if is_field else "[*]"), ("[*]", "[*]"))
-    return Step(key if type(key) is str else text, shown, general, "dict")
+    name, is_one_of_many = unless_redacted((text, not is_field), (ANY, True))
+    in_names = key if type(key) is str else text
+    return Step(StepKind.ITEM, name, via=Via.DICT, is_one_of_many=is_one_of_many, key=in_names)
 
 
 class _Layout(NamedTuple):
@@ -140,32 +123,32 @@ def _contents(obj: Any, fields: tuple[str, ...]) -> Iterator[tuple[Step, object]
     cls = type(obj)
     if frame := (obj if cls is FrameType else frame_of(obj)):
         for name, value in variables(frame).items():
-            yield variable(frame.f_code, name, value, is_first=False, via="frame"), value
+            yield variable(frame.f_code, name, value, Via.FRAME), value
     elif cls is FunctionType:
         for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
             with suppress(ValueError):  # An empty cell.
-                yield Step(name, f" -> {obj.__name__}() -> {name}"), cell.cell_contents
+                yield Step(StepKind.VARIABLE, name, obj.__name__), cell.cell_contents
     elif is_numpy(obj):
-        yield _attribute("base", "view"), vars(sys.modules["numpy"].ndarray)["base"].__get__(obj)
+        yield _attribute("base", Via.VIEW), vars(sys.modules["numpy"].ndarray)["base"].__get__(obj)
     elif cls is memoryview:
         with suppress(ValueError):  # Released.
-            yield _attribute("obj", "view"), obj.obj
+            yield _attribute("obj", Via.VIEW), obj.obj
     elif issubclass(cls, set | frozenset):
-        yield from ((Step("member", "{...}", "{*}"), value) for value in referents(obj))
+        yield from ((_MEMBER, value) for value in referents(obj))
     elif issubclass(cls, dict):
         is_module = issubclass(cls, module_class())
         for key, value in list(dict.items(obj)):
             is_field = is_module and type(key) is str
-            yield _attribute(key, "module") if is_field else _item(key), value
-        yield from ((Step("key", "{key}", "{*}"), key) for key in list(dict.keys(obj)))
+            yield _attribute(key, Via.MODULE) if is_field else _item(key), value
+        yield from ((_KEY, key) for key in list(dict.keys(obj)))
     for base in (list, tuple, deque):
         if issubclass(cls, base):
-            via = "deque" if base is deque else ""
+            via = Via.DEQUE if base is deque else Via.PLAIN
             for i, value in enumerate(list(base.__iter__(obj))):
                 yield (
                     _attribute(fields[i])
                     if i < len(fields)
-                    else Step(str(i), f"[{i}]", "[*]", via),
+                    else Step(StepKind.ITEM, str(i), via=via, is_one_of_many=True),
                     value,
                 )
 
@@ -184,21 +167,21 @@ class Paths:
         self._exits: dict[int, dict[int, Step]] = {}
         self._nameless: set[int] = set()
 
-    def name_root(self, root: object, name: str | Path | None) -> None:
-        path = (Step(name, name),) if name and isinstance(name, str) else name
-        self._paths.setdefault(id(root), path or ())
+    def name_root(self, obj: object, name: str | Path | None) -> None:
+        path = root(name) if name and isinstance(name, str) else name
+        self._paths.setdefault(id(obj), path or ())
 
     def to(self, target: object) -> Path:
-        unnamed, obj = [], target
+        trail, obj = [], target
         while id(obj) not in self._paths:
-            unnamed.append(obj)
+            trail.append(obj)
             obj = self._parents[id(obj)]
-        for obj in reversed(unnamed):
+        for obj in reversed(trail):
             path = self.through(parent := self._parents[id(obj)], obj)
             if path is self._paths[id(parent)]:
                 self._nameless.add(id(obj))
             if len(path) > _MAX_STEPS:
-                path = (*path[: _MAX_STEPS // 2], _GAP, *path[-_MAX_STEPS // 4 :])
+                path = (*path[: _MAX_STEPS // 2], GAP, *path[-_MAX_STEPS // 4 :])
             self._paths[id(obj)] = path
         return self._paths[id(target)]
 
@@ -213,12 +196,12 @@ class Paths:
                 exits = self._exits[id(owner)] = _exits(owner, self._layout_of(type(owner)))
             if step := exits.get(id(obj)):
                 path = self._paths[id(owner)]
-                if id(owner) in self._nameless and step.text.startswith((".", "[")):
-                    path = (*path, Step(type_name(owner), f" -> {type_name(owner)}"))
+                if id(owner) in self._nameless and step.kind in _PARTS:
+                    path = (*path, Step(StepKind.OBJECT, type_name(owner)))
                 return (*path, _crossing(step, owners))
         if issubclass(type(obj), known_class("asyncio", "Task")):
             # The way through an event loop changes at each of its turns.
-            return (Step("task", "task *", "", "task"),)
+            return (Step(StepKind.TASK, ANY, via=Via.TASK, key="task"),)
         return self._paths[id(parent)]
 
     def _layout_of(self, cls: type) -> _Layout:
@@ -228,59 +211,7 @@ class Paths:
 def _crossing(step: Step, owners: list[object]) -> Step:
     for cls in map(type, owners):
         if issubclass(cls, _ERRORS):
-            return step._replace(via="exception")
-        if step.pattern and issubclass(cls, threading.local):
-            return step._replace(via="thread")
+            return step._replace(via=Via.EXCEPTION)
+        if step.is_one_of_many and issubclass(cls, threading.local):
+            return step._replace(via=Via.THREAD)
     return step
-
-
-def dotted(path: Path) -> str:
-    return ".".join(step.key for step in path)
-
-
-def spelled(path: Path) -> str:
-    return "".join(step.text for step in path)
-
-
-def brief(path: Path) -> Path:
-    """From its variable on, with no thread or function before that."""
-    first, *rest = path[1:] if path[0].via in ("thread", "task") and path[1:] else path
-    return (Step(first.key, first.key), *rest)
-
-
-def pattern(path: Path) -> str:
-    """What stands for this path and its siblings."""
-    return "".join(step.general for step in path)
-
-
-def folded(path: Path) -> Path:
-    """The path with each long repetition as one step, so that it is the same at any depth."""
-    if len(path) <= _LEAST_REPEATS:
-        return path
-    whole = [step for step in path if step is not _GAP]
-    patterns = [step.general for step in whole]
-    steps, start = [], 0
-    while start < len(whole):
-        unit, end = _repetition(patterns, start)
-        step = whole[end - 1]
-        if unit:
-            step = _fold(step, "".join(patterns[start : start + unit]))
-        steps.append(step)
-        start = end
-    return tuple(steps) if len(steps) < len(whole) else path
-
-
-def _fold(last: Step, unit: str) -> Step:
-    text = f"{unit}...{unit.removeprefix('.')}"
-    return Step(last.key, text, text, last.via)
-
-
-def _repetition(patterns: list[str], start: int) -> tuple[int, int]:
-    """The length of the unit that repeats from here, or 0, and where that ends."""
-    for unit in range(1, _LONGEST_UNIT + 1):
-        first, end = patterns[start : start + unit], start + unit
-        while patterns[end : end + unit] == first:
-            end += unit
-        if end - start >= unit * _LEAST_REPEATS:
-            return unit, end
-    return 0, start + 1
