@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 from pathlib import Path
 
-from tests.language_model import VOCABULARY, serving, write
+from tests.support.language_model import VOCABULARY, serving, write
 
 CLIENTS, BUDGET = 8, 12 << 20
 SERVER = Path(__file__).parent.parent / "examples" / "scoped_server.py"

@@ -7,7 +7,7 @@ import json
 import re
 
 import pytest
-from conftest import ROOT, command, run_code
+from support.processes import ROOT, command, run_code
 
 PACKAGE = ROOT / "pyarray"
 # Each may import from the rows before it.
