@@ -1,4 +1,4 @@
-"""`Array`. `wrappers` adds MLX's operators and methods to it."""
+"""The `Array` class. `wrappers.py` adds MLX's operators and methods to it."""
 
 import copyreg
 import os
@@ -75,7 +75,7 @@ class Array(Signatures):
 
     @property
     def valid(self) -> bool:
-        """False once freed, or while declared and not set."""
+        """Whether the array has data: False once it is freed, or while it is only declared."""
         return not freed.is_freed(self)
 
     def set(self, other: Any) -> None:
@@ -100,7 +100,7 @@ class Array(Signatures):
             raise InUseError(f"Cannot set {freed.describe(self)}: {refusal}.")
 
     def clone(self) -> "Array":
-        """A new handle on the same data, with the same name and no pins."""
+        """Return a new handle on the same data, with the same name and no pins."""
         freed.refuse_freed([self])
         return named(_plain.__copy__(self), self.name)
 
@@ -130,7 +130,7 @@ class Array(Signatures):
         }
 
     def _repr_html_(self) -> str:
-        """It shows no values that would have to be evaluated."""
+        """Return the array as HTML for a notebook, leaving out its values if it is pending."""
         if not self.valid:
             return framed(tag("div.pa-finding", freed.fate(self)))
         is_pending = buffer_size(self) is None

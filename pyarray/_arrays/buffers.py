@@ -16,14 +16,14 @@ _MANY = 2000
 
 
 class Buffers(NamedTuple):
-    """One entry for each array."""
+    """The buffers of a list of arrays. Each field has one entry for each array."""
 
     sizes: list[int | None]
-    """None while it is pending."""
+    """The size of each array's buffer, or None while the array is pending."""
     owners: list[int]
-    """The index of the first array on its buffer."""
+    """For each array, the index of the first array that is on the same buffer."""
     owned: list[int]
-    """The size if it is that first array, or else 0."""
+    """The size of each array's buffer, or 0 if an earlier array is on the same buffer."""
 
 
 def buffers_of(arrays: list[mx.array]) -> Buffers:
@@ -63,7 +63,7 @@ def _through_python(arrays: list[mx.array]) -> tuple[list[int | None], list[int]
 
 
 class _Sharing(NamedTuple):
-    """MLX tells only how many buffers a list of arrays has, so sharers must be searched for."""
+    """Finds which arrays share a buffer. MLX tells only how many buffers a list of arrays has."""
 
     arrays: list[mx.array]
     owners: list[int]
@@ -73,7 +73,7 @@ class _Sharing(NamedTuple):
         return _size(list(map(self.arrays.__getitem__, group))) // self.size
 
     def distinct(self, group: list[int]) -> list[int]:
-        """Set the owners within `group` by halving it, and return one index for each buffer."""
+        """Find which arrays of `group` share a buffer, and return one index for each buffer."""
         count = self.count(group)
         if count == len(group):
             return group
@@ -86,7 +86,10 @@ class _Sharing(NamedTuple):
         return left + [i for i in right if self.owners[i] == i]
 
     def match(self, left: list[int], right: list[int], pairs: int) -> None:
-        """Join the `pairs` that share a buffer across two lists with no sharing inside."""
+        """Find the arrays of `right` that share a buffer with one of `left`.
+
+        `pairs` is how many do. No two arrays within one list share a buffer.
+        """
         if not pairs:
             return
         if len(left) == len(right) == 1:

@@ -25,7 +25,10 @@ def element(index: int, shape: Sequence[int]) -> str:
 
 
 def cast(source: NDArray[Any], target: mx.Dtype) -> NDArray[Any]:
-    """`source` in NumPy's nearest dtype to `target`. Python numbers come as dtype `object`."""
+    """Return `source` in NumPy's nearest dtype to `target`.
+
+    Python numbers come as dtype `object`.
+    """
     name = dtype_name(target)
     storage = np.dtype("float32" if target == mx.bfloat16 else name)
     if source.dtype.name == name:

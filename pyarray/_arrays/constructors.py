@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def from_value(
     value: complex | np.generic, dtype: DtypeLike | None = None, *, name: str | None = None
 ) -> Array:
-    """A 0-d array: by default bool, int32 (int64 where needed), float32 or complex64."""
+    """Return a 0-d array: by default bool, int32 (int64 where needed), float32 or complex64."""
     if not isinstance(value, numbers.Number | str) and getattr(value, "ndim", None) != 0:
         raise BadTypeError(
             f"from_value takes one number, not a {type(value).__name__}. For several, use "
@@ -40,14 +40,17 @@ def from_values(
     *,
     name: str | None = None,
 ) -> Array:
-    """An array from a sequence, an iterable or a typed buffer. One size in `shape` may be -1."""
+    """Return an array from a sequence, an iterable or a typed buffer.
+
+    One size in `shape` may be -1.
+    """
     from .convert import convert
 
     return named(convert(values, dtype, shape), name)
 
 
 def declare(shape: ShapeLike, dtype: DtypeLike, *, name: str | None = None) -> Array:
-    """An array with a shape and a dtype but no data, until `set` gives it some."""
+    """Return an array with a shape and a dtype but no data, until `set` gives it some."""
     from .convert import to_dtype, to_shape
 
     array = named(no_data(to_shape(shape), to_dtype(dtype)), name)

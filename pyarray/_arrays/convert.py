@@ -57,7 +57,7 @@ def to_shape(shape: Any, *, wildcard: bool = False) -> tuple[int, ...]:
 
 
 def convert(data: Any, dtype: Any = None, shape: Any = None, *, warn: bool = True) -> mx.array:
-    """A new plain array with the values of `data`, or an error that names the first bad one."""
+    """Return a plain array with the values of `data`, or raise an error that names a bad one."""
     target = None if dtype is None else to_dtype(dtype)
     sizes = None if shape is None else to_shape(shape, wildcard=True)
     if sizes is not None and -1 not in sizes and hasattr(data, "__next__"):
@@ -125,7 +125,7 @@ def _to_numpy(array: mx.array) -> NDArray[Any]:
 
 
 def _typed(data: Any) -> NDArray[Any] | None:
-    """`data` as a NumPy array, if it has a numeric element type of its own."""
+    """Return `data` as a NumPy array, if it has a numeric element type of its own."""
     if isinstance(data, mx.array):
         return _to_numpy(data)
     if np.ma.is_masked(data):
@@ -142,7 +142,7 @@ def _typed(data: Any) -> NDArray[Any] | None:
 
 
 def _stack(items: list[Any], shape: list[int]) -> Any:
-    """The items as one typed array, if they are all typed alike."""
+    """Return the items stacked into one array, if they are arrays of one shape and dtype."""
     in_mlx = all(isinstance(item, mx.array) for item in items)
     if not in_mlx and not all(isinstance(item, np.generic | np.ndarray) for item in items):
         return None
@@ -158,7 +158,7 @@ def _stack(items: list[Any], shape: list[int]) -> Any:
 
 
 def _row(item: Any) -> list[Any] | None:
-    """The items of one level of nesting, or None for a single value."""
+    """Return the items at one level of nesting, or None for a single value."""
     if isinstance(item, str | Mapping) or getattr(item, "ndim", None) == 0:
         return None
     if isinstance(item, range) and item[_MAX_AXIS:]:
@@ -183,7 +183,7 @@ def _common_length(rows: list[list[Any] | None], shape: list[int]) -> int | None
 
 
 def _from_numbers(numbers: list[Any]) -> tuple[NDArray[Any], mx.Dtype]:
-    """A NumPy array that holds the numbers exactly, and their default dtype."""
+    """Return a NumPy array that holds the numbers exactly, and their default dtype in MLX."""
     types = set(map(type, numbers))
     default = _PYTHON[next((cls for cls in (complex, float, int, bool) if cls in types), float)]
     if default == mx.int32 and not -(2**31) <= min(numbers) <= max(numbers) < 2**31:

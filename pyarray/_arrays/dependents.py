@@ -19,13 +19,13 @@ _CANNOT_COMPUTE, _CANNOT_EXPORT = "This result cannot be computed: ", "This cann
 
 @functools.cache
 def guard() -> None:
-    """Call this before the first array is freed."""
+    """Hook MLX's evaluating and exporting functions. Call this before any array is freed."""
     probe.install_hooks()
     probe.guard_freed_arrays(explain=_explain, check_export=_check_export)
 
 
 def _refuse(arrays: list[mx.array], lead: str) -> bool:
-    """Raise if these need a freed array. Returns False if their graphs could not be read."""
+    """Raise if the arrays depend on a freed one. Return False if their graphs cannot be read."""
     probe.refuse_freed(arrays)
     if not (nothings := graph.inputs_among(list(placeholder.made.values()), arrays)):
         return nothings is not None
@@ -64,7 +64,7 @@ def _explain(failure: Exception, arguments: list[Any], is_opaque: bool) -> None:
 
 
 class _Checked:
-    """A function whose results are checked, once it is traced and before anything is written."""
+    """Wraps a function that is being exported, and raises if its results need a freed array."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function

@@ -14,5 +14,5 @@ DTYPES = {dtype_name(dtype): dtype for dtype in vars(mx).values() if isinstance(
 
 
 def stream_for(*dtypes: mx.Dtype) -> mx.Device:
-    """A GPU has no float64."""
+    """Return the stream on which to compute with this dtype, since a GPU has no float64."""
     return mx.Device(mx.cpu) if mx.float64 in dtypes else mx.default_device()

@@ -23,7 +23,7 @@ class Cause(NamedTuple):
 
 
 causes: dict[int, Cause] = {}
-"""By id, for the arrays whose class is in `classes`."""
+"""Why each freed array has no data, by the array's id."""
 classes: dict[type, type] = {}
 """Each class of freed arrays, and the class that its arrays had before."""
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def buffer_size(array: mx.array) -> int | None:
-    """None for an array that is still pending."""
+    """Return the size of the array's buffer, or None if the array is still pending."""
     try:
         return mx.get_array_buffer_size(array)
     except ValueError:
@@ -27,9 +27,10 @@ def buffer_size(array: mx.array) -> int | None:
 
 
 def _safely(read: Callable[[], T], beside_unseen: Callable[[], T] | None = None) -> T:
-    """Call one of the model's functions. BlockingIOError if another thread is evaluating.
+    """Call `read` while no other thread evaluates, or raise BlockingIOError.
 
-    `beside_unseen` is called instead if one may have begun to before the probe was watching.
+    `beside_unseen` is called instead if a thread may have begun to evaluate before the probe was
+    watching.
     """
     if not probe.other_threads():
         return probe.call_unless_evaluating(read)
@@ -47,7 +48,10 @@ def _safely(read: Callable[[], T], beside_unseen: Callable[[], T] | None = None)
 
 
 def read(model: Model, roots: list[mx.array], resident: list[mx.array]) -> Graph | None:
-    """None if nothing is pending. BlockingIOError if another thread may be evaluating the graph."""
+    """Return a copy of the arrays' pending graph, or None if nothing is pending.
+
+    Raises BlockingIOError if another thread may be evaluating the graph.
+    """
     try:
         return _safely(partial(model.read, roots, resident=resident))
     except BlockingIOError:
@@ -55,7 +59,10 @@ def read(model: Model, roots: list[mx.array], resident: list[mx.array]) -> Graph
 
 
 def sizes(groups: list[list[mx.array]], evaluated: Graph | None = None) -> list[Size | None]:
-    """What each group's graph adds to those before it, or None where that cannot be read."""
+    """Measure each group's pending graph, leaving out what earlier groups' graphs have.
+
+    The entry is None for a group whose graph cannot be read.
+    """
     unread: list[Size | None] = [None] * len(groups)
     if not (model := loader.load_if_possible()):
         return unread
@@ -69,7 +76,7 @@ def sizes(groups: list[list[mx.array]], evaluated: Graph | None = None) -> list[
 
 
 def inputs_among(candidates: list[mx.array], arrays: list[mx.array]) -> list[mx.array] | None:
-    """The candidates that the graphs of `arrays` contain, or None if those cannot be read."""
+    """Return the candidates that are in the graphs of `arrays`, or None if those cannot be read."""
     if not (model := loader.load_if_possible()):
         return None
     try:

@@ -15,7 +15,10 @@ _make = probe.Function(mx.array)
 
 
 class _ArrayType(abc.ABCMeta):
-    """MLX's metaclass allows no subclass, so `array` cannot be a real subclass with these rules."""
+    """The metaclass of `pyarray.core.array`, which makes every MLX array count as an instance.
+
+    MLX's own metaclass allows no subclass, so `array` cannot do that as a subclass of MLX's array.
+    """
 
     def __new__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
         if not bases:

@@ -30,7 +30,8 @@ def overwrite(
 ) -> dict[int, str]:
     """Give each array its value and class, and return the reasons for those refused, by index.
 
-    With no values, only say what would be refused. To give their `dtypes` saves asking each array.
+    With no values, only say what would be refused. Passing `dtypes` saves asking each array for its
+    own.
     """
     if in_transform():
         return dict.fromkeys(range(len(arrays)), TRANSFORM)
@@ -55,10 +56,10 @@ def _reason(holder: type | None) -> str:
 
 
 def _random_key(arrays: list[mx.array]) -> mx.array | None:
-    """This thread's random state, if it can be among the arrays.
+    """Return this thread's random key, if one of the arrays looks like a key.
 
-    Asking for it makes one, and MLX can abort as it drops the key of a thread that ends just before
-    the interpreter does.
+    Asking MLX for the key makes one, and MLX can abort as it drops the key of a thread that ends
+    just before the interpreter does.
     """
     if any(array.nbytes == 8 and array.dtype == mx.uint32 for array in arrays):
         return mx.random.state[0]  # type: ignore[index,no-any-return]

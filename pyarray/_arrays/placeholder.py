@@ -22,7 +22,7 @@ WHOLE = ...
 
 
 class Placeholder(mx.array):
-    """A class of its own keeps these out of sweeps and listings."""
+    """An array with no data. Having its own class keeps it out of sweeps and listings."""
 
     __slots__ = ()
 
@@ -48,7 +48,7 @@ def _placeholder(dtype: mx.Dtype) -> mx.array:
 
 
 def no_data(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-    """A new array that cannot be evaluated. It is on the CPU, since a GPU has no float64."""
+    """Return an array that cannot be evaluated. It is on the CPU, since a GPU has no float64."""
     if not shape:  # Broadcasting would give the placeholder itself.
         return mx.stop_gradient(_placeholder(dtype), stream=mx.cpu)
     return mx.broadcast_to(_placeholder(dtype), shape, stream=mx.cpu)
@@ -62,9 +62,10 @@ class _Described(Protocol):
 
 
 def nothings(dtypes: Iterable[mx.Dtype], arrays: Iterable[_Described]) -> list[mx.array]:
-    """What to assign to each of these arrays, which have these dtypes, so that it has no data.
+    """Return a placeholder to assign to each array, so that the array has no data.
 
-    Each array gets a node of its own, by which an error can tell it from the others.
+    `dtypes` has the dtypes of all of them. Each array gets a node of its own, by which an error can
+    tell it from the others.
     """
     shared = {dtype_name(dtype): _placeholder(dtype) for dtype in dtypes}
     # Assigning makes that node by broadcasting, unless the shapes are equal.
@@ -72,7 +73,10 @@ def nothings(dtypes: Iterable[mx.Dtype], arrays: Iterable[_Described]) -> list[m
 
 
 def _refusal(array: mx.array) -> type[Exception]:
-    """MLX refuses an array with no data before it starts any work, so this waits for nothing."""
+    """Return the class of the error that MLX raises for evaluating an array with no data.
+
+    MLX raises it before it starts any work, so this waits for nothing.
+    """
     try:
         probe.quietly(functools.partial(mx.async_eval, array))
     except (ValueError, RuntimeError) as error:
@@ -87,7 +91,10 @@ def in_transform() -> bool:
 
 @functools.cache
 def check_support() -> None:
-    """Call quietly, and outside any transform. Nothing is evaluated."""
+    """Raise unless freeing works on this MLX.
+
+    Call this through `probe.quietly`, and outside any transform. It evaluates nothing.
+    """
     sample = mx.array([1.0, 2.0])
     earlier = mx.array.__copy__(sample)  # A graph refers to its inputs in the same way.
     sample[WHOLE] = _placeholder(mx.float32)

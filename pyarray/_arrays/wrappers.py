@@ -27,7 +27,7 @@ _eval = probe.Function(mx.eval)
 
 
 def evaluate(tree: object) -> None:
-    """`mx.eval`, with our error for a freed array.
+    """Evaluate as `mx.eval` does, but raise `FreedArrayError` for a freed array.
 
     MLX refuses a float64 array in the same call as work for a GPU, so those go first.
     """
@@ -61,7 +61,7 @@ def _reflected(raw: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _derive() -> dict[str, Any]:
-    """`Array`'s version of each of MLX's methods and properties that can yield or need data."""
+    """Return `Array`'s version of each of MLX's methods and properties that gives or needs data."""
     members: dict[str, Any] = {}
     raw = vars(_plain)
     for name, member in raw.items():
@@ -89,7 +89,7 @@ for _name, _member in _members.items():
 
 @functools.cache
 def freed_class(cls: type) -> type:
-    """The class that an array of `cls` has while it has no data, whose methods all raise."""
+    """Return the class that an array of `cls` has while it is freed. Its methods all raise."""
 
     def forget(self: Array, causes: dict[int, Any] = freed.causes) -> None:
         causes.pop(id(self), None)

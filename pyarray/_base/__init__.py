@@ -1,1 +1,1 @@
-"""Errors, sizes and text, atomic files, extras and the logger."""
+"""Plumbing that needs no MLX: errors, text, files, holder paths, imports and the logger."""

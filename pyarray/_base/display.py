@@ -58,11 +58,11 @@ class Fact:
 class Amount:
     size: str
     share: float
-    """The length of its bar, from -1 to 1."""
+    """The length of the line's bar, from -1 to 1."""
     name: str
     note: str = ""
     what: str = ""
-    """In text, a column before the name."""
+    """A column that text has before the name, and HTML does not."""
 
     def text(self) -> Iterator[str]:
         what = f"{self.what:>14}  " if self.what else ""
@@ -79,7 +79,7 @@ class Amount:
 
 @dataclass
 class Section:
-    """In text, an empty line sets it apart."""
+    """A group of lines. In text, an empty line follows it."""
 
     lines: Sequence[Line]
     element: str = "div"
@@ -94,7 +94,7 @@ class Section:
 
 @dataclass
 class Folded:
-    """Lines that a click opens. Text has them only if they are open."""
+    """Lines that a click unfolds in HTML. Text has them only if they start unfolded."""
 
     summary: Amount | str
     lines: Sequence[Line]

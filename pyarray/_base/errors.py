@@ -1,4 +1,4 @@
-"""Every exception that pyarray raises."""
+"""`PyArrayError` and its subclasses. `MemoryBudgetError` alone is in `_budget/overrun.py`."""
 
 KNOWN_MLX = "0.32.5"
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 Ending = Callable[[Any, dict[str, Any]], None]
-"""Called with the `SweepResult`, and any further facts."""
+"""A listener's callback for the end of an event. It gets the `SweepResult` and any other facts."""
 
 observers: list[Callable[[str, str | None], Ending | None]] = []
 

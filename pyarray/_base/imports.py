@@ -19,14 +19,14 @@ _aside: "dict[str, ModuleType]" = {}
 
 
 def _split(path: list[str]) -> tuple[list[str], list[str]]:
-    """The folders that are searched before the standard library, and the rest."""
+    """Return the folders that are searched before the standard library, and the rest."""
     standard = os.path.dirname(os.__file__)
     start = path.index(standard) if standard in path else 0
     return path[:start], path[start:]
 
 
 def _shadowed(folders: list[str]) -> dict[str, str]:
-    """The file in these folders that each name of the standard library would lead to instead."""
+    """Return the files in these folders that hide a module of the standard library, by name."""
     specs = (PathFinder.find_spec(name, folders) for name in sys.stdlib_module_names)
     return {
         spec.name: spec.origin
@@ -41,7 +41,7 @@ def _take(modules: "dict[str, ModuleType]", packages: "Container[str]") -> "dict
 
 
 def step_aside(folder: str) -> None:
-    """Before a program starts in this folder, give up the names that it has modules for."""
+    """Unload the standard modules that a program in this folder has its own versions of."""
     loaded = list(sys.modules)
     # What the interpreter imported as it started hides the program's modules without pyarray too.
     at_start = loaded[: loaded.index("site" if "site" in loaded else "__main__")]
@@ -49,7 +49,10 @@ def step_aside(folder: str) -> None:
 
 
 class apart:
-    """A `with` block for pyarray's imports. It does nothing unless the program has such a name."""
+    """Return a `with` block in which the standard library's modules come before the program's.
+
+    It does nothing unless the program has a module with a standard name.
+    """
 
     def __enter__(self) -> None:
         ahead, self._rest = _split(sys.path)
@@ -79,7 +82,10 @@ class apart:
 
 
 class _Waiter:
-    """It stays on `sys.meta_path` for good, since another thread may be going through that list."""
+    """An import finder that calls a callback once a module has been imported.
+
+    It stays on `sys.meta_path` for good, since another thread may be going through that list.
+    """
 
     def __init__(self, name: str, callback: "Callable[[], object]") -> None:
         self._name, self._pending = name, [callback]
@@ -107,7 +113,7 @@ class _Waiter:
 
 
 def after_import(name: str, callback: "Callable[[], object]") -> None:
-    """Call it once, when the module has run and before its importer goes on."""
+    """Call `callback` once the module has run, before its importer goes on, or now if it has."""
     if name in sys.modules:
         callback()
     else:

@@ -29,7 +29,7 @@ class InterruptSafeContext:
     _watch_for_end: Any = None
 
     def _finish(self) -> None:
-        """The work at the end of the block, which an interruption may cut short."""
+        """Do the work at the end of the block. An interruption may cut this short."""
 
     def _close(self) -> None:
         """Undo as much of `__enter__` as has happened. This may be called again."""

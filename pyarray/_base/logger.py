@@ -14,7 +14,7 @@ def is_configured() -> bool:
 
 
 def get_logger() -> Any:
-    """The user's structlog configuration, or without one a console on stderr."""
+    """Return a logger with the user's structlog configuration, or else one for stderr."""
     # These take longer to import than all the rest.
     import logging
 
@@ -37,7 +37,7 @@ def get_logger() -> Any:
 
 
 def emit(level: str, event: str, /, **record: Any) -> None:
-    """Log it with sizes that a console shows as such, and text that it cannot act on."""
+    """Log an event. A console shows its sizes in units, and its control characters escaped."""
     logger = get_logger()
     log = getattr(logger, level, None) or logger.msg  # Twisted has no levels.
     fields = {key: _shown(key, value) for key, value in record.items()}

@@ -7,15 +7,15 @@ from .text import printable
 
 
 class Html(str):
-    """Markup. Any other string is escaped."""
+    """A string that is already markup. Any other string is escaped when it is put in a tag."""
 
     def __html__(self) -> str:
-        """By this, Jinja2 knows it too."""
+        """Return the markup. This is how Jinja2 knows not to escape it."""
         return self
 
 
 def tag(name: str, *children: object, **attributes: object) -> Html:
-    """An element. `div.row` gives it a class, and None and empty children are left out."""
+    """Return an element. A name such as `div.row` has a class. Empty children are left out."""
     name, *classes = name.split(".")
     attributes |= {"class": " ".join(classes)} if classes else {}
     opening = "".join(f' {k.replace("_", "-")}="{_escaped(v)}"' for k, v in attributes.items())

@@ -12,7 +12,7 @@ _LOOP = re.compile(r"^[ \t]*(?:async )?for ([\w, ()\[\]*]{1,200}?) in\b", re.MUL
 
 
 def shell() -> Any:
-    """IPython's shell, if one is running."""
+    """Return IPython's shell, if one is running."""
     module = sys.modules.get("IPython.core.interactiveshell")
     return getattr(getattr(module, "InteractiveShell", None), "_instance", None)
 
@@ -33,7 +33,7 @@ def _looped_in(cell: str) -> list[str]:
 
 
 def cell_name(filename: str) -> str | None:
-    """Such as `In[3]`, if this is the file name that IPython made up for a cell."""
+    """Return a name such as `In[3]`, if this is the file name that IPython made up for a cell."""
     running = shell()
     label = running and running.compile.format_code_name(filename)
     return label[1] if label else None

@@ -12,7 +12,7 @@ _LEAST_REPEATS, _LONGEST_UNIT = 4, 3
 
 
 class StepKind(enum.StrEnum):
-    """What a step is. `_SPELLINGS` has an example of each."""
+    """The kinds of step in a path. `_SPELLINGS` shows how each is written."""
 
     NAME = enum.auto()
     VARIABLE = enum.auto()

@@ -1,5 +1,7 @@
-"""`pyarray run --redact`. Text that may be secret passes through `unless_redacted` as it is read
-from the program, so that no report, file, log or error can have it.
+"""Leaving out text that may be secret, for `pyarray run --redact`.
+
+Such text passes through `unless_redacted` as it is read from the program, so that no report, file,
+log or error can have it.
 
 That is dict keys, which can be prompts or API keys, the names of arrays, which `track` makes of
 keys, and source lines.
@@ -13,7 +15,7 @@ _is_redacting = False
 
 
 def redact() -> None:
-    """For the rest of the process."""
+    """Leave text that may be secret out of everything, for the rest of the process."""
     global _is_redacting
     _is_redacting = True
 

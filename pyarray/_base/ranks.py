@@ -10,6 +10,6 @@ def rank() -> int | None:
 
 
 def tag() -> dict[str, int]:
-    """What to add to an event or a header."""
+    """Return the `rank` key to add to a log event or a file's header, if there is a rank."""
     number = rank()
     return {} if number is None else {"rank": number}

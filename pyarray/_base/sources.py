@@ -19,7 +19,7 @@ _FIRST_NAMES = re.compile(rb"^[^/,\n]+", re.MULTILINE)
 
 @functools.lru_cache(maxsize=4096)
 def _spellings(path: str) -> tuple[str, ...]:
-    """The path as given, and with its links followed.
+    """Return the path as given, and with its links followed.
 
     Either can be the one that shows whose file it is. Homebrew and uv reach a whole Python through
     a link, and uv and conda can link each installed file to a cache.
@@ -42,7 +42,7 @@ def is_ours(filename: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_command(filename: str) -> bool:
-    """Whether it is a script that pip wrote. pyarray's own can be a link from elsewhere."""
+    """Whether the file is a script that pip wrote for a command, or a link to pyarray's own."""
     if _path_within(filename, _SCRIPTS) or os.path.basename(filename) == "pyarray":
         return True
     if not filename.endswith(".py") and os.path.isfile(filename):
@@ -53,7 +53,7 @@ def is_command(filename: str) -> bool:
 
 @functools.cache
 def _installed_in(folder: str) -> frozenset[str]:
-    """The packages and modules that an installer's records list there."""
+    """Return the top-level names that the installers' records in this folder list."""
     names: list[bytes] = []
     for record in Path(folder).glob("*.dist-info/RECORD"):
         with suppress(OSError):

@@ -25,14 +25,14 @@ def counted(number: int, noun: str, signed: bool = False) -> str:
 
 
 def rounded_up(size: int) -> int:
-    """The next size that `format_bytes` shows exactly, so that it can be typed back in."""
+    """Return the next size that `format_bytes` shows exactly, so that it can be typed back in."""
     shown = parse_bytes(format_bytes(size))
     tenth = 1024 ** ((size.bit_length() - 1) // 10) // 10
     return shown if shown >= size else parse_bytes(format_bytes(shown + tenth))
 
 
 class Bytes(int):
-    """A number to JSON and to `str`, and a size such as `54.0 MiB` to a console."""
+    """A size in bytes. JSON and `str` show it as a number, and a console as `54.0 MiB`."""
 
     __slots__ = ()
     __str__ = int.__repr__
@@ -60,7 +60,7 @@ _UNITS = {"": 1, "b": 1} | {
 
 
 def parse_bytes(size: object) -> int:
-    """A number of bytes, or text such as `8 GiB` or `512mb`. MB is 10^6 and MiB is 2^20."""
+    """Return the bytes in a number, or in text such as `8 GiB` or `512mb`. MB is 10^6."""
     shown = "A number that large" if isinstance(size, int) and abs(size) >> 70 else None
     text = "" if shown else str(size).strip().lower()
     match = re.fullmatch(r"(\d{1,20}\.?\d{0,20}|\.\d{1,20})\s{0,20}([a-z]{0,3})", text)

@@ -1,4 +1,4 @@
-"""Facts about objects, kept beside them."""
+"""Storing facts about objects without keeping the objects alive."""
 
 import weakref
 from collections.abc import Callable
@@ -11,7 +11,7 @@ V = TypeVar("V")
 def weak_if_possible(
     obj: object, on_death: Callable[[Any], object] | None = None
 ) -> Callable[[], Any]:
-    """A weak reference, or a strong one to the likes of lists and dicts, which allow no other."""
+    """Return a weak reference, or a strong one if the object allows no other, as with a list."""
     try:
         return weakref.ref(obj, on_death)
     except TypeError:
@@ -37,7 +37,7 @@ class Table(Generic[V]):
         self.change(obj, value)()
 
     def change(self, obj: object, value: V | None) -> Callable[[], object]:
-        """A C function that does what `set` would, so that nothing can interrupt it."""
+        """Return a C function that does what `set` would, so that nothing can interrupt it."""
         if value is None:
             return partial(self._entries.pop, id(obj), None)
         return partial(self._entries.__setitem__, id(obj), self._entry(obj, value))

@@ -22,7 +22,7 @@ def terminal_width(otherwise: int = 80) -> int:
 
 
 def wrapped(*lines: str, width: int | None = None) -> str:
-    """The lines joined. One that is too long goes on under the start of its last column."""
+    """Join the lines. A line that is too long continues under the start of its last column."""
     width = width or terminal_width()
     return "\n".join(_wrapped_line(line, width) for line in "\n".join(lines).split("\n"))
 
@@ -41,7 +41,7 @@ def _glued(match: re.Match[str]) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """With its middle left out, since both ends of a path say what it is."""
+    """Return the text without its middle if it is too long, since both ends of a path matter."""
     if len(text) <= most:
         return text
     head = (most - 3) // 2

@@ -1,1 +1,1 @@
-"""The memory guard and batches."""
+"""Keeping a program within a budget: the guard, fitting, and batches."""

@@ -24,7 +24,9 @@ _MOST_WIDENING = 4
 
 
 class Admission:
-    """It runs with the probe's hooks on, so that it also admits what a signal's handler evaluates.
+    """Decides whether each evaluation may start, and has it planned if it would not fit.
+
+    It runs with the probe's hooks on, so that it also admits what a signal's handler evaluates.
 
     Its methods return False only if the budget is soft and the evaluation would go over `ceiling`,
     the size of a larger budget that is not. That budget then decides.
@@ -39,7 +41,10 @@ class Admission:
     def admit(
         self, evaluation: Evaluation, reservation: Reservation, ceiling: float = math.inf
     ) -> bool:
-        """Wait for the turn, or raise. If it needs a plan, it has been evaluated on return."""
+        """Wait until the evaluation fits beside other threads' work, or raise if it cannot fit.
+
+        An evaluation that needs a plan has already been carried out when this returns.
+        """
         allowed = int(min(self._pressure.allowed(), ceiling))
         if evaluation.is_copy:
             if not reservation.begin_beside_others(_most_copied(evaluation.source), allowed):
@@ -151,7 +156,7 @@ class Admission:
         reservation: Reservation,
         ceiling: float,
     ) -> Graph | None:
-        """Finish interrupted plans. Returns what is then left of the evaluation."""
+        """Finish interrupted plans, and return the part of the evaluation that is still pending."""
         self._room_once_alone(reservation)
         self._fitter.finish(plans, reservation, ceiling if self.limit.soft else self._budget)
         return self._model.read(evaluation.arrays)
@@ -170,6 +175,9 @@ def _is_worth_it(lowered_peak: int, plain_peak: int, ceiling: float) -> bool:
 
 
 def _most_copied(source: object) -> int:
-    """A list counts as small, since it is many times larger in Python than in MLX."""
+    """Return the most bytes that copying `source` into MLX can take.
+
+    A list counts as 0, since it is many times larger in Python than in MLX.
+    """
     with_size = hasattr(type(source), "nbytes")
     return _MOST_WIDENING * int(source.nbytes) if with_size else 0  # type: ignore[attr-defined]

@@ -39,7 +39,7 @@ _streams = threading.local()
 def iter_batches(
     fn: Callable[[Any], Any], data: Any, compile: bool = False, *, progress: Progress | None = None
 ) -> Iterator[Any]:
-    """`map_batches` as an iterator over each batch's evaluated result, in order."""
+    """Yield the evaluated result of each batch in order, where `map_batches` would join them."""
     return _Job(fn, data, compile, progress).results()
 
 
@@ -71,7 +71,10 @@ def _leaves(tree: Any, what: str, *kinds: type) -> list[tuple[str, Any]]:
 
 
 class _Joined:
-    """The whole result, filled in place: joining at the end would need twice the room."""
+    """The results of all batches, filled in place.
+
+    Joining them at the end would need twice the room.
+    """
 
     def __init__(self, rows: int) -> None:
         self.tree: Any = None
@@ -149,7 +152,10 @@ class _Job:
                 yield waiting.pop(0)
 
     def _batches(self, results: list[Any]) -> Iterator[int]:
-        """The rows of each batch, once its result is in the list."""
+        """Run the batches.
+
+        Add each one's result to `results`, and then yield its number of rows.
+        """
         per_row, sizes = 0.0, [min(1, self.rows)]
         while not per_row or self.done < self.rows:
             budget, limit = guard.in_force(), guard.hard_limit()
@@ -172,7 +178,10 @@ class _Job:
             yield from sizes
 
     def _plan(self, room: int, per_row: float, last: int) -> list[int]:
-        """The rows of the batches to run side by side next. Half of the room is left spare."""
+        """Return the rows of each batch to run next, side by side.
+
+        Half of the room is left spare.
+        """
         if per_row > room and last == 1:
             return []
         rows = max(1, min(int(room / per_row / 2), max(_GROWTH * last, self._least)))
@@ -185,7 +194,7 @@ class _Job:
         return [min(each, self.rows - start) for start in range(self.done, self.rows, each)[:lanes]]
 
     def _round(self, results: list[Any], sizes: list[int], before: int, budget: int) -> int:
-        """Add the evaluated results of batches run side by side. Return the memory they took."""
+        """Run batches side by side, add their results, and return the memory they took."""
         reports, start, streams = [], self.done, _side_by_side(len(sizes))
         mx.reset_peak_memory()
         try:
@@ -228,7 +237,7 @@ class _Job:
 
 @contextmanager
 def _default(stream: mx.Stream) -> Iterator[None]:
-    """Unlike `mx.stream`, this touches nothing that other threads share."""
+    """Make the stream this thread's default. Unlike `mx.stream`, this affects no other thread."""
     earlier = mx.default_stream(stream.device)
     try:
         mx.set_default_stream(stream)
@@ -238,7 +247,10 @@ def _default(stream: mx.Stream) -> Iterator[None]:
 
 
 def _side_by_side(count: int) -> list[mx.Stream]:
-    """A stream belongs to its thread and has a system thread for good, so they are reused."""
+    """Return this many streams on which to run batches side by side.
+
+    They are reused, since each stream has a system thread that never ends.
+    """
     made = vars(_streams).setdefault("made", [])
     made += [mx.new_stream(mx.cpu) for _ in range(count - 1 - len(made))]
     return [mx.default_stream(mx.default_device()), *made[: count - 1]]

@@ -15,7 +15,11 @@ _TICKS = 8192
 
 
 class BufferWatch:
-    """MLX does not tell its count. Counting is slow, so it waits until the host has grown."""
+    """Counts the live buffers, and warns when they near Metal's limit.
+
+    MLX does not tell its own count, and counting is slow. So this counts only once the process's
+    other memory has grown enough.
+    """
 
     def __init__(self) -> None:
         self._cap = device.buffer_cap()
@@ -23,7 +27,7 @@ class BufferWatch:
         self._next = 0
 
     def on_moment(self, evaluated: bool) -> int:
-        """The probe calls this. Returns the tick for the next call."""
+        """Count the buffers if that is due. Return the tick for the probe's next call."""
         if (ticks := probe.counters().ticks) >= self._next:
             self._next = ticks + _TICKS
             if not is_held_here() and process.host_bytes_or_more() > self._count_at:

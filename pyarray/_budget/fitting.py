@@ -21,7 +21,7 @@ _unfinished: defaultdict[int, list[Progress]] = defaultdict(list)
 
 
 class Fitter:
-    """Its methods need the turn to be alone."""
+    """Makes plans and follows them. Its caller must hold a reservation that runs alone."""
 
     def __init__(
         self, model: Model, budget: int, evaluators: Collection[int], *, chunk: bool
@@ -34,7 +34,7 @@ class Fitter:
     def evaluate(
         self, evaluation: Evaluation, reservation: Reservation, graph: Graph
     ) -> Graph | None:
-        """Evaluate within the budget. Returns what it could not fit, if any."""
+        """Evaluate the graph within the budget, and return any part that did not fit."""
         rest: Graph | None = graph
         while rest:
             level = mx.get_active_memory()
@@ -55,7 +55,10 @@ class Fitter:
         plan: Plan,
         limit: float,
     ) -> Graph | None:
-        """Returns what is left, if MLX's counters showed that the plan would go over `limit`."""
+        """Evaluate the graph by the plan.
+
+        If MLX's counters show that the plan would go over `limit`, stop and return what is left.
+        """
         level, steps = mx.get_active_memory(), plan["steps"]
         evaluation.plans.append(Followed(graph, plan, level))
         is_tight = level + plan["padded_rise"] > self._budget
@@ -66,7 +69,7 @@ class Fitter:
         return self._model.rest_of(graph, steps, evaluation.arrays)
 
     def unfinished(self) -> list[Progress]:
-        """This thread's plans that were interrupted, and whose results something still needs."""
+        """Return this thread's plans that were interrupted, and whose results are still needed."""
         if plans := _unfinished.get(threading.get_ident()):
             plans[:] = [each for each in plans if self._model.rise_ahead(each) is not None]
         return list(plans or ())
@@ -89,7 +92,7 @@ class Fitter:
 
     @contextmanager
     def _without_cache(self) -> Iterator[None]:
-        """A buffer from MLX's cache can be larger than what was asked for."""
+        """Turn MLX's buffer cache off, since a buffer from it can be larger than was asked for."""
         limit = probe.quietly(partial(mx.set_cache_limit, 0))
         try:
             probe.quietly(mx.clear_cache)

@@ -32,24 +32,24 @@ _SLACK, _SOFT_GROWTH = 0.05, 0.25
 _SMALL_BYTES = 16 << 10
 
 _armed: list["Guard"] = []
-"""The one that decides comes first."""
+"""The guards that are in force. The one that decides comes first."""
 
 
 def in_force() -> int:
-    """The memory to plan for: that of the smallest armed budget, or else the configured budget."""
+    """Return the memory to plan for: the smallest armed budget, or else the configured one."""
     sizes = [guard._pressure.allowed() for guard in _armed]
     return min(sizes, default=0) or settings.current().budget_bytes
 
 
 def hard_limit() -> int | None:
-    """The same for raising an error. There is none if every armed budget is soft."""
+    """Return the memory above which to raise an error, or None if every armed budget is soft."""
     if not _armed:
         return in_force()
     return min((guard.bytes for guard in _armed if not guard._limit.soft), default=None)
 
 
 class Guard:
-    """What `budget()` returns."""
+    """The `with` block that `budget()` returns."""
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class Guard:
         warn("pyarray.peak", **sizes, site=running_site())
 
     def _check_level(self, limit: int, may_be_ignored: bool = False) -> int:
-        """Returns the memory in use, or raises if that stays over `limit`."""
+        """Give back what it can, and return the memory in use. Raise if that is over `limit`."""
         level = self._pressure.relieve(limit)
         if level <= self.bytes:
             self._ceiling = self._tolerated = self.bytes
@@ -157,7 +157,10 @@ class Guard:
 
 
 def _admit(reservation: Reservation, evaluation: Evaluation) -> None:
-    """The smallest budget decides. If that is soft, the smallest strict one still holds."""
+    """Let the smallest budget admit the evaluation.
+
+    If it is soft, the smallest strict one holds too.
+    """
     admissions = [guard._admission for guard in _armed if guard._admission]
     strict = next((each for each in admissions if each.limit.strict), None)
     ceiling = strict.limit.bytes if strict else math.inf

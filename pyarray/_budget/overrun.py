@@ -45,6 +45,6 @@ def over_budget(problem: str, budget: int, advice: str, *, log: bool = True) -> 
 
 
 def warn(event: str, **facts: object) -> None:
-    """A failure of the program's logging does not become a failure of its evaluation."""
+    """Log a warning. If the program's logging fails, its evaluation still goes on."""
     with suppress(Exception):
         probe.quietly(partial(emit, "warning", event, **facts))

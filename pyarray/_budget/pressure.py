@@ -26,18 +26,25 @@ class Pressure:
         self._stuck_at = 0
 
     def allowed(self) -> int:
-        """The budget. If what is held is over a soft one, it is a little more than what is held."""
+        """Return the memory that evaluations may reach.
+
+        That is the budget, unless a soft budget is already exceeded by what the program holds. Then
+        it is a little more than what is held.
+        """
         held = min(self._stuck_at, mx.get_active_memory())
         return _a_little_over(held) if held > self._budget else self._budget
 
     def make_room_for(self, rise: int) -> int:
-        """Returns the memory in use."""
+        """Try to make room for `rise` more bytes, and return the memory in use."""
         if rise > self._budget:  # No eviction could be enough.
             return self._lower_to(self._budget, self._budget, None)
         return self._lower_to(self._budget - rise, self._budget - rise, self._on_pressure)
 
     def relieve(self, limit: int) -> int:
-        """If memory is over `limit`, try to bring it within the budget. Returns the level."""
+        """If memory is over `limit`, try to bring it within the budget.
+
+        Return the memory in use.
+        """
         level = self._lower_to(limit, self._budget, self._on_pressure)
         if level <= self._budget < self._stuck_at:
             self._stuck_at = 0

@@ -30,7 +30,7 @@ def without_a_plan(
 def with_a_plan(
     model: Model, evaluation: Evaluation, limit: Limit, graph: Graph, lowest: Plan
 ) -> MemoryBudgetError:
-    """For a graph whose `lowest` plan does not fit."""
+    """Return the error for a graph that does not fit even with its `lowest` plan."""
     level, rise = mx.get_active_memory(), lowest["rise"]
     planned, least = model.planned(graph, lowest["steps"]), WORTHWHILE * (level + rise)
     enough = format_bytes(with_spare(level + rise))
@@ -56,7 +56,7 @@ def _error(
     level: int,
     advice: str,
 ) -> MemoryBudgetError:
-    """It also leaves the refusal in the evaluation, for any recording."""
+    """Return the error, and store the refusal in the evaluation so that a recording finds it."""
     option = "--soft" if limit.fit else "--fit --soft"
     way_on = (
         f"With {option} and no --strict the program goes on, and its report names a budget that "

@@ -1,6 +1,6 @@
-"""Taking turns, for evaluations on several threads that do not fit a budget together.
+"""Reserving memory for evaluations on several threads, which may not fit a budget together.
 
-Turns are given in the order that they were asked for. A signal's handler can run between any two
+Reservations begin in the order that they were asked for. A signal's handler can run between any two
 lines here, and can wait for another thread. So no lock guards the queue: a thread first claims its
 memory and then looks for the claims of others, and of two that do so at once, one sees the other.
 """
@@ -26,7 +26,7 @@ _queue: list["Reservation"] = []
 
 
 class Reservation:
-    """Make one on the evaluation's thread, with `Evaluation.call`."""
+    """One evaluation's claim on the budget. Make it on that thread, from `Evaluation.call`."""
 
     def __init__(self, call: tuple[int, int]) -> None:
         self._thread, self._call = _thread.get_ident(), call
@@ -35,7 +35,7 @@ class Reservation:
         self._wake = _thread.allocate_lock()
 
     def begin_if_free(self, rise: int, budget: int) -> bool:
-        """Begin if it fits beside the others now, and otherwise keep its place in the queue."""
+        """Begin if the rise fits beside other threads' work, or else join the queue."""
         others = self._claim_beside(rise)
         claimed = sum(
             _EVERYTHING if reservation._claim is None else reservation._claim
@@ -48,7 +48,7 @@ class Reservation:
         return True
 
     def begin_beside_others(self, rise: int, budget: int) -> bool:
-        """Wait until it fits. False if it does not fit even when the others have ended."""
+        """Wait until the rise fits. Return False if it does not, even after other threads' work."""
         while True:
             is_alone = not self._claim_beside(None)
             if self.begin_if_free(rise, budget):
@@ -58,13 +58,16 @@ class Reservation:
             self._wake.acquire(timeout=_POLL_SECONDS)
 
     def begin_alone(self) -> None:
-        """Call this again after any of the program's own code may have run on this thread."""
+        """Wait until no other thread evaluates.
+
+        Call this again after any of the program's own code may have run on this thread.
+        """
         while self._claim_beside(_EVERYTHING):
             self._claim = None
             self._wake.acquire(timeout=_POLL_SECONDS)
 
     def hold_back(self) -> None:
-        """For this turn. Over its limit, MLX waits for its work instead of allocating ahead."""
+        """Have MLX wait for its work instead of allocating ahead, until this reservation ends."""
         self._is_holding_back = True
         limits.cap(self, 0)
 
@@ -76,7 +79,10 @@ class Reservation:
             self._wake_others()
 
     def _claim_beside(self, claim: float | None) -> list["Reservation"]:
-        """Make the claim. Returns the turns that came first or have begun, unless they are away."""
+        """Claim this much memory, and return the reservations that it has to fit beside.
+
+        Those are the ones that came first or have begun, unless their threads are away.
+        """
         if self not in _queue:
             self._end_abandoned()
             _queue.append(self)
@@ -93,7 +99,7 @@ class Reservation:
         ]
 
     def _is_away(self) -> bool:
-        """Whether its thread is running the program's code, which may be waiting for the caller.
+        """Whether the reserving thread is in the program's code, and may wait for the caller.
 
         That is a signal's handler, `on_pressure`, or the `write` of a file that MLX saves to.
         """
@@ -105,7 +111,7 @@ class Reservation:
         return True
 
     def _end_abandoned(self) -> None:
-        """End this thread's earlier turns, if an interrupt came just as they were to end."""
+        """End this thread's earlier reservations, if an interrupt came just as they were to end."""
         for reservation in [
             reservation for reservation in _queue if reservation._thread == self._thread
         ]:

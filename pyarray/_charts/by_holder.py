@@ -16,7 +16,7 @@ _HEIGHT_BELOW, _GAP = 260, 70
 
 
 def tiles(sample: Sample) -> dict[str, Any]:
-    """A tile for each path at which holders branch."""
+    """Return a treemap's data, with a tile for each path at which the holders branch."""
     sizes, arrays = Counter[Path](), Counter[Path]()
     branches = defaultdict(set)
     unowned = Row(root(UNOWNED), (Via.PLAIN,), (0,), buffer_bytes=sample.unexplained_bytes)
@@ -75,7 +75,7 @@ def with_treemap_below(drawn: Any, sample: Sample) -> Any:
 
 
 def growth(holders: list[Holder], totals: Memory) -> Any:
-    """Draw a bar for each change. The holders and the totals are differences."""
+    """Draw a bar for each holder that changed. The sizes passed in are already differences."""
     changes = [(row.holder, row.bytes) for row in holders]
     changes += [(UNOWNED, totals.ownerless_bytes)]
     changes.sort(key=lambda row: -abs(row[1]))

@@ -102,7 +102,7 @@ def _flames(title: str, sizes: Counter[Branch]) -> Any:
 
 
 def _fitting(tile: _Tile, amount: int, share: float) -> str:
-    """As much as the tile has room for. Plotly would shrink a longer label past reading."""
+    """Return as much of a label as its tile has room for. Plotly would shrink a longer one."""
     room = int(share * _LETTERS)
     choices = f"{tile.name} {tile.place}".strip(), tile.name
     for text in (f"{choice}: {format_bytes(amount)}" for choice in choices):

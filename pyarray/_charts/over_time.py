@@ -95,13 +95,16 @@ def _laid_out(panels: list[tuple[str, int, Trace]]) -> tuple[int, dict[str, Trac
 
 
 def _active(line: Timeline, scale: int) -> Trace:
-    """This keeps every high and low of a long run, which the holders' fewer samples can miss."""
+    """Return the line of active memory.
+
+    It keeps every high and low of a long run, which the fewer samples of the holders can miss.
+    """
     times, active = zip(*((p.seconds, p.totals.active_bytes) for p in line.points), strict=True)
     return _line("active", [*times], [*active], scale) | {"line": {"color": GREY, "width": 1}}
 
 
 def _peak(line: Timeline, peak: int, scale: int) -> Trace:
-    """A line across the chart, with its label over the first look that came after it."""
+    """Return a line across the chart at the peak, labelled over the first sample after it."""
     when = next((p for p in line.points if p.totals.peak_bytes >= peak), line.points[-1]).seconds
     is_late = 2 * when > line.points[-1].seconds
     level = {"y0": peak / scale, "y1": peak / scale, "line": {"color": ORANGE, "dash": "dot"}}
@@ -135,7 +138,7 @@ def _lanes(line: Timeline) -> list[Trace]:
 
 
 def _some_labels(marks: list[Mark]) -> list[str]:
-    """As many as have room beside each other."""
+    """Return each mark's label, or "" where it would overlap the label before."""
     room, texts = (marks[-1].seconds - marks[0].seconds) / _LABELS, []
     free_from = marks[0].seconds
     for mark in marks:

@@ -14,7 +14,7 @@ UNOWNED = "owned by no array"
 
 
 def label(text: str, most: int = 80) -> str:
-    """Plotly reads some tags in a label, and TeX between dollar signs."""
+    """Return the text shortened and escaped, since Plotly reads tags and TeX in a label."""
     return html.escape(shortened(printable(text), most), quote=False).replace("$", "&#36;")
 
 

@@ -1,1 +1,1 @@
-"""The `pyarray` command, with a file for each subcommand, and the pytest plugin."""
+"""The `pyarray` command, with a file or a folder for each subcommand."""

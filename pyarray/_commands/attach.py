@@ -78,7 +78,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 class _Visit:
-    """The two sides talk through the names of files in a private folder."""
+    """One attachment to a process. The two sides signal through file names in a private folder."""
 
     def __init__(self, pid: int, output: str | None) -> None:
         self._pid, self._folder = pid, Path(tempfile.mkdtemp(prefix="pyarray-"))
@@ -87,7 +87,7 @@ class _Visit:
 
     @property
     def recording(self) -> str:
-        """Under `mlx.launch`, the target adds its rank to the name."""
+        """The path of the recording. Under `mlx.launch`, the target has added its rank to it."""
         return expand([self._output])[0]
 
     def begin(self) -> None:
@@ -136,7 +136,7 @@ class _Visit:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def wait(self, seconds: float) -> None:
-        """Wait for that long, or until the process has ended."""
+        """Wait for the given time, or until the process has ended."""
         self.wait_until(lambda: False, seconds)
 
     def wait_until(self, condition: Callable[[], bool], seconds: float = float("inf")) -> bool:

@@ -38,7 +38,7 @@ def read(path: str, ignore: Iterable[str] = ()) -> Snapshot | LeakReport:
 
 
 def unfinished(path: FilePath) -> Recording:
-    """Of a program that may be in the middle of writing a line."""
+    """Read the recording of a program that is still running, and may be writing a line."""
     with (
         warnings.catch_warnings(action="ignore"),
         storage.reading(path) as (kind, header, lines),
@@ -49,7 +49,7 @@ def unfinished(path: FilePath) -> Recording:
 
 
 def expand(paths: list[str]) -> list[str]:
-    """The paths, with every rank's file in place of the name that the run was given."""
+    """Return the paths, with a distributed run's name replaced by each rank's file."""
     found = []
     for path in paths:
         absent = Path(path).name and not os.path.exists(path)
@@ -63,7 +63,7 @@ def read_all(paths: list[str], ignore: list[str]) -> Snapshot | LeakReport | Clu
 
 
 def combined(contents: list[Snapshot | LeakReport]) -> Snapshot | LeakReport | Cluster | Comparison:
-    """One file, the files of all ranks, or an earlier and a later one."""
+    """Return what to show for these files: one file, all ranks of a run, or a comparison of two."""
     ranks = {c.rank: c for c in contents if isinstance(c, LeakReport) and c.rank is not None}
     if len(contents) == 1:
         return contents[0]
@@ -77,7 +77,7 @@ def combined(contents: list[Snapshot | LeakReport]) -> Snapshot | LeakReport | C
 
 
 def timeline_of(path: str) -> Iterator[Entry]:
-    """Every entry of a recording, with none thinned out."""
+    """Return every entry on a recording's timeline, with none thinned out."""
     with _warning_briefly(), storage.reading(path) as (kind, _, lines):
         if kind != "recording":
             raise ValueError(_NO_TIMELINE)

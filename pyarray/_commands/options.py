@@ -8,7 +8,7 @@ _NO_SIZE = "\0"  # No argument of a process can be this.
 
 
 class _Version(argparse.Action):
-    """Looking up a version is slow and imports MLX, so it is not done for every command."""
+    """The `--version` option. It looks the versions up only when given, since that imports MLX."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from .versions import versions
@@ -44,12 +44,14 @@ def _add_estimate(estimate: argparse.ArgumentParser) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("pyarray", description="Explain why MLX memory grows.")
+    parser = argparse.ArgumentParser(
+        "pyarray", description="Explain the memory of an MLX program, or make it fit a budget."
+    )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the versions and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     run = commands.add_parser(
         "run",
-        help="run a program as python does, then report its growth",
+        help="run a program as python does, and report on its memory",
         usage="pyarray run [options] (script | command | -m module) [args ...]",
         epilog="Send the process SIGUSR1 for its live arrays and the report so far.",
         allow_abbrev=False,
@@ -135,13 +137,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _is_meant_as_a_size(word: str | None) -> bool:
-    """A number, a negative one or nothing at all, unless a file has that name."""
+    """Whether a word looks like a size, even a negative or an empty one, and names no file."""
     is_like_one = word is not None and re.match(r"\s*([-+]?\.?\d|$)", word)
     return bool(is_like_one) and not os.path.exists(word or "")
 
 
 def parse(given: list[str]) -> argparse.Namespace:
-    """What follows `--budget` is its size only if it looks like one, and is not the program."""
+    """Parse the command line. The word after `--budget` may be its size, or else the program."""
     arguments = given.copy()
     for i, (word, after) in enumerate(zip(given, [*given[1:], None], strict=False)):
         if word == "--budget" and not _is_meant_as_a_size(after):

@@ -22,7 +22,10 @@ def refuse_to_overwrite(inputs: list[str], output: str | None, new: str, old: st
 
 
 def write_aside(text: str) -> None:
-    """To stderr, if that takes it. In a process that began with none, 2 is some other file."""
+    """Write to stderr, ignoring failure.
+
+    A process that began with no stderr gets nothing, since its descriptor 2 is some other file.
+    """
     if sys.__stderr__ is not None:
         with suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as stderr:
             stderr.write(text)

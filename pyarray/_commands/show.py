@@ -62,7 +62,7 @@ def _follow(options: argparse.Namespace) -> LeakReport | None:
 
 
 def _reports(path: str, ignore: list[str]) -> Iterator[LeakReport]:
-    """One for each change, until the program has ended."""
+    """Yield a report each time that the recording changes, until the program has ended."""
     deadline, size, had_writer = time.monotonic() + _PATIENCE_SECONDS, 0, False
     while not _has_begun(path) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""What is installed."""
+"""The installed versions of pyarray, MLX and Python."""
 
 import platform
 from importlib.metadata import version

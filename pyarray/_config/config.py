@@ -26,7 +26,7 @@ def _word(value: object) -> str:
 
 
 def _key(default: Any, allowed: str, parse: Callable[[Any], Any]) -> Any:
-    """A field. `parse` returns None, or raises, for a value that is not allowed."""
+    """Declare a setting. `parse` returns None, or raises, for a value that is not allowed."""
     return field(default=default, metadata={"allowed": allowed, "parse": parse})
 
 
@@ -118,7 +118,7 @@ def is_soft(*, has_size: bool, strict: bool, fit: bool, soft: bool) -> bool:
 def checked(
     pairs: Iterable[tuple[str, Any]], where: str = "", spell: Callable[[str], str] = str
 ) -> dict[str, Any]:
-    """The values in their proper types, by their proper keys."""
+    """Return the settings under their proper keys and in their proper types, or raise."""
     values: dict[str, Any] = {}
     for given, value in pairs:
         if (key := _word(given)) not in _FIELDS:
@@ -147,7 +147,7 @@ def _parsed(key: Any, value: object, label: str) -> Any:
 def load(
     path: FilePath | None = None, overrides: Mapping[str, Any] = {}
 ) -> tuple[Config, dict[str, str]]:
-    """The configuration, and where each value that is not a default came from."""
+    """Return the configuration, and where each value that is not a default came from."""
     if path is None:
         nearby = (folder / FILE_NAME for folder in (Path.cwd(), *Path.cwd().parents))
         path = os.environ.get(f"{_PREFIX}CONFIG") or next(filter(os.path.lexists, nearby), None)

@@ -1,4 +1,4 @@
-"""What the machine has."""
+"""The memory that this machine's device has."""
 
 import functools
 import os
@@ -30,7 +30,7 @@ def cores() -> int:
 
 
 def memory(device: mx.Device) -> int:
-    """Metal's recommended working set, CUDA's total, or RAM within any container limit."""
+    """Return Metal's recommended working set, CUDA's total, or RAM within any container limit."""
     info = mx.device_info(device) if device.type == mx.gpu else {}
     if size := info.get("max_recommended_working_set_size") or info.get("total_memory"):
         return int(size)
@@ -57,6 +57,6 @@ def container_limits(root: Path = Path("/")) -> list[int]:
 
 
 def buffer_cap() -> int:
-    """How many buffers Metal allows. Elsewhere, what it commonly would."""
+    """Return how many buffers Metal allows, or with no Metal how many it commonly would."""
     info = mx.device_info(mx.gpu) if has_gpu() else {}
     return int(info.get("resource_limit", _METAL_BUFFERS))

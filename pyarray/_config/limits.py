@@ -9,7 +9,10 @@ _lasting = _applied = 0
 
 
 def lasting() -> int:
-    """The limit when nothing lowers it. Any that pyarray did not set is the program's own."""
+    """Return MLX's memory limit as it is when pyarray does not lower it.
+
+    A limit that pyarray did not set is taken to be the program's own.
+    """
     now = mx.get_memory_limit()
     return _lasting if _caps and now == _applied else now
 
@@ -22,7 +25,7 @@ def set_lasting(limit: int) -> None:
 
 
 def cap(owner: object, limit: int | None) -> None:
-    """Hold the limit at or below this, or with None stop."""
+    """Hold MLX's memory limit at or below this size, or with None stop doing so."""
     with lock:
         set_lasting(lasting())
         if limit is None:

@@ -46,7 +46,7 @@ def current() -> Config:
 
 
 def applied_or_loaded() -> Config:
-    """What `configure` has applied, or else the settings in the file and the environment."""
+    """Return what `configure` has applied, or else the settings in the file and the environment."""
     return _state.config if _state.unforced else Config.load()
 
 
@@ -64,7 +64,7 @@ def _install(state: _State, wanted: _Mlx) -> None:
 
 
 class Configured:
-    """What `configure()` returns. As a context manager, it puts back what was there."""
+    """The result of `configure()`. As a `with` block, it puts the earlier settings back."""
 
     def __init__(self, config: Config) -> None:
         if config.execution_mode == "gpu_only" and not device.has_gpu():
@@ -115,7 +115,7 @@ def configure(config: Config | None = None, **overrides: Any) -> Configured:
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function compiled. If the configuration says so, its traces last as long as it does."""
+    """Return the function compiled. If so configured, its traces last as long as it does."""
     # A bound method is a new object each time that it is named.
     method = function.__func__ if isinstance(function, MethodType) else None
     owner = function.__self__ if isinstance(function, MethodType) else function

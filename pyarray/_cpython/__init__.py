@@ -1,1 +1,1 @@
-"""The only Python code that leans on CPython's internals or on its version."""
+"""Python code that leans on CPython's internals. The probe does so too, in C."""

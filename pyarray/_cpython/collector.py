@@ -1,4 +1,4 @@
-"""The garbage collector."""
+"""Pausing the garbage collector, and asking it what an object refers to."""
 
 import gc
 import os
@@ -13,7 +13,7 @@ _pausers: set[int] = set()
 
 
 class paused(InterruptSafeContext):
-    """No collection runs in here, so looking frees nothing.
+    """A `with` block in which no garbage is collected, so that inspecting frees nothing.
 
     Not a generator: a walk would reach its frame, which ends up referring to the walk's caller.
     """
@@ -31,7 +31,7 @@ class paused(InterruptSafeContext):
 
 
 def _resume_in_child() -> None:
-    """A thread that had paused it when another forked does not exist in the child."""
+    """Enable the collector in a forked child, if the thread that paused it is not there."""
     if _pausers - {threading.get_ident()}:
         _pausers.clear()
         gc.enable()

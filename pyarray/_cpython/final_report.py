@@ -1,6 +1,6 @@
-"""Having a last word when the process is ended by SIGTERM or `os._exit`, which run no clean-up.
+"""Making a final report when SIGTERM or `os._exit` ends the process, with no clean-up.
 
-The program still finds SIGTERM's default in place, and if it sets the default again, that is ours.
+The program still sees SIGTERM's default handler. If it sets the default again, it gets ours.
 """
 
 import functools
@@ -28,7 +28,10 @@ _is_reporting = False
 
 
 def arrange(final_report: Callable[[], object], is_safe: Callable[[], bool]) -> None:
-    """Call this on the main thread. `is_safe` says whether `last_word` can run at this moment."""
+    """Have `final_report` called on SIGTERM or `os._exit`. Call this on the main thread.
+
+    `is_safe` says whether the report can be made at this moment.
+    """
     global _is_safe
     _stand_in()
     _pending[:], _is_safe = [final_report], is_safe
@@ -37,7 +40,7 @@ def arrange(final_report: Callable[[], object], is_safe: Callable[[], bool]) -> 
 
 
 def run_final_report() -> None:
-    """Have the last word now, if it has not been had."""
+    """Make the final report now, unless it has been made."""
     global _is_reporting
     if _pending:
         _is_reporting = True

@@ -1,4 +1,4 @@
-"""The call stack."""
+"""Reading the call stack."""
 
 import dis
 import functools
@@ -32,7 +32,7 @@ def call_site() -> str:
 
 @functools.lru_cache(maxsize=1024)
 def loop_variables(code: CodeType) -> frozenset[str]:
-    """The names that its `for` loops assign."""
+    """Return the names that the code's `for` loops assign."""
     names, assigning = set[str](), False
     for instruction in dis.get_instructions(code):
         operation, argument = instruction.opname, instruction.argval

@@ -1,4 +1,4 @@
-"""The collector's own test for garbage, without collecting."""
+"""Finding garbage as the collector would, without collecting it."""
 
 import gc
 import sys
@@ -11,14 +11,17 @@ from pyarray._probe import probe
 
 
 def young_objects() -> list[Any]:
-    """Call this first, with the collector paused: what is made afterwards is the caller's own."""
+    """Return the collector's youngest objects.
+
+    Call this first, with the collector paused, so that the caller's own objects are not among them.
+    """
     return probe.all_but_tuples(0)
 
 
 def split(
     young: list[Any], reached: Container[int], ours: list[Any], *, old_too: bool
 ) -> tuple[list[Any], list[Any]]:
-    """Among the objects not reached: those held from outside them, and those that are garbage.
+    """Split the objects that were not reached into those held from outside, and garbage.
 
     `ours` has the caller's lists that refer to any of them, which do not count as holders.
     """
@@ -51,7 +54,7 @@ def _unreached(young: list[Any], generations: Iterable[int], reached: Container[
 
 
 def cycles_above(targets: Iterable[object], garbage: list[Any]) -> list[list[Any]]:
-    """For the targets that are garbage, the cycles that hold them."""
+    """Return the reference cycles that hold those of the targets that are garbage."""
     holder = {id(child): obj for obj in garbage for child in gc.get_referents(obj)}
     members, seen, cycles = set(map(id, garbage)), set[int](), []
     for obj in targets:

@@ -30,7 +30,7 @@ def is_held_here() -> bool:
 
 
 def _free_in_child() -> None:
-    """A thread that held it when another forked does not exist in the child."""
+    """Release the lock in a forked child, if the thread that held it is not there."""
     if not is_held_here():
         lock._at_fork_reinit()  # type: ignore[attr-defined]
 

@@ -1,4 +1,4 @@
-"""The threads that a user asks for: the report on SIGUSR1, and `attach`."""
+"""Starting pyarray's own threads, for the report on SIGUSR1 and for `attach`."""
 
 # By name, and before the program runs: gevent would make greenlets of them.
 from _thread import allocate_lock, get_ident, start_new_thread

@@ -27,7 +27,10 @@ def host_bytes() -> int:
 
 
 def host_bytes_or_more() -> int:
-    """For frequent use: macOS may lock and walk its whole heap for the exact figure."""
+    """Return `host_bytes` or a higher figure, quickly.
+
+    For the exact figure, macOS may lock and walk its whole heap.
+    """
     if sys.platform != "darwin":
         return host_bytes()
     return probe.process_bytes() - mx.get_active_memory() - mx.get_cache_memory()

@@ -1,1 +1,1 @@
-"""Why memory grows: samples over time, and one small rule for each kind of growth."""
+"""Judging a recording: one small rule for each kind of growth. Nothing here imports MLX."""

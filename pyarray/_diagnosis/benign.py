@@ -1,4 +1,7 @@
-"""Why a holder that grew is no leak. A leak's arrays are survivors: born until late, and unused."""
+"""The reasons why a holder that grew may be no leak.
+
+A leak keeps gaining arrays until late in the run, and does not use them again.
+"""
 
 from . import trend
 from .holder_series import HolderSeries
@@ -61,7 +64,7 @@ def _builds_models(series: Series, holder: HolderSeries) -> bool:
 
 
 def _are_used(holder: HolderSeries) -> bool:
-    """Whether most of the older half were used after the newest quarter began to arrive."""
+    """Whether most of the holder's older half was used after its newest quarter began to arrive."""
     lives = holder.lives()
     older = lives[: len(lives) // 2]
     used = [life for life in older if life.used >= lives[len(lives) * 3 // 4].born]
@@ -69,7 +72,7 @@ def _are_used(holder: HolderSeries) -> bool:
 
 
 def _are_recent(holder: HolderSeries) -> bool:
-    """Whether they were born until late: the wait since is at most half of the time they took."""
+    """Whether the holder gained arrays until late: any pause since is short beside its growth."""
     oldest, newest = holder.lives()[0].born, holder.lives()[-1].born
     # A few entries at long intervals are not late for being one or two intervals ago.
     pause = max(1 / 2, 2 / max(1, holder.rounds - 1))
@@ -77,13 +80,19 @@ def _are_recent(holder: HolderSeries) -> bool:
 
 
 def _entries(holder: HolderSeries) -> int:
-    """One entry can take many rounds to make, such as one for each layer."""
+    """Return how many entries the holder has.
+
+    One can take many rounds to make, as for each layer.
+    """
     members = max(min(row.fanout[holder.fork :], default=1) for row in holder.last)
     return min(members, holder.rounds) if members > 1 else holder.rounds
 
 
 def _first_eviction(holder: HolderSeries) -> int | None:
-    """Where, at least half full, it first lost its oldest array, as a bounded cache does."""
+    """Return the sample in which the holder first lost its oldest array, as a bounded cache does.
+
+    Losses from before it was half full do not count.
+    """
     oldest, arrays = None, holder["arrays"]
     for index, count in enumerate(arrays):
         lives = holder.lives(index)

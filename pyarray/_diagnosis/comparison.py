@@ -18,7 +18,7 @@ _MOST_CAUSES = 4
 @dataclass(slots=True)
 class PeakCause(Record):
     name: str
-    """A holder, or a temporary."""
+    """The name of a holder, or of a temporary."""
     bytes: int
 
 
@@ -27,7 +27,7 @@ class PeakChange(Record):
     earlier_bytes: int
     later_bytes: int
     causes: list[PeakCause]
-    """The largest change in the peak's own direction first."""
+    """What changed the peak. The largest change in the peak's own direction comes first."""
 
 
 @dataclass(repr=False)
@@ -52,7 +52,7 @@ class Comparison(Diff):
 
 
 def compare(earlier: Snapshot | LeakReport, later: Snapshot | LeakReport) -> Comparison:
-    """A recording stands for its last use of MLX."""
+    """Compare two snapshots or reports. A report stands for its program's last use of MLX."""
     change = difference(_sample(later), _sample(earlier))
     peaks = [each.peak if isinstance(each, LeakReport) else None for each in (earlier, later)]
     before, after = (
@@ -71,7 +71,10 @@ def _sample(content: Snapshot | LeakReport) -> Sample:
 
 
 def _causes(earlier: Peak, later: Peak) -> list[PeakCause]:
-    """Lines and shapes differ between two versions of a program, so parts are matched without."""
+    """Return the parts of the peak that changed.
+
+    Parts are matched without their lines and shapes, which differ between versions of a program.
+    """
     changes, names = Counter[object](), dict[object, tuple[int, str]]()
     for sign, peak in ((-1, earlier), (1, later)):
         parts = [

@@ -1,4 +1,4 @@
-"""The call that evaluates what is pending under a holder. `mx.eval` ignores what is no tree."""
+"""Writing the `mx.eval` call that fixes a pending graph. `mx.eval` sees only into trees."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -23,20 +23,20 @@ class Life(NamedTuple):
 
 @dataclass(eq=False)
 class HolderSeries:
-    """Some rows in each sample."""
+    """A holder's rows in each sample of a recording."""
 
     rows: list[list[Row]]
     clock: list[int]
     """The time of each sample."""
     fork: int | None = None
-    """The step of its path at which it gains members, if it does."""
+    """The index of the step in the holder's path at which it gains members, if it does."""
 
     def __getitem__(self, figure: str) -> list[int]:
         return [sum(getattr(row, figure) or 0 for row in now) for now in self.rows]
 
     @property
     def times(self) -> list[int]:
-        """A closing sample can have its rows from an earlier look."""
+        """The time of the holder's rows in each sample. A closing sample can have earlier rows."""
         seen = max((row.seen or self.clock[-1] for row in self.rows[-1]), default=self.clock[-1])
         return [*self.clock[:-1], seen]
 
@@ -46,7 +46,7 @@ class HolderSeries:
 
     @property
     def path(self) -> Path:
-        """The part of their paths that the latest rows share."""
+        """The path that the holder's latest rows have in common."""
         return common_path(self.last) or unnamed("many variables")
 
     @property
@@ -55,12 +55,12 @@ class HolderSeries:
 
     @property
     def in_library(self) -> bool:
-        """Whether no line of the user's made any of it."""
+        """Whether none of the holder's arrays came from a line of the user's own code."""
         return all(row.in_library for row in self.last)
 
     @property
     def made(self) -> Row | None:
-        """A row from the line that has gained most of late."""
+        """A row from the line that has added most to the holder of late."""
         sited = next((s for now in self.rows[::-1] if (s := [r for r in now if r.site])), [])
         before, now = _by_line(self._late), _by_line(sited)
 
@@ -77,7 +77,7 @@ class HolderSeries:
         return self.rows[max(0, min(index, len(self.rows) - 3))]
 
     def by_steadiness(self) -> list["HolderSeries"]:
-        """Itself, or the lines that still change and those that do not, such as a model's."""
+        """Split the holder into the lines that still change and those that do not."""
         before, now = _by_line(self._late), _by_line(self.rows[-1])
         steady = {site for site in now if now[site] == before.get(site)}
         if not 0 < len(steady) < len(now):
@@ -90,12 +90,12 @@ class HolderSeries:
         ]
 
     def lives(self, index: int = -1) -> list[Life]:
-        """Those that stand for its arrays in one sample, oldest first."""
+        """Return the lives of the holder's arrays that one sample has, oldest first."""
         return sorted(Life(*dates) for row in self.rows[index] for dates in row.lives or ())
 
     @property
     def rounds(self) -> int:
-        """After how many different evaluations the survivors were born, up to about 16."""
+        """In how many different rounds the holder's latest arrays were born, up to about 16."""
         # The parts of one entry can be made at different moments, so alike arrays are compared.
         alike: dict[Key, set[int]] = defaultdict(set)
         for row in self.rows[-1]:
@@ -121,7 +121,7 @@ def join(parts: Iterable[HolderSeries], fork: int | None = None) -> HolderSeries
 
 
 def follow(samples: list[Sample]) -> list[HolderSeries]:
-    """One for each holder. The shortest path to a holder can change from sample to sample."""
+    """Return a series for each holder. The shortest path to one can change between samples."""
     clock = [sample.ticks for sample in samples]
     holders: dict[Key, HolderSeries] = {}
     before: dict[Key, list[Row]] = {}
@@ -145,13 +145,13 @@ def follow(samples: list[Sample]) -> list[HolderSeries]:
 
 
 def _marks(row: Row) -> list[object]:
-    """A holder is known under another path by its ending, or if nameless by its first birth."""
+    """Return what identifies a holder under another path: its ending, or else its first birth."""
     ending = row.path[-2:], row.is_garbage
     return [ending, row.oldest] if row.is_nameless and row.oldest else [ending]
 
 
 def _usual_kinds(rows: list[Row]) -> tuple[Via, ...]:
-    """The usual kind of holder at each step of the first one's path.
+    """Return the most common kind of holder at each step of the first row's path.
 
     The latest can mislead: at exit, tasks that waited all along are cancelled and hold exceptions.
     """

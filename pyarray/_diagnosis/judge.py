@@ -112,7 +112,10 @@ def _period(recording: Recording, last: Sample) -> str:
 
 
 def _dated(finding: Finding, claim: Claim, recording: Recording) -> Finding:
-    """What `main()` let go of was measured at the last look, which came before the end."""
+    """Return the finding with its period and its bytes per step.
+
+    What `main()` let go of was measured in the last sample before that, and not at the end.
+    """
     first, last = recording.samples[0], recording.samples[-1]
     seen = {row.seen for holder in claim.holders for row in holder.rows[-1]}
     last = next((e for e in recording.samples if e.ticks and seen == {e.ticks}), last)
@@ -126,7 +129,7 @@ def _dated(finding: Finding, claim: Claim, recording: Recording) -> Finding:
 
 
 def _totals(shown: Sample, recording: Recording) -> Memory:
-    """The peak and the cache are as they were at the last evaluation, however old the look."""
+    """Return the totals to show. The peak and the cache are those of the last evaluation."""
     totals, last = shown.totals.with_work_in_flight(shown.in_flight), recording.samples[-1].totals
     return replace(
         totals,
@@ -136,7 +139,7 @@ def _totals(shown: Sample, recording: Recording) -> Memory:
 
 
 def _agreeing(peak: Peak, findings: list[Finding]) -> Peak:
-    """Where a finding is much of the peak, its fix is the advice."""
+    """Return the peak with a finding's fix as its advice, if that finding is much of the peak."""
     for finding in findings:
         rows = [row for row in peak.held if _is_part_of(finding, row)]
         amount = sum(row.bytes for row in rows)
@@ -171,7 +174,7 @@ def _is_part_of(finding: Finding, row: HeldAtPeak) -> bool:
 
 
 def _transient(series: Series, findings: list[Finding]) -> list[Holder]:
-    """What grew and was given back."""
+    """Return the holders that grew and then gave their memory back."""
     named = (each for each in series.holders if each.last[0].via[0] is not Via.UNKNOWN)
     by_container = sums.grouped(named, lambda each: sums.container(each.last[0]))
     # A holder also shrinks when its arrays pass to another, but then no memory comes back.

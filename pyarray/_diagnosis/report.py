@@ -142,7 +142,7 @@ class LeakReport(Shown):
         return "; ".join(map(str.strip, found)) or "no lasting growth"
 
     def _answer(self, most: int | None) -> list[Line]:
-        """Its findings, and the idle holders that those do not name."""
+        """Return the lines of the findings, and of the idle holders that no finding names."""
         calls = self._recording.calls
         lines = [line for f in self.findings for line in f._lines(chain(calls, f._stack))]
         clean = Section([Note(f"No lasting growth in {self.period}.")], "div.pa-finding.pa-clean")
@@ -153,7 +153,7 @@ class LeakReport(Shown):
         return (lines or [clean]) + ([Section([title, *rows], "div.pa-finding")] if idle else [])
 
     def _details(self, most: int | None, *, in_full: bool) -> list[Line]:
-        """Unless it is `in_full`, each holder comes once."""
+        """Return the lines that follow the findings. Unless `in_full`, no holder comes twice."""
         paths = [f._path for f in self.findings] + [held._path for held in self.idle]
         named = [] if in_full else list(filter(None, paths))
         lines = self._peak_lines(most, named, in_full)
@@ -175,7 +175,10 @@ class LeakReport(Shown):
         return bool(self.refusal and self.refusal._needed > (self.peak.bytes if self.peak else 0))
 
     def _peak_lines(self, most: int | None, named: list[Path], in_full: bool) -> list[Line]:
-        """A refused evaluation that needed more than the peak takes its place, unless `in_full`."""
+        """Return the lines on the peak.
+
+        A refusal that needed more replaces it, unless `in_full`.
+        """
         peak = self.peak if in_full or not self._is_about_a_refusal else None
         refusal = self.refusal if in_full or self._is_about_a_refusal else None
         lines: list[Line] = [Section(refusal._lines(most, with_advice=not peak))] if refusal else []
@@ -205,7 +208,7 @@ class LeakReport(Shown):
         return [*self._answer(_ROWS_IN_HTML), *self._details(_ROWS_IN_HTML, in_full=True)]
 
     def _text(self, *, in_full: bool = False, heading: str = "") -> str:
-        """With as many rows as fit on a screen."""
+        """Return the report as text, with as many rows as fit on a screen."""
         room = _SCREEN + sum(repr(finding).count("\n") + 2 for finding in self.findings[1:])
         for most in [None] if in_full else range(ROWS, -1, -1):
             text = as_text([*self._answer(most), *self._details(most, in_full=in_full)], heading)

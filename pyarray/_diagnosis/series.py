@@ -14,7 +14,7 @@ from .holder_series import LATE, HolderSeries, follow, join
 from .thresholds import LEAST_BYTES, comparable
 
 _LEAST_NODES = 8
-# Work in flight can raise a total at a few looks in a row, but not to this many different levels.
+# Work in flight can raise a total in a few samples in a row, but not to so many different levels.
 _LEVELS_BEYOND_CHANCE = 8
 # A holder has the same elements if it had this share of them.
 _SAME_ELEMENTS = 0.9
@@ -30,7 +30,7 @@ class Series:
         self.unexplained = [sample.unexplained_bytes for sample in self.samples]
         self._charge_the_unmeasured()
         self.rest = HolderSeries([[] for _ in self.samples], self.times)
-        """Stands for what is unexplained, so that only one rule can claim that too."""
+        """A stand-in holder for the unexplained memory, so that one rule can claim it."""
         self.growing = list(self._growing())
         """Holders that grew, joined where they did so as one. In a run they may have stopped."""
 
@@ -47,7 +47,7 @@ class Series:
         return times[len(values) - 1] - when[-1] <= allowed
 
     def growth(self, values: list[int], least: int, times: list[int], rises: int = 0) -> int:
-        """How much the values rose, if they did so again and again and had not stopped."""
+        """Return how much the values rose, if they rose repeatedly and had not stopped."""
         grown = trend.repeated(values, least, rises or self.thresholds.least_rises)
         return grown if grown and self.goes_on(values, times) else 0
 
@@ -59,7 +59,10 @@ class Series:
         return self.noisy_growth(self.unexplained, self.thresholds.least_bytes, self.times)
 
     def beyond_doubt(self, values: list[int], *, at_end: int = 0) -> int:
-        """Growth that no holder vouches for. Work in flight looks alike, but does not last."""
+        """Return the growth of a total that no holder confirms, if it is too steady to be chance.
+
+        Work in flight looks like such growth, but does not last.
+        """
         grown = self.noisy_growth(values, self.thresholds.least_bytes, self.times)
         lasted = 2 * at_end > grown and not self._end.in_flight
         is_steady = len(set(trend.floor(values))) > _LEVELS_BEYOND_CHANCE
@@ -71,12 +74,12 @@ class Series:
         return self.beyond_doubt(self.unexplained, at_end=self._end.unexplained_bytes)
 
     def can_date(self, holder: HolderSeries) -> bool:
-        """Whether the births and uses of its arrays count. Otherwise only its sizes do."""
+        """Whether to judge the holder by its arrays' births and uses, as well as by size."""
         is_dated = any(row.lives is not None for row in holder.last)
         return is_dated and not self.thresholds.step_is_named
 
     def more_nodes(self, holder: HolderSeries) -> int:
-        """The pending operations that it has gained, even if the program ended by running them."""
+        """Return the pending operations that the holder gained, even if they ran at the end."""
         values = holder["pending_nodes"]
         read = [all(row.pending_nodes is not None for row in now) for now in holder.rows]
         for i in range(1, len(values)):
@@ -92,7 +95,7 @@ class Series:
         return self.noisy_growth(values, _LEAST_NODES, holder.times)
 
     def deepens(self, holder: HolderSeries) -> bool:
-        """Whether its graphs grow, and not only because it has more arrays with one each."""
+        """Whether the holder's graphs get deeper, as opposed to its having more pending arrays."""
         pairs = zip(holder["pending_nodes"], holder["pending"], strict=True)
         depths = [nodes / arrays for nodes, arrays in pairs if nodes and arrays]
         return bool(depths and self.more_nodes(holder)) and max(depths) > 2 * depths[0]
@@ -104,7 +107,10 @@ class Series:
         return is_repeated and trend.rise(counts) >= self.thresholds.least_rounds - 1
 
     def promoted(self, holder: HolderSeries) -> int:
-        """The bytes that a fixed set of elements has gained. Between steps, once is enough."""
+        """Return the bytes that the holder gained because the same elements took a wider dtype.
+
+        Between named steps, one such change is enough.
+        """
         pairs = list(zip(holder["nbytes"], holder["elements"], strict=True))
         narrowest = min((size / count for size, count in pairs if count), default=0)
         extra = [round(size - count * narrowest) for size, count in pairs]
@@ -134,9 +140,9 @@ class Series:
         return bool(self.more_nodes(holder) or self.promoted(holder))
 
     def _charge_the_unmeasured(self) -> None:
-        """An opaque object, a graph that was not read, or any graph in an older recording.
+        """Share the growth of unexplained memory equally among the growing holders of unknown size.
 
-        Those that grow are charged equal parts of the unexplained memory, if that grows too.
+        Those are opaque objects, and pending graphs that were not measured.
         """
         takers = [
             holder
@@ -176,7 +182,7 @@ class Series:
         yield from self._growing_together(rest, 0)
 
     def _growing_together(self, holders: list[HolderSeries], depth: int) -> Iterator[HolderSeries]:
-        """Those that grow only as a whole: a linked list, or an object that gains attributes."""
+        """Yield the holders that grow only when joined, such as the links of a linked list."""
         if len(holders) < self.thresholds.least_siblings:
             return
         branches = defaultdict(list)

@@ -54,7 +54,7 @@ class Snapshot(Shown):
 
     @property
     def holders(self) -> list[Holder]:
-        """The arrays grouped by holder, largest first."""
+        """Return the arrays grouped by holder, largest first."""
         return sums.holders(self.groups)
 
     @property

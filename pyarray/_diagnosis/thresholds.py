@@ -20,31 +20,35 @@ _NODES_WHILE_BUILDING = 512
 
 @dataclass(frozen=True)
 class Thresholds:
-    """The defaults are for a run, where a look can come at any evaluation of any phase."""
+    """How much growth makes a finding. The defaults are for a run with no named steps."""
 
     least_bytes: int
     least_arrays: int
     least_rises: int = 3
-    """Two can be a program's set-up and its first step."""
+    """How often memory must have risen. Two rises can be a program's set-up and its first step."""
     least_rounds: int = 4
-    """After how many different evaluations a holder must have gained arrays."""
+    """In how many different rounds a holder must have gained arrays."""
     least_sizes: int = 6
-    """A few requests of different sizes each leave buffers in the cache, once."""
+    """How many sizes a line must have asked for. A few requests each leave buffers in the cache."""
     allows_filling: bool = True
-    """A bounded cache that is still filling looks like a leak.
+    """Whether to allow for a bounded cache that is still filling, which looks like a leak.
 
-    So growth that slows down is let off, and more is asked where no line of the user's leads to it.
+    Growth that slows down is then no finding, and more is needed where no line of the user's leads
+    to it.
     """
     least_siblings: int = 5
     """How many new attributes or keys show that one object grows."""
     pause: float = 1 / 3
     """Growth has stopped once it has paused for this share of the time that it took."""
     step_is_named: bool = False
-    """Then nothing should change from one sample to the next, and no use is an excuse."""
+    """Whether the user named the steps. Then nothing should grow, even if it is in use."""
 
 
 def comparable(recording: Recording) -> tuple[list[Sample], Thresholds]:
-    """Those from like moments, which are the same in each run of the program."""
+    """Return the samples to compare, and their thresholds.
+
+    The samples are from like moments, which are the same in each run of the program.
+    """
     samples, kind = recording.samples, recording.kind
     first, last = samples[0], samples[-1]
     steps = last.step - first.step or _UNMARKED_STEPS
@@ -66,20 +70,23 @@ def comparable(recording: Recording) -> tuple[list[Sample], Thresholds]:
         return kept, replace(by_sizes, least_sizes=3, pause=2)
     if is_lazy:
         return list(map(_without_building, kept)), of_a_run
-    # The closing sample can be of the same moment as the last look.
+    # The closing sample can be of the same moment as the last sample.
     is_repeat = len(kept) > 2 and kept[-1].evaluations == kept[-2].evaluations
     return [*kept[:-2], kept[-1]] if is_repeat else kept, of_a_run
 
 
 def _is_lazy(samples: list[Sample]) -> bool:
-    """Whether most of the run came after its last evaluation, or it had none."""
+    """Whether most of the run came after its last evaluation, or the run had none."""
     first, last = samples[0].ticks, samples[-1].ticks
     since = next(e.ticks for e in samples if e.evaluations == samples[-1].evaluations)
     return last - since > since - first
 
 
 def _without_building(sample: Sample) -> Sample:
-    """Building a model is no growth. And with no evaluations to go by, each birth is a round."""
+    """Return the sample for a run that hardly evaluates: each birth counts as a round.
+
+    The rows of a model that is being built are left out, since that is no growth.
+    """
     rows = [
         replace(row, lives=row.lives and [(born, born, used) for born, _, used in row.lives])
         for row in sample.rows

@@ -16,7 +16,7 @@ _LEAST_LATE_SHARE = 1 / 4
 
 
 def floor(values: Sequence[int]) -> list[int]:
-    """At each moment, how much was never given back afterwards."""
+    """Return for each moment the lowest value from then on, which was never given back."""
     return list(accumulate(reversed(values), min))[::-1]
 
 
@@ -30,14 +30,14 @@ def largest_fall(values: Sequence[int]) -> int:
 
 
 def rises(values: Sequence[int]) -> dict[int, int]:
-    """By index, each rise that lasted."""
+    """Return each rise that was never given back, by the index at which it came."""
     kept, total = floor(values), rise(values)
     steps = enumerate((b - a for a, b in pairwise(kept)), 1)
     return {i: step for i, step in steps if step * _JITTER * len(kept) > total}
 
 
 def repeated(values: Sequence[int], least: int, repeats: int) -> int:
-    """The growth, if it came `repeats` times and is more than `least` beyond its largest jump."""
+    """Return the growth if it came in `repeats` rises, and is `least` beyond its largest, or 0."""
     amounts, total = rises(values).values(), rise(values)
     if len(amounts) < repeats:
         return 0
@@ -54,7 +54,7 @@ def keeps_pace(values: Sequence[int], times: Sequence[float]) -> bool:
 
 
 def under_noise(values: Sequence[int], least: int) -> int:
-    """The growth of the lowest values, for a figure that each step's work also pushes up."""
+    """Return the growth of the lowest values, for a figure that each step's work also pushes up."""
     values = values[next((i for i, value in enumerate(values) if value), 0) :]
     if len(values) < 2 * _STRETCHES:
         return 0

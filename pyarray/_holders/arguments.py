@@ -23,7 +23,7 @@ _SIGNPOSTS: tuple[type, ...] = (
 
 
 def holders_only(objs: Iterable[object], verb: str) -> list[object]:
-    """The objects without any None. Refuses those through which no array is ever reached."""
+    """Return the objects other than None. Raise for one that cannot hold an array."""
     found = [obj for obj in objs if obj is not None]
     for obj in found:
         # Not `issubclass`, which would hash the class for an abstract base.

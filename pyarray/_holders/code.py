@@ -1,4 +1,4 @@
-"""The Python code behind a callable."""
+"""Finding the Python code behind a callable."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ from pyarray._probe.probe import is_array
 
 
 def code_of(function: Any) -> CodeType | None:
-    """The Python code that calling `function` runs first."""
+    """Return the Python code that calling `function` runs first."""
     for _ in range(16):
         cls = type(function)
         if cls is FunctionType:
@@ -33,7 +33,7 @@ def code_of(function: Any) -> CodeType | None:
 
 
 def compiled_body(transform: object) -> CodeType | None:
-    """The code that this traces, if `compile` made it."""
+    """Return the code that a function from `mx.compile` traces, or None for any other."""
     # Beside the function, `compile` keeps its inputs and outputs, and `vmap` its axes.
     parts = referents(transform)[1:]
     if len(parts) != 3:

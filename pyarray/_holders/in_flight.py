@@ -19,9 +19,9 @@ from . import threads
 def waited_for(idents: Collection[int] | None = None) -> Iterator[bool]:
     """Wait for every stream. If work had failed, its error is raised once the block has run.
 
-    Gives False if another thread, of these or of all, may have work in flight. Beside a busy thread
-    only the default stream is waited for: the thread could go on for ever, be waiting for this
-    one, or be in the middle of a stream that any thread may use.
+    The block gets False if another thread, among `idents` if those are given, may have work in
+    flight. Beside a busy thread only the default stream is waited for: the thread could go on for
+    ever, be waiting for this one, or be in the middle of a stream that any thread may use.
     """
     is_busy, out_of_reach, failures = threads.any_busy(idents), False, []
     streams = [None] if is_busy else all_streams()
@@ -43,6 +43,6 @@ def waited_for(idents: Collection[int] | None = None) -> Iterator[bool]:
 
 
 def wait(idents: Collection[int] | None = None) -> bool:
-    """The same, where there is nothing to finish first."""
+    """Wait for MLX's work in flight. Return False if another thread may still have some."""
     with waited_for(idents) as is_settled:
         return is_settled

@@ -1,4 +1,4 @@
-"""Who holds an object: one walk forward from the program's variables. Every name comes from it."""
+"""Finding who holds an object, by one walk forward from the program's variables."""
 
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
@@ -25,7 +25,10 @@ _INDIRECT = StepKind.VARIABLE, StepKind.OBJECT
 
 
 class Namer:
-    """Names the objects that have these ids. It does not open the `barren` ones unasked."""
+    """Finds paths to the objects that have the `wanted` ids.
+
+    It opens the large holders whose ids are in `without_arrays` only when told to.
+    """
 
     def __init__(self, wanted: Iterable[int], without_arrays: Container[int] = ()) -> None:
         self.missing = set(wanted)
@@ -62,7 +65,7 @@ class Namer:
                 return
 
     def weigh(self, found: Iterable[object]) -> tuple[set[int], set[int]]:
-        """The ids of the large holders that led to none of these, and of all that led to one."""
+        """Return the ids of the large holders with nothing found, and of all with something."""
         parents, with_arrays, weights = self.walk.parents, set[int](), Counter[int]()
         if len(parents) <= _LARGE:
             return set(), set()
@@ -95,7 +98,7 @@ def _usual_roots(first: Roots) -> Iterator[Roots]:
 
 
 def paths_to_modules(ids: set[int]) -> dict[int, Path]:
-    """The way to each `nn.Module` that is still at one of these addresses."""
+    """Return the path to each `nn.Module` that is still at one of these addresses."""
     namer = Namer(ids)
     for group in _usual_roots([]):
         if not namer.missing:
@@ -106,7 +109,10 @@ def paths_to_modules(ids: set[int]) -> dict[int, Path]:
 
 
 def holder_of(target: object, first: Roots) -> str | None:
-    """For an error: a container says more than a variable, but a closure or a frame says less."""
+    """Return the target's holder as an error names it.
+
+    A container says more than a variable does, but a closure or a frame says less.
+    """
     namer = Namer([id(target)])
     for group in _usual_roots(first):
         namer.visit([(path, obj) for path, obj in group if obj is not target])

@@ -82,12 +82,12 @@ def _item(key: object) -> Step:
 
 
 class _Layout(NamedTuple):
-    """What a class says of its instances."""
+    """The fields and slots that a class gives its instances."""
 
     fields: tuple[str, ...]
     slots: list[tuple[str, Any]]
     has_contents: bool
-    """Whether it can hold anything but its attributes."""
+    """Whether an instance can hold anything but its attributes."""
 
 
 def _layout(cls: type) -> _Layout:
@@ -105,7 +105,7 @@ def _layout(cls: type) -> _Layout:
 
 
 def _exits(obj: Any, layout: _Layout) -> dict[int, Step]:
-    """The best step to each thing that it holds, by id."""
+    """Return the best step from `obj` to each object that it holds, by that object's id."""
     steps = list(_contents(obj, layout.fields)) if layout.has_contents else []
     for name, slot in layout.slots:
         try:
@@ -186,7 +186,7 @@ class Paths:
         return self._paths[id(target)]
 
     def through(self, parent: object, obj: object) -> Path:
-        """The path to `obj` by way of `parent`, which `to` has already named."""
+        """Return the path to `obj` by way of `parent`, which `to` has already named."""
         # The owner of a name can be three links up: function, closure tuple, cell.
         owners = [parent]
         while len(owners) < 3 and (owner := self._parents[id(owners[-1])]) is not None:

@@ -35,7 +35,7 @@ def _namespace(space: Any, prefix: str = "") -> Roots:
 
 
 def of_callable(function: Any) -> Roots:
-    """What a step function can name, under the names that it uses."""
+    """Return the variables that a step function can reach, under the names that it uses."""
     if isinstance(function, functools.partial):
         code = code_of(function.func)
         names = code.co_varnames if code else ()
@@ -57,7 +57,7 @@ def of_callable(function: Any) -> Roots:
 
 
 def _frames(wanted: Callable[[FrameType], bool]) -> Iterator[Roots]:
-    """The variables of each frame that is wanted, outermost first."""
+    """Yield the variables of each wanted frame, outermost first."""
     threads = {thread.ident: thread.name for thread in threading.enumerate()}
     main = threading.main_thread().ident
     # Sorted, so that a name does not depend on which thread is looking.
@@ -80,14 +80,14 @@ def _frames(wanted: Callable[[FrameType], bool]) -> Iterator[Roots]:
 
 
 def _loops_last(found: Roots, names: Container[str]) -> Iterator[Roots]:
-    """A loop's variable refers to one of many, which is better named with the others."""
+    """Yield the roots with loop variables last, since an item is better named by its container."""
     in_loop = [path[-1].name in names for path, _ in found]
     for wanted in (False, True):
         yield [entry for entry, is_in in zip(found, in_loop, strict=True) if is_in is wanted]
 
 
 def _being_built() -> Roots:
-    """Such as the list of a comprehension that is running, which has no variable yet."""
+    """Return the lists and dicts that have no variable yet, such as a running comprehension's."""
     frames = [f for f in stack(sys._getframe(1)) if not is_plumbing(f.f_code.co_filename)]
     return [
         (unnamed(f"{type_name(obj)} being built at {cite(f.f_code.co_filename, f.f_lineno)}"), obj)
@@ -97,13 +97,13 @@ def _being_built() -> Roots:
 
 
 def _module_code(space: Any) -> list[CodeType]:
-    """The top-level code that is running in these globals."""
+    """Return the top-level code that is running in these globals."""
     frames = chain(*map(stack, [sys._getframe(1), *other_threads().values()]))
     return [f.f_code for f in frames if f.f_globals is space and f.f_code.co_name == "<module>"]
 
 
 def near(pinned: Roots) -> Iterator[Roots]:
-    """Groups of roots. What one group reaches is named before the next is tried."""
+    """Yield the usual roots in groups. What one group reaches is named before the next is tried."""
     notebook = shell()
     history: Roots = []
     main = getattr(sys.modules.get("__main__"), "__dict__", {})
@@ -127,12 +127,12 @@ def near(pinned: Roots) -> Iterator[Roots]:
 
 
 def mlx_frames() -> Roots:
-    """Those of libraries that use MLX, and not of a test runner or a web framework."""
+    """Return the variables of running library code that uses MLX, unlike a test runner's."""
     return list(chain.from_iterable(_frames(lambda frame: frame.f_globals.get("mx") is mx)))
 
 
 def library_frames() -> Roots:
-    """Not those that launched the program, which only hold its globals."""
+    """Return the variables of all running code, but for pyarray's and the program's launcher."""
     groups = _frames(
         lambda frame: not is_ours(frame.f_code.co_filename) and package_of(frame) != "runpy"
     )
@@ -165,7 +165,7 @@ def is_users_class(obj: Any) -> bool:
 
 
 def of_namespace(obj: Any) -> Roots:
-    """The variables of a module, a class or a dict of globals."""
+    """Return the variables of a module, a class or a dict of globals."""
     if issubclass(type(obj), type):
         name = class_name(obj)
         space = vars(type)["__dict__"].__get__(obj)

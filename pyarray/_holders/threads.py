@@ -96,7 +96,7 @@ def _is_waiting(top: FrameType) -> bool:
 
 
 def any_busy(idents: Collection[int] | None = None) -> bool:
-    """Whether another thread, of these or of all, may use MLX and is not known to be waiting."""
+    """Whether another thread may use MLX and is not known to be waiting. `idents` limits which."""
     tops = other_threads()
     busy = [
         i for i, top in tops.items() if (idents is None or i in idents) and not _is_waiting(top)

@@ -21,7 +21,7 @@ _RESUMABLE = {id(GeneratorType): "gi", id(CoroutineType): "cr", id(AsyncGenerato
 
 
 def known_class(module: str, name: str) -> Any:
-    """A class for `issubclass`, if the program has imported it. pyarray does not do so first."""
+    """Return a class for `issubclass` if the program has imported it. This imports nothing."""
     return getattr(sys.modules.get(module), name, ())
 
 

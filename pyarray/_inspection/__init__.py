@@ -1,1 +1,1 @@
-"""What is alive and who holds it, as plain data that holds no array."""
+"""Taking a sample of the running program: its live arrays, and who holds each."""

@@ -57,14 +57,17 @@ class SearchCache:
         self.places: list[Callable[[], Roots]] = [roots.mlx_frames]
         """Where else to look for what the user's variables do not reach."""
         self.paths = Table[Path]()
-        """What became of the arrays that no root reached."""
+        """The path of each array that no root reached, or a mark that it was not searched for."""
         self._walks = self._searches_to_skip = 0
 
     def cares_for(self, strays: list[mx.array]) -> bool:
         return bool(strays) if self._for_any_size else _matter(strays)
 
     def allows_a_walk(self, strays: list[mx.array]) -> bool:
-        """Most strays are values in the middle of an expression, and are gone by the next time."""
+        """Whether to walk the whole heap now for these arrays, which the usual roots do not reach.
+
+        Most such arrays are values in the middle of an expression, and are gone by the next search.
+        """
         self._searches_to_skip -= 1
         old = [array for array in strays if self.paths.get(array) is _UNSEARCHED]
         if self._searches_to_skip >= 0 or not self.cares_for(strays if self._at_once else old):
@@ -75,7 +78,7 @@ class SearchCache:
 
 
 class Search(Namer):
-    """Walks until every array is named.
+    """A walk that goes on until every array has a holder.
 
     Use it with the collector paused. `young` is from `garbage.young_objects`, and the other two are
     the caller's only lists of such objects since then. Each tuple in `others` starts with one more
@@ -97,7 +100,7 @@ class Search(Namer):
         self.opaque: list[object] = []
         """Objects that keep a buffer alive with no array object in between."""
         self.in_modules: set[int] = set()
-        """The ids of what the modules that it met hold directly."""
+        """The ids of the objects that an `nn.Module` on the walk holds directly."""
         self._capsules: list[object] = []
         self._keys = [a for a in arrays if a.dtype == mx.uint32 and a.shape == (2,)]
         self._young, self._ours = young, [arrays, self._keys, *others]
@@ -105,7 +108,10 @@ class Search(Namer):
         self._near = roots.near([(root(label), obj) for label, obj in pins.kept_alive()])
 
     def run(self, first: Roots, unwanted: Set[int] = frozenset()) -> None:
-        """With a hurry, only where arrays usually are, and never far for the `unwanted` ids."""
+        """Name the arrays. With a search cache, look only where arrays usually are.
+
+        It never goes far for the `unwanted` ids.
+        """
         for group in chain([first], self._near):
             self.visit(group)
             if not self.unfinished() or (self._search_cache and self._lacks_only_keys()):
@@ -121,14 +127,14 @@ class Search(Namer):
         self._search_far([])
 
     def find_opaque(self) -> None:
-        """Walk on, though every array is named, for what holds memory with no array."""
+        """Walk on after every array is named, to find objects that hold a buffer with no array."""
         for group in self._near:
             self.visit(group)
         self._visit_classes()
         self.open_large(even_without_arrays=self._is_thorough)
 
     def learn(self) -> None:
-        """Tell the hurry which large holders to leave closed next time."""
+        """Tell the search cache which large holders had no array, to leave them closed."""
         if self._search_cache:
             without_arrays, with_arrays = self.weigh(chain(self.found, self.opaque))
             self._search_cache.without_arrays |= without_arrays
@@ -159,9 +165,9 @@ class Search(Namer):
             search_cache.paths.set(array, self.paths.to(array))
 
     def _may_be_found(self) -> bool:
-        """Whether a walk of the heap could name a stray. Asking is a hundred times quicker.
+        """Whether a walk of the heap could name a missing array. This is far quicker than the walk.
 
-        A view can hold an array out of the collector's sight, so large strays get the walk anyway,
+        A view can hold an array out of the collector's sight, so large arrays get the walk anyway,
         unless they were only just made.
         """
         strays = self._left()
@@ -179,7 +185,7 @@ class Search(Namer):
             self.visit([entry for cls in classes for entry in roots.of_namespace(cls)])
 
     def _random_keys(self) -> list[mx.array]:
-        """Each thread has one, which only MLX's own code holds."""
+        """Return the unnamed arrays that look like MLX's random state. Each thread has one."""
         keys = [key for key in self._keys if id(key) in self.missing]
         return keys if len(keys) <= threading.active_count() else []
 
@@ -208,7 +214,7 @@ class Search(Namer):
         return bool(self.missing)
 
     def is_worth_opening(self) -> bool:
-        """No large container is read for MLX's random state alone."""
+        """Whether to read large containers. That is not done for MLX's random state alone."""
         return not self._lacks_only_keys()
 
     def _left(self) -> list[mx.array]:
@@ -246,7 +252,7 @@ class Search(Namer):
                 self._capsules.append(obj)
 
     def _pair_dlpack(self) -> None:
-        """A DLPack capsule holds an array object of its own, out of the collector's sight."""
+        """Name the arrays that DLPack capsules hold, which the collector cannot see."""
         by_shape = defaultdict(list)
         for array in self._left() if self._capsules else ():
             by_shape[array.shape].append(array)
@@ -274,11 +280,11 @@ def _cycle(title: str) -> Path:
 
 
 def _rank(obj: object) -> tuple[int, str]:
-    """Which member names a cycle best: an instance, then a function or frame, then a container."""
+    """Return a sort key for naming a cycle: an instance, a function or frame, then a container."""
     return 0 if roots.is_users_class(type(obj)) else 2 if _title(obj) else 1, _title(obj)
 
 
 def _title(obj: object) -> str:
-    """The next step of a path names a function or a frame."""
+    """Return the class name of a cycle's member, or "" for code, which the next step names."""
     is_code = type(obj) is FunctionType or type(obj) is FrameType or frame_of(obj)
     return "" if is_code else type_name(obj)

@@ -12,7 +12,7 @@ from pyarray._records.sample import Key, Row
 
 # How many of a row's arrays stand for it in its `lives`.
 _MOST_SAMPLED_LIVES = 16
-# A holder with this many arrays, each this small, is a data set, and slow to look at.
+# A holder with this many arrays, each this small, is a data set, and slow to sample.
 _LEAST_IN_A_DATA_SET, _SMALL_BYTES = 256, 16 << 10
 _numbers = itertools.count(1)
 
@@ -21,23 +21,23 @@ _numbers = itertools.count(1)
 class LiveRow:
     row: Row
     lives: list[probe.Life | None]
-    """One for each array, or None for one that counts as used."""
+    """The life of each array, or None for an array that counts as used."""
     sizes: list[int]
-    """What is charged to each."""
+    """The bytes that are charged to each array."""
     sharers: dict[int, list[probe.Life | None]]
-    """By index, the other arrays on the same buffer."""
+    """The lives of the other arrays on an array's buffer, by that array's index."""
     sampled_lives: list[probe.Life]
     is_result: bool
-    """Whether the evaluation that the survey is about made it."""
+    """Whether the evaluation that the sample is about made these arrays."""
 
     def dated(self, *, alive_after: int = 0) -> Row:
-        """The row with the latest dates of those that were alive after that many evaluations."""
+        """Return the row with the dates of the arrays that outlived so many evaluations."""
         lasted = [life for life in self.sampled_lives if not 0 < life.died <= alive_after]
         dates: list[tuple[int, ...]] = [(life.born, life.round, life.used) for life in lasted]
         return replace(self.row, lives=dates if self.sampled_lives else None)
 
     def unused(self, since: int, *, alive_after: int = 0) -> Row:
-        """The part of the row that nothing has read from that tick on."""
+        """Return the part of the row that nothing has read from the tick `since` on."""
         if not since:
             return part_of(self.row, 0, 0)
         # A compiled function reads its constants unseen. Any array from before may be one.
@@ -61,7 +61,7 @@ def part_of(row: Row, arrays: int, kept_bytes: int) -> Row:
 
 
 def sampled_lives(lives: Iterable[probe.Life | None], arrays: int) -> list[probe.Life]:
-    """The oldest and the newest that were seen to be made, and some in between."""
+    """Return a few of the lives: the oldest, the newest and some in between."""
     seen = sorted((life for life in lives if life and life.born), key=attrgetter("born"))
     if len(seen) > _MOST_SAMPLED_LIVES:
         return [
@@ -80,14 +80,14 @@ def is_data_set(row: Row) -> bool:
 
 
 class StableRows:
-    """Rows of many small arrays that do not change. A hurried survey carries them over."""
+    """Rows of many small arrays that do not change, which later samples reuse unread."""
 
     def __init__(self) -> None:
         self._counts: dict[Key, int] = {}
         self._reset()
 
     def others(self) -> list[mx.array]:
-        """The recorded arrays that are not in it. If one of its own has changed, that is all."""
+        """Return the recorded arrays outside these rows. If one of the rows changed, return all."""
         arrays = probe.recorded(self._number)
         if probe.count_recorded() - len(arrays) >= sum(each.row.arrays for each in self.rows):
             return arrays
@@ -99,7 +99,7 @@ class StableRows:
         self._number = next(_numbers)
 
     def consider(self, found: list[tuple[LiveRow, list[mx.array]]]) -> None:
-        """Take in each crowded row, unless it has changed since the survey before."""
+        """Add each row of many arrays, unless it has changed since the sample before."""
         members = {each.row.key for each in self.rows}
         if any(each.row.key in members for each, _ in found):
             self._reset()

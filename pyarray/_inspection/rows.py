@@ -28,11 +28,11 @@ class LiveSample(NamedTuple):
     live_rows: list[LiveRow]
     census: Census
     paths: list[Path]
-    """One for each array of the census."""
+    """The path to each array of the census."""
 
 
 class RowBuilder:
-    """Sorts a survey's arrays by holder, and then by line and dtype."""
+    """Sorts arrays into rows: by holder, and then by line and dtype."""
 
     def __init__(self, live: LiveSample, stacks: Stacks | None, roles: list[str | None]) -> None:
         self._live, self._stacks, self._roles = live, stacks, roles
@@ -114,7 +114,10 @@ def _is_in_constructor(stack: probe.Stack | None) -> bool:
 
 
 def by_holder(unfolded: Iterable[Path]) -> dict[Key, tuple[tuple[int, ...], list[int]]]:
-    """For each pattern of paths: its fanout, and the indices of those that have it."""
+    """Group the paths that differ only in indices and keys.
+
+    Return each group's fanout and indices.
+    """
     paths: list[Path] = list(map(folded, unfolded))
     depth = max(map(len, paths), default=0)
     while True:

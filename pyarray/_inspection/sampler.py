@@ -36,7 +36,7 @@ class Ended(NamedTuple):
     graph: Graph | None
 
     def roles(self, arrays: list[mx.array]) -> dict[int, str]:
-        """By id: whether it made each array (`result`), or any graph reads it (`input`)."""
+        """Return each array's role by id: the evaluation's `result`, or a graph's `input`."""
         roles = self.model.roles(self.graph, arrays) if self.model else ()
         return dict(zip(map(id, arrays), roles, strict=False))
 
@@ -47,7 +47,7 @@ class Sampler:
     def __init__(self, stacks: Stacks | None = None) -> None:
         self._stacks, self._stable = stacks, StableRows()
         self.without_arrays: set[int] = set()
-        """For each `SearchCache` that is used with it."""
+        """The ids of large holders that had no array, shared by each `SearchCache`."""
         self._too_deep: Key | None = None
         self._unexplained, self._may_miss_arrays = 0, False
 
@@ -59,9 +59,10 @@ class Sampler:
         after: Ended | None = None,
         with_rows: bool = True,
     ) -> LiveSample:
-        """With a `hurry`, it lists only the arrays that the probe knows, and looks where usual.
+        """Take a sample.
 
-        `after` an evaluation, its results have rows of their own.
+        With a `search_cache`, it has only the arrays that the probe knows, and seeks their holders
+        only in the usual places. With `after`, that evaluation's results have rows of their own.
         """
         # Our references would make another thread's scope skip these arrays, so it waits.
         with lock, collector.paused():
@@ -116,11 +117,18 @@ class Sampler:
         return live
 
     def forget_stable_rows(self) -> None:
-        """Its rows keep the names that they had, so call this where those may change."""
+        """Stop reusing rows.
+
+        Call this where holders may have changed, since reused rows keep names.
+        """
         self._stable = StableRows()
 
     def _recorded(self) -> list[mx.array]:
-        """A scan of the heap takes longer than all the rest, so a hurried survey avoids it."""
+        """Return the arrays that the probe knows, less those in stable rows.
+
+        This scans the heap only while it may lack some, since a scan takes longer than all the
+        rest.
+        """
         # Such as the one that a DLPack capsule makes for itself, but not a transform's stand-ins.
         if self._may_miss_arrays and not probe.is_tracing():
             known = probe.count_recorded()
@@ -142,7 +150,10 @@ class Sampler:
     def _read_graphs(
         self, made: list[tuple[LiveRow, list[mx.array]]], evaluated: Graph | None
     ) -> None:
-        """A node or an input that several rows need counts for the first."""
+        """Measure each row's pending graph.
+
+        A node or an input that several need counts for the first.
+        """
         pending = [(each, arrays) for each, arrays in made if each.row.pending]
         if all(each.row.key != self._too_deep for each, _ in pending):
             self._too_deep = None

@@ -26,7 +26,7 @@ class Site(NamedTuple):
 
     @property
     def in_library(self) -> bool:
-        """Whether no line of the user's led there."""
+        """Whether no line of the user's own code led to this site."""
         return bool(self.line and not self.users_line)
 
     @property
@@ -67,7 +67,7 @@ def site_of_stack(stack: probe.Stack | None) -> Site:
 
 
 def requests(births: list[tuple[int, Calls]], stacks: Stacks) -> list[Request]:
-    """The largest array that each line made, in the order that the lines first ran."""
+    """Return the largest array that each line made, in the order that the lines first ran."""
     by_stack: dict[tuple[tuple[int, int], ...], tuple[int, Calls]] = {}
     for size, calls in births:
         key = tuple([(id(code), line) for code, line in calls])

@@ -22,7 +22,7 @@ def snapshot() -> Snapshot:
 
 
 def take(*, in_flight: bool, first: Roots | None = None, with_rows: bool = True) -> Snapshot:
-    """A snapshot that waits for nothing. What the `first` roots reach is named after them."""
+    """Return a snapshot without waiting. What the `first` roots reach is named after them."""
     with lock, collector.paused():
         sample, _, counted, paths = Sampler().take(first, with_rows=with_rows)
         garbage = [path[0].via is Via.CYCLE for path in paths]

@@ -15,14 +15,14 @@ from pyarray._probe import probe
 from pyarray._records.calls import NO_STACK, Call, Shares
 
 Calls = list[tuple[CodeType, int]]
-"""As the probe gives them: innermost first."""
+"""The code and line of each call, innermost first, as the probe gives them."""
 
 # These bound what a program that generates code, or recurses to many depths, adds to a recording.
 _MOST_CALLS, _MOST_SHARES, _MOST_SOURCE = 20_000, 200, 200
 
 
 class Stacks:
-    """Numbers each stack that it is shown."""
+    """Gives each call in a stack a number, by which records refer to it."""
 
     def __init__(self) -> None:
         self.calls: dict[int, Call] = {}
@@ -57,7 +57,7 @@ class Stacks:
         return known[0]
 
     def shares(self, made: Iterable[tuple[probe.Stack | None, int]]) -> Shares:
-        """The bytes of each stack. All but the largest few count as having none."""
+        """Return the bytes made by each stack. All but the largest few go under no stack."""
         sizes = Counter[int]()
         for stack, size in made:
             if size:
@@ -69,7 +69,10 @@ class Stacks:
 
 
 def _source(file: str, line: int) -> str:
-    """`linecache` has a notebook's cells. For a file it would import from the program's path."""
+    """Return a line of source.
+
+    `linecache` is used only for a notebook's cells: for a file it imports from the program's path.
+    """
     if file in linecache.cache or file.startswith("<"):
         return linecache.getline(file, line)
     with suppress(OSError, SyntaxError, UnicodeError), tokenize.open(file) as text:
@@ -78,7 +81,7 @@ def _source(file: str, line: int) -> str:
 
 
 def _worth_showing(calls: Calls) -> Calls:
-    """Outermost first, less pyarray's own and whatever launched the user's code."""
+    """Return the calls outermost first, without pyarray's own or a launcher's."""
     kept = [(code, line) for code, line in reversed(calls) if not _is_launcher(code.co_filename)]
     first = next((i for i, (code, _) in enumerate(kept) if is_users(code.co_filename)), 0)
     return kept[first:]

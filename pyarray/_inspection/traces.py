@@ -21,7 +21,7 @@ _FEW_TRACES = 2
 
 
 def worth_naming() -> dict[CodeType, Traced]:
-    """By their body, those that were traced often or may be all that keeps a constant."""
+    """Return by body the compiled functions that were traced often or may keep a constant."""
     by_body = defaultdict(list)
     for entry in probe.traced():
         if body := compiled_body(entry[0]):

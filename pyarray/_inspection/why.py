@@ -28,7 +28,7 @@ class Way(NamedTuple):
 
     path: Path
     how: str = ""
-    """How it does so, if it does not lead to the object itself."""
+    """How the path keeps the object alive, if it does not lead to the object itself."""
 
     @property
     def text(self) -> str:
@@ -53,10 +53,10 @@ class _AllPaths(Search):
         return True
 
     def name_random_state(self) -> None:
-        """It may be anyone's key."""
+        """Name nothing as the random state: what looks like it may be anyone's key."""
 
     def ways_to(self, ids: set[int], inside: set[int]) -> list[tuple[int, Path]]:
-        """A path for each variable and each direct holder, unless that holder is `inside`."""
+        """Return a path to the ids for each variable and each direct holder not `inside`."""
         found = [(id(obj), path) for path, obj in self._variables if id(obj) in ids]
         for holder in self.walk.visited():
             for obj in () if id(holder) in inside else probe.held_by(holder):
@@ -67,7 +67,7 @@ class _AllPaths(Search):
 
 
 def keepers(arrays: list[mx.array]) -> list[tuple[Any, str]]:
-    """What keeps the buffers of these arrays without holding them, each with how."""
+    """Return what keeps these arrays' buffers without holding the arrays, and how."""
     ours = set(map(id, arrays))
     others = [array for array in everything() if id(array) not in ours]
     sizes, owners, _ = buffers_of(arrays + others)
@@ -84,7 +84,7 @@ def keepers(arrays: list[mx.array]) -> list[tuple[Any, str]]:
 
 
 def _needing(inputs: list[mx.array], pending: list[mx.array]) -> list[mx.array]:
-    """Those of the pending arrays whose graphs have one of the inputs, found by halving."""
+    """Return the pending arrays whose graphs have one of the inputs. The search halves the list."""
     if not pending or not graph.inputs_among(inputs, pending):
         return []
     half = len(pending) // 2
@@ -92,7 +92,7 @@ def _needing(inputs: list[mx.array], pending: list[mx.array]) -> list[mx.array]:
 
 
 def _captured(compiled: object) -> set[int]:
-    """The ids of the arrays that its body can read and that are not among its declared inputs."""
+    """Return the ids of the arrays that a compiled function reads beyond its inputs."""
     _, inputs, _, body = collector.referents(compiled)
     return {*map(id, used_by(body))} - {*map(id, probe.arrays_under([inputs]))}
 

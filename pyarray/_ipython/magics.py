@@ -184,7 +184,7 @@ def _holder(expression: str, usage: str) -> object:
 
 
 def _opened(path: str, listed: list[Variable]) -> Variable:
-    """Every array under the path, whatever else holds it."""
+    """Return a row with every array under the path, even those that something else holds too."""
     try:
         holder = _holder(path, "%arrays NAME, with a holder or a path such as model.layers[0]")
     except UsageError:

@@ -45,7 +45,7 @@ def release(shell: Any) -> SweepResult:
 
 
 def _strays() -> dict[int, tuple[weakref.ref[mx.array], Swept]]:
-    """The arrays that no variable reaches."""
+    """Return the arrays that none of the user's variables reaches, by id."""
     _, _, (arrays, _), paths = Sampler().take(with_rows=False)
     return {
         id(array): (weakref.ref(array), record._replace(name=spelled(path)))
@@ -68,7 +68,7 @@ def _slots(shell: Any) -> list[Slot]:
 
 
 def _drop(shell: Any, strays: set[int], pinned: set[int]) -> set[int]:
-    """Empty each slot that holds a stray, and return the strays that a pin kept."""
+    """Empty each slot that holds one of the `strays`. Return those that a pin kept."""
     spared, slots = set[int](), _slots(shell)
     reach: dict[int, set[int]] = {}
     values = [space.get(key) for space, key, _ in slots]

@@ -43,7 +43,7 @@ def _variables() -> dict[str, Any]:
 
 
 def _older_variables(cell: str) -> dict[str, int]:
-    """Each with its value's id. Those that an earlier run of the cell has spent do not count."""
+    """Return the id of each variable's value, less those that an earlier run of the cell freed."""
     mentioned = set(re.findall(r"\w+", cell))
     return {
         name: id(value)

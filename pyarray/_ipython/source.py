@@ -19,7 +19,10 @@ def expressions(line: str) -> list[str]:
 
 
 def value_of(expression: str, usage: str) -> Any:
-    """A mistyped name or path gets one line, with no traceback to hold on to arrays."""
+    """Evaluate a magic's argument.
+
+    A mistyped name or path gets a one-line error, with no traceback to hold on to arrays.
+    """
     if not expression.strip():
         raise UsageError(f"Write {usage}.")
     try:
@@ -29,7 +32,7 @@ def value_of(expression: str, usage: str) -> Any:
 
 
 def compiled(code: str, *, valued: bool = True, is_line: bool = False) -> Callable[[], Any]:
-    """A function that runs the code, and returns the value that IPython would show."""
+    """Return a function that runs the code, and returns the value that IPython would show."""
     shell = notebook.shell()
     source = shell.transform_cell(code)
     source = source if is_line else f"\n{source}"  # A cell magic's own line comes first.

@@ -55,7 +55,7 @@ def _tighten(arrays: list[mx.array], before: Level) -> SweepResult:
 
 
 def _oversized(arrays: list[mx.array]) -> list[mx.array]:
-    """The views that, with the others on their buffer, use at most half of it."""
+    """Return the views that use at most half of their buffer, together with the others on it."""
     (sizes, owners, _), used = buffers_of(arrays), Counter[int]()
     for array, owner in zip(arrays, owners, strict=True):
         used[owner] += array.nbytes

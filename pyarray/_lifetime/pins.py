@@ -35,7 +35,10 @@ def unpin(*objs: object) -> None:
 
 
 def _subjects(objs: tuple[object, ...], verb: str) -> list[object]:
-    """A bound method is a new object each time that it is named, so it stands for its instance."""
+    """Return the objects to pin.
+
+    A bound method stands for its instance, since it is new each time.
+    """
     return [
         obj.__self__
         if type(obj) is MethodType and not issubclass(type(obj.__self__), type)
@@ -47,7 +50,7 @@ def _subjects(objs: tuple[object, ...], verb: str) -> list[object]:
 def _change(
     objs: list[object], step: int, *also: Callable[[], object], keep_alive: Container[int] = ()
 ) -> None:
-    """Change every count or none, together with a call of each C function in `also`."""
+    """Change every pin count or none, together with a call of each C function in `also`."""
     site, wanted = call_site(), Counter(map(id, objs))
     changes = []
     with lock:

@@ -40,7 +40,7 @@ class SweepResult(Shown):
     """The drop in `mx.get_active_memory()` during the call."""
     dry_run: bool = False
     in_flight: bool = False
-    """Whether MLX may have been at work, which moves that counter and lets go of inputs late."""
+    """Whether MLX may have been at work, which moves its counters and lets go of inputs late."""
     _verb: str = field(default="freed", compare=False, kw_only=True)
     _plain_bytes: int = field(default=0, compare=False, kw_only=True)
 
@@ -96,12 +96,12 @@ class Level(NamedTuple):
 
 
 def level() -> Level:
-    """Active memory as it is. Freeing never waits for MLX's work."""
+    """Return the active memory now, without waiting for MLX's work. Freeing never waits."""
     return Level(mx.get_active_memory(), probe.in_flight())
 
 
 class _Records(dict[tuple[Any, ...], Swept]):
-    """Unnamed arrays of one shape and dtype share a record."""
+    """The record that all unnamed arrays of one dtype and shape share."""
 
     def __missing__(self, key: tuple[Any, ...]) -> Swept:
         dtype, shape = key

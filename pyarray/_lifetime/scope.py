@@ -32,7 +32,7 @@ _AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABL
 
 
 class Scope(InterruptSafeContext):
-    """What `scope()` returns."""
+    """The `with` block that `scope()` returns."""
 
     result: SweepResult
     """What the scope freed. Empty until it ends."""
@@ -87,7 +87,7 @@ class Scope(InterruptSafeContext):
         self._kept_arrays, self._kept_holders, self._owner, self._is_open = [], [], None, False
 
     def _untracked(self) -> list[mx.array]:
-        """The plain arrays made in it so far."""
+        """Return the plain arrays that have been made in this scope so far."""
         return self._owner.arrays(False) if self._owner else []
 
     def _release(self, owner: probe.Owner) -> SweepResult:
@@ -159,7 +159,7 @@ def _anchor(caller: FrameType) -> FrameType | None:
 
 @functools.cache
 def _close_others_after_fork() -> None:
-    """A child has only the thread that forked, so the others' scopes would never end."""
+    """In a forked child, close the scopes of other threads, which would otherwise never end."""
 
     def close_others() -> None:
         for owner in probe.open_scopes():

@@ -29,7 +29,10 @@ from .result import SweepResult, Swept, level, outcome, records
 
 
 def _beside_threads(result: SweepResult) -> SweepResult:
-    """Outside a scope the probe may not be armed, and other threads' work is then a guess."""
+    """Mark the result as measured during work in flight, if another thread may be using MLX.
+
+    Outside a scope the probe may not be armed, so it cannot tell.
+    """
     return replace(result, in_flight=True) if result.freed and threads.any_busy() else result
 
 
@@ -43,7 +46,8 @@ def release(
 ) -> SweepResult:
     """Free the arrays that are not pinned, kept, in `doubts` (reasons by id) or in use.
 
-    Each is listed once. This takes over the list, since another would make its arrays look shared.
+    The list must have each array once. This function empties it, since a second list would make the
+    arrays look shared.
     """
     with lock, collector.paused():
         if not freed.classes.keys().isdisjoint(map(type, arrays)):
@@ -60,7 +64,7 @@ def release(
 
 
 def _doubted(arrays: list[mx.array], doubts: Mapping[int, str]) -> list[Swept]:
-    """Take the arrays that are in doubt out of the list."""
+    """Take the arrays that are in `doubts` out of the list, and return their records."""
     found = [array for array in arrays if id(array) in doubts]
     arrays[:] = [array for array in arrays if id(array) not in doubts]
     return [r._replace(reason=doubts[id(a)]) for a, r in zip(found, records(found), strict=True)]
@@ -114,7 +118,7 @@ def sweep(
 
 
 def _plain_bytes(kept: list[object]) -> int:
-    """The active memory that no tracked, pinned or kept array accounts for, if it is of note."""
+    """Return the active memory that no tracked, pinned or kept array accounts for."""
     if (active := mx.get_active_memory()) < ONLY_SCALARS:
         return 0
     with lock:
@@ -135,7 +139,7 @@ def _ownerless(owners: list[probe.Owner], include_untracked: bool) -> list[mx.ar
 
 
 def _doubts(ownerless: list[mx.array], running: list[probe.Owner]) -> dict[int, str]:
-    """The reason for each of these that may be someone else's, by its id."""
+    """Return by id the reason to spare each array that may be another thread's or scope's."""
     doubts = {}
     if thread := next(iter(threads.using_mlx()), None):
         reason = f"thread {thread!r} may be using MLX, and a plain array has no known owner"
@@ -170,7 +174,10 @@ def free(*objs: object) -> SweepResult:
 
 
 def shared_with_threads(arrays: list[mx.array]) -> dict[int, str]:
-    """Plain arrays that another thread can reach. They may be what its `grad` is tracing."""
+    """Return the reason not to free each plain array that another thread can reach, by id.
+
+    That thread's `grad` may be tracing the array.
+    """
     plain = [array for array in arrays if not probe.is_tracked(array)]
     for name, frames in threads.using_mlx().items() if plain else ():
         roots = [value for frame in frames for value in probe.variables(frame).values()]

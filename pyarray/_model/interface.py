@@ -1,4 +1,4 @@
-"""What the compiled model offers. `module.cpp` has the same names."""
+"""The types of the compiled model's functions. `module.cpp` has the same names."""
 
 from typing import Any, Literal, NewType, Protocol, TypedDict, Unpack
 
@@ -17,16 +17,16 @@ class Plan(TypedDict):
     steps: Steps
     rise: int
     padded_rise: int
-    """The same if buffers come from MLX's cache, where they can be a little too large."""
+    """The plan's rise if buffers come from MLX's cache, where they can be a little too large."""
     arithmetic: float
-    """The graph's own, in multiply-adds."""
+    """The arithmetic of the graph with no plan, in multiply-adds."""
     extra_arithmetic: float
-    """Below zero if a slice has saved work."""
+    """The multiply-adds that the plan adds. It is below zero if a slice has saved work."""
     is_cut: bool
     finest_piece: int
-    """If it is cut, the least size of piece that the search may aim at. Otherwise 0."""
+    """The smallest piece that the search may aim at, or 0 if the plan cuts nothing."""
     plain_rise: int
-    """With no plan."""
+    """How far memory would rise with no plan."""
 
 
 class Outline(TypedDict):
@@ -39,7 +39,7 @@ class Outline(TypedDict):
     form: int
     """A hash that is the same for graphs that differ only in the lengths of their axes."""
     bound: int | None
-    """No replay rises further than this. None if an operation has no quick bound."""
+    """The most that memory could rise, or None if an operation has no quick bound."""
 
 
 Progress = NewType("Progress", object)
@@ -48,24 +48,27 @@ Progress = NewType("Progress", object)
 
 class Size(TypedDict):
     operations: int
-    """Those that are pending."""
+    """How many operations are pending."""
     inputs: int
-    """The arrays that those need, and that need nothing."""
+    """How many evaluated arrays the pending operations need."""
     bytes: int
-    """The buffers of those that nothing but these graphs holds."""
+    """The size of those inputs' buffers that nothing but these graphs holds."""
     slices: int
     """How many of the results would be views of part of a buffer."""
 
 
 Lag = Literal["none", "usual", "longest", "late"]
-"""How far MLX gets ahead of its work: not at all, as far as it may, or that far with the worst of
-luck in where earlier work has left its tasks. With "late", a GPU's finished task also keeps its
-inputs until the next one has been handed out."""
+"""How far MLX gets ahead of its work.
+
+That is not at all, as far as it may, or that far with the worst of luck in where earlier work has
+left its tasks. With "late", a GPU's finished task also keeps its inputs until the next one has been
+handed out.
+"""
 
 
 class Pace(TypedDict, total=False):
     headroom: int
-    """MLX waits for its work once memory has risen by this much. 0 by default."""
+    """MLX waits for its work once memory has risen by this much. It is 0 by default."""
     lag: Lag
 
 
@@ -80,7 +83,7 @@ class Largest(TypedDict):
 
 
 Kind = tuple[int, int, int]
-"""Of an operation: a number for its class, how many axes its result has, and the last's length."""
+"""A kind of operation: a number for its class, its result's axes, and the last one's length."""
 
 
 class Stage(TypedDict):
@@ -90,18 +93,24 @@ class Stage(TypedDict):
 
 
 class Model(Protocol):
-    """Reading a graph that another thread is evaluating crashes. See `_arrays/graph.py`."""
+    """The compiled model.
+
+    Reading a graph that another thread is evaluating crashes, so go through `_arrays/graph.py`.
+    """
 
     def outline(self, roots: list[mx.array]) -> Outline | None:
-        """None if nothing is pending."""
+        """Return an outline of the roots' pending graph, or None if nothing is pending."""
 
     def tidy_origins(self) -> None:
-        """Forget where evaluated nodes were made, at the next birth. `outline` calls that off."""
+        """At the next birth, forget where evaluated nodes were made.
+
+        Calling `outline` cancels that.
+        """
 
     def expand(self, outline: Outline) -> Graph: ...
 
     def covers(self, outline: Outline, other: Outline) -> bool:
-        """For two of one form: whether `other` is nowhere larger, and has nothing more held."""
+        """Whether `other`, of the same form, is nowhere larger and holds nothing more."""
 
     def read(
         self,
@@ -111,26 +120,30 @@ class Model(Protocol):
         stages: list[list[mx.array]] = ...,
         on_default_streams: bool = False,
     ) -> Graph | None:
-        """None if nothing is pending.
+        """Return a copy of the roots' pending graph, or None if nothing is pending.
 
-        The `stages` are evaluated first, in turn. Their arrays count as let go of after that.
-        With `on_default_streams`, BlockingIOError if any of it is on another than this thread's.
+        The `stages` count as evaluated first, in turn, and their arrays as let go of after that.
+        With `on_default_streams`, this raises BlockingIOError if any work is on a stream that is
+        not this thread's default.
         """
 
     def settings_of(self, array: mx.array, primitive: str) -> list[int] | None:
-        """What `settings.h` reads of the nearest such operation in a small graph, if it has one."""
+        """Return what `settings.h` reads of the nearest such operation, if there is one."""
 
     def drop_rules(self, primitive: str) -> None:
-        """Treat this class as having no rule. Call it before any graph is read."""
+        """Treat this class of primitive as having no rule. Call this before any graph is read."""
 
     def bound_on_gpu(self, outline: Outline) -> int | None:
-        """Its bound if its operations were on a GPU, to test that against the GPU's rules."""
+        """Return the outline's bound as if its operations were on a GPU. This is for tests."""
 
     def on_gpu(self, graph: Graph, architecture: str) -> Graph:
-        """The same operations on a GPU such as `applegpu_g13g` or `sm_90`, to test its rules."""
+        """Return the graph as if on a GPU such as `applegpu_g13g` or `sm_90`. This is for tests."""
 
     def cut_root(self, graph: Graph, box: list[tuple[int, int]]) -> list[tuple[int, int]] | None:
-        """The box of the root's first input that a piece for `box` reads, to test its cut."""
+        """Return the part of the root's first input that computing `box` reads.
+
+        This is for tests.
+        """
 
     def sizes(
         self,
@@ -139,32 +152,32 @@ class Model(Protocol):
         on_streams_of: list[mx.array] = ...,
         evaluated: Graph | None = None,
     ) -> list[Size | None]:
-        """What each group's graph adds to those before it.
+        """Measure each group's pending graph, leaving out what earlier groups' graphs have.
 
-        None for one that has work on a stream where none of `on_streams_of` is. The bytes
-        leave out the inputs that the `evaluated` graph has just made.
+        The entry is None for a graph with work on a stream where none of `on_streams_of` is. The
+        bytes leave out the inputs that the `evaluated` graph has just made.
         """
 
     def rise(self, graph: Graph, **pace: Unpack[Pace]) -> int: ...
 
     def padded_rise(self, graph: Graph, **pace: Unpack[Pace]) -> int:
-        """The same if buffers come from MLX's cache, where they can be a little too large."""
+        """Return the rise if buffers come from MLX's cache, and are a little too large."""
 
     def highest_rise(self, graph: Graph) -> int:
-        """With the worst of luck in MLX's timing, and in the buffers that its cache hands out."""
+        """Return the rise with the worst luck in MLX's timing and in the buffers that it reuses."""
 
     def unknown(self, graph: Graph) -> list[str]:
-        """The classes of its operations that have no rule."""
+        """Return the classes of the graph's operations that have no rule."""
 
     def has_rules(self, primitive: str) -> dict[Literal["cpu", "gpu", "settings"], bool]: ...
 
     def stages(self, graph: Graph) -> list[Stage]:
-        """Each with the longest lag, and no limit on memory."""
+        """Return the highest rise of each stage, with the longest lag and no limit on memory."""
 
     def count_nodes(self, graph: Graph) -> int: ...
 
     def can_plan(self, graph: Graph) -> bool:
-        """Not in a transformation, nor if it communicates on several streams."""
+        """Whether the graph is outside any transform, and communicates on one stream at most."""
 
     def plan(
         self,
@@ -175,23 +188,25 @@ class Model(Protocol):
         for_report: bool = False,
         pieces_of: int = 0,
     ) -> Plan:
-        """The one of least arithmetic that fits the room, or else the lowest.
+        """Return the plan of least arithmetic that fits the room, or else the lowest plan.
 
-        With `chunk` it cuts, if nothing else fits. `for_report` takes less memory, and stops at
-        fewer pieces. `pieces_of` is to test the rules of cuts: it cuts all that is above so many
+        With `chunk` it cuts, if nothing else fits. With `for_report` the search takes less memory,
+        and stops at fewer pieces. `pieces_of` is for tests: it cuts all that is above so many
         bytes, whatever that costs.
         """
 
     def savings(self, graph: Graph, steps: Steps) -> list[dict[str, Any]]:
-        """For each region that the plan cuts, its largest buffer, with `axes` and `pieces`."""
+        """Return the largest buffer of each region that the plan cuts, with `axes` and `pieces`."""
 
     def planned(self, graph: Graph, steps: Steps) -> Graph:
-        """The graph as the plan would rewire it. A replay of that follows the plan."""
+        """Return the graph as the plan would rewire it. A replay of that graph follows the plan."""
 
     def begin_plan(
         self, graph: Graph, steps: Steps, roots: list[mx.array], unfinished: list[Progress]
     ) -> Progress:
-        """Rewire MLX's own graph. There are no stages if that has changed since it was read.
+        """Rewire MLX's own graph, and return the stages to run.
+
+        There are none if the graph has changed since it was read.
 
         The result is also appended to `unfinished`, before any interrupt can come.
         """
@@ -203,20 +218,20 @@ class Model(Protocol):
         """Evaluate the next stage, and wait until it has let go of its buffers."""
 
     def shares_work(self, progress: Progress, graph: Graph) -> bool:
-        """Whether the graph needs a result of a remaining stage."""
+        """Whether the graph needs a result of one of the plan's remaining stages."""
 
     def rest_of(self, graph: Graph, steps: Steps, roots: list[mx.array]) -> Graph | None:
-        """What is still pending after some of a plan's stages."""
+        """Return the graph that is still pending after some of a plan's stages."""
 
     def explain(self, graph: Graph, **pace: Unpack[Pace]) -> dict[str, Any]:
-        """The fields of `Moment` and of its `Buffer`s, from `_peaks/moment.py`."""
+        """Return the highest moment, as the fields of `Moment` in `_peaks/moment.py`."""
 
     def roles(
         self, graph: Graph | None, arrays: list[mx.array]
     ) -> list[Literal["result", "input", "idle"]]:
-        """Whether the graph computes each array, or it or any other graph reads it, or neither."""
+        """Return for each array whether the graph computes it, any graph reads it, or neither."""
 
     def contains(self, graph: Graph | None, arrays: list[mx.array]) -> list[bool]: ...
 
     def buffers(self, arrays: list[mx.array]) -> tuple[list[int | None], list[int]]:
-        """The first two fields of `Buffers`, from `_inspection/buffers.py`."""
+        """Return the `sizes` and `owners` of `Buffers` in `_arrays/buffers.py`."""

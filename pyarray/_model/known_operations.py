@@ -59,14 +59,14 @@ def cases() -> Iterator[Case]:
 
 
 def _rope(x: mx.array, features: int) -> mx.array:
-    """Only a GPU has this primitive."""
+    """Build a pending RoPE. Only a GPU has this primitive."""
     return mx.fast.rope(
         x, features, traditional=False, base=7.0, scale=8.0, offset=9, stream=mx.gpu
     )
 
 
 def _custom_kernel(x: mx.array, copies_input: bool) -> mx.array:
-    """Only a GPU has this primitive."""
+    """Build a pending custom kernel. Only a GPU has this primitive."""
     define = mx.fast.cuda_kernel if mx.cuda.is_available() else mx.fast.metal_kernel
     kernel: Any = define("known", ["x"], ["y"], "", ensure_row_contiguous=copies_input)
     sizes = {"grid": (1, 1, 1), "threadgroup": (1, 1, 1), "output_shapes": [x.shape]}

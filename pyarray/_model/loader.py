@@ -59,12 +59,12 @@ def load_if_possible() -> Model | None:
 
 
 def load_for(arrays: int, least: int = 20_000) -> Model | None:
-    """Only for so many arrays that its speed is worth compiling it."""
+    """Return the model if there are so many arrays that its speed is worth compiling it."""
     return load_if_possible() if arrays > least else None
 
 
 def problem() -> str | None:
-    """Why there is no model, and what to do about it."""
+    """Return why there is no model, and what to do about it."""
     try:
         load()
     except NoModelError as error:
@@ -110,7 +110,7 @@ def _name(stem: str, content: bytes) -> str:
 
 
 def _fingerprint() -> str:
-    """Of the sources, and of MLX's library, since builds of MLX can share a version."""
+    """Return a hash of the sources and of MLX's library, whose version may not be unique."""
     shared = [_HERE.parent / "_probe" / name for name in ("origin.h", "instance.h")]
     sources = sorted([*_HERE.rglob("*.h"), *_HERE.glob("*.cpp"), *shared])
     sizes = [library.stat().st_size for library in sorted(_MLX.glob("lib/libmlx.*"))]
@@ -118,7 +118,7 @@ def _fingerprint() -> str:
 
 
 def _compile(output: Path) -> None:
-    """`CXX` and `CXXFLAGS` are honoured."""
+    """Compile the model. `CXX` and `CXXFLAGS` are honoured."""
     command = shlex.split(os.environ.get("CXX") or "c++")
     if sys.platform == "darwin":
         if command == ["c++"]:  # With no developer tools, it would open a dialog that offers them.

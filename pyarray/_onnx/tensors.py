@@ -43,7 +43,10 @@ def header(name: str, array: mx.array) -> Any:
 
 
 def data(array: mx.array) -> memoryview:
-    """The elements in row order. Only a strided array is copied, and not into MLX's memory."""
+    """Return the array's elements in row order.
+
+    Only a strided array is copied, and not into MLX's memory.
+    """
     freed.refuse_freed([array])
     alias = mx.array.__copy__(array)
     alias = alias.view(mx.uint16) if array.dtype == mx.bfloat16 else alias

@@ -1,4 +1,4 @@
-"""`GraphWriter`."""
+"""Writing an ONNX graph, with weights that stream to disk."""
 
 import difflib
 import itertools
@@ -87,7 +87,7 @@ class GraphWriter:
         swap_in(self._stage, self._path, self._data_name)
 
     def input(self, name: str, dtype: DtypeLike, shape: Shape) -> str:
-        """An input. A size may be a name, such as "batch"."""
+        """Add an input to the graph. A size may be a name, such as "batch"."""
         self._graph.input.append(tensors.value_info(self._unused(name), dtype, shape))
         return self._define(name)
 
@@ -109,7 +109,10 @@ class GraphWriter:
     def node(
         self, op: str, inputs: Iterable[str | None], outputs: int = 1, **attributes: Any
     ) -> Any:
-        """An operator's result, or a tuple of `outputs` results. None leaves an input out."""
+        """Add an operator, and return its result or a tuple of `outputs` results.
+
+        An input of None is left out.
+        """
         graph, schema = self._graph, self._schema(op)
         if type(outputs) is not int or not 1 <= outputs <= min(schema.max_output, 1 << 16):
             raise BadValueError(f"{op} cannot have {outputs!r} results. Give outputs as a count.")
@@ -121,7 +124,7 @@ class GraphWriter:
         return names[0] if outputs == 1 else tuple(names)
 
     def constant(self, value: Any, dtype: DtypeLike | None = None) -> str:
-        """A scalar or a small array inside the graph. Python's ints are int64, as ONNX expects."""
+        """Add a scalar or a small array inside the graph. Python's ints are int64, as in ONNX."""
         array = convert(value, dtype, warn=False)
         if dtype is None and not hasattr(value, "dtype") and array.dtype == mx.int32:
             array = array.astype(mx.int64)

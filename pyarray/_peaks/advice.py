@@ -26,12 +26,12 @@ _QUANTIZED = {"float16": 4.5 / 16, "bfloat16": 4.5 / 16}
 
 
 class Work(NamedTuple):
-    """What led to an evaluation."""
+    """The facts about an evaluation that decide which advice applies."""
 
     released: int
-    """The bytes that it gave back."""
+    """The bytes that the evaluation gave back."""
     gradients: int
-    """How many were taken since the evaluation before."""
+    """How many gradients were taken since the evaluation before."""
     trains: bool
 
 

@@ -19,10 +19,11 @@ from .lowest import work_of
 def estimate(
     *objs: object, resident: object = (), fit: bool = False, chunk: bool = False
 ) -> Estimate:
-    """How far active memory would rise if the arrays under `objs` were evaluated. None is.
+    """Return how far active memory would rise if the arrays under `objs` were evaluated.
 
-    The lazy arrays under `resident`, such as weights not yet loaded, count as evaluated first.
-    With `fit` or `chunk`, it is the lowest rise that a budget with that option can reach.
+    This evaluates nothing. The lazy arrays under `resident`, such as weights not yet loaded, count
+    as evaluated first. With `fit` or `chunk`, it is the lowest rise that a budget with that option
+    can reach.
     """
     roots, kept = _arrays(objs), _arrays((resident,))
     probe.refuse_freed([obj for obj in objs if is_array(obj)])
@@ -51,7 +52,7 @@ def estimate(
 
 
 def _arrays(objs: tuple[object, ...]) -> list[mx.array]:
-    """First in the order that `mx.eval` takes them, since that decides the order of the work."""
+    """Return the arrays under `objs` in the order that `mx.eval` would take them."""
     holders = holders_only(objs, "estimate")
     seen, unread = dict[int, object](), holders[::-1]
     while unread:

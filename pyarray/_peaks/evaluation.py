@@ -20,7 +20,7 @@ from pyarray._records.budgets import Limit, Refusal
 from .moment import headroom
 
 Ending = Callable[[bool], None]
-"""Called after the program's call, with whether that succeeded."""
+"""A watcher's callback for after the program's call. It gets whether the call succeeded."""
 Watcher = Callable[["Evaluation"], Ending | None]
 
 # `a[i]` is a gather and a squeeze of an array and an index, and `a[i, j]` a little more.
@@ -38,7 +38,7 @@ class CallKind(enum.IntEnum):
     EVAL = 1
     ASYNC = 2
     READ = 3
-    """Such as `item()`, printing or saving."""
+    """A read of values, such as `item()`, printing or saving."""
     BUFFER = 4
     """A read through the buffer protocol. NumPy ignores its error, and tries another way."""
 
@@ -49,7 +49,7 @@ class Followed(NamedTuple):
     graph: Graph
     plan: Plan
     level: int
-    """What was active at its start."""
+    """The memory that was active when the plan began."""
 
 
 class Evaluation:
@@ -57,7 +57,10 @@ class Evaluation:
         self, arrays: list[mx.array], source: object, kind: int, call: tuple[int, int]
     ) -> None:
         self.arrays, self.source = arrays, source
-        """What is evaluated, or else what is copied in. Both are let go of as the work starts."""
+        """The arrays to evaluate, or else the data to copy in.
+
+        Both are let go of as the work starts.
+        """
         self.is_copy = not arrays
         self._kind = kind
         self.may_be_ignored = kind == CallKind.BUFFER
@@ -77,11 +80,17 @@ class Evaluation:
         self.limit: Limit | None = None
         """The smallest budget in force."""
         self.plans: list[Followed] = []
-        """Any after the first is for what an earlier one left undone."""
+        """The plans that were followed.
+
+        Any after the first is for what an earlier one left undone.
+        """
         self.refusal: Refusal | None = None
 
     def read(self, model: Model) -> Outline | None:
-        """A watcher that may need the graph calls this first, since evaluating takes it apart."""
+        """Read and return the graph's outline.
+
+        A watcher that may need the graph calls this beforehand, since evaluating takes it apart.
+        """
         if not self.model:
             self.model, self.outline, self.room = model, model.outline(self.arrays), headroom()
             if self.outline:
@@ -95,7 +104,7 @@ class Evaluation:
 
     @cached_property
     def graph(self) -> Graph | None:
-        """None if nothing was pending, or no watcher read it."""
+        """The graph that was evaluated, or None if nothing was pending or no watcher read it."""
         return self.model.expand(self.outline) if self.model and self.outline else None
 
     def graph_as_run(self) -> Graph | None:
@@ -117,11 +126,11 @@ class Evaluation:
 
     @property
     def is_measured(self) -> bool:
-        """MLX's peak counter says nothing of an evaluation that stayed below an earlier one."""
+        """Whether MLX's peak counter shows this evaluation's peak, having risen during it."""
         return mx.get_peak_memory() > self._counter
 
     def peak_above(self, known: int) -> int | None:
-        """The most that was active, if that beats `known`. Ask this once the call has ended.
+        """Return the most that was active in this finished call, if that beats `known`.
 
         A measured tie wins too: another thread's short evaluation may have seen this one's peak.
         """

@@ -36,13 +36,13 @@ def work_ratio(arithmetic: float, extra: float) -> float:
 
 
 def work_of(plans: list[Plan]) -> float:
-    """Their arithmetic over their graphs' own."""
+    """Return the arithmetic of the plans, as a multiple of what their graphs take with no plan."""
     extra = sum(plan["extra_arithmetic"] for plan in plans)
     return work_ratio(sum(plan["arithmetic"] for plan in plans), extra)
 
 
 def with_spare(needed: int) -> int:
-    """A budget to tell the user of."""
+    """Return a budget to advise: what is needed, with a little to spare, rounded up."""
     return rounded_up(int(needed * (1 + _SPARE_SHARE)) + _SPARE_BYTES)
 
 
@@ -50,9 +50,9 @@ def with_spare(needed: int) -> int:
 class _Kept:
     outline: Outline
     held: int
-    """The most that was active before it, or before an evaluation that it covers."""
+    """The most that was active before this evaluation, or before one that it covers."""
     fitted_rise: float
-    """That of the plan by which it ran, if that cut nothing. Otherwise infinite."""
+    """The rise of the plan by which it ran, if that plan cut nothing. Otherwise it is infinite."""
     stands_for_others: bool = False
 
     @property
@@ -66,7 +66,7 @@ class HighestGraphs:
         self._kept: list[_Kept] = []
 
     def add(self, evaluation: Evaluation, after: int) -> None:
-        """`after` is the memory that was active when it ended."""
+        """Count an evaluation that has ended. `after` is the memory that was active then."""
         # A plan knows what its evaluation leaves. The counter can show more: Metal lets go late,
         # and a slice keeps all that it was cut from.
         if not (outline := evaluation.outline):
@@ -98,7 +98,7 @@ class HighestGraphs:
         return self._model.covers(larger.outline, smaller.outline)
 
     def _merge_one(self, new: _Kept, alike: list[_Kept], most_added: float) -> None:
-        """Let one graph stand for another that it covers, where that adds least to what it held."""
+        """Drop a kept outline in favour of one that covers it, where that overstates least."""
         pairs = [pair for each in alike for pair in ((new, each), (each, new))]
         pairs.sort(key=lambda pair: (max(0, pair[1].held - pair[0].held), pair[1].pending_bytes))
         for larger, smaller in pairs:
@@ -130,7 +130,7 @@ class HighestGraphs:
         return self._model.plan(graph, room=budget - each.held, chunk=chunk, for_report=True)
 
     def _rise_within(self, each: _Kept, budget: int, *, chunk: bool) -> float:
-        """That of a plan within the budget, or else of the lowest."""
+        """Return the rise of a plan within the budget, or else that of the lowest plan."""
         if not (plan := self._plan(each, 0 if each.stands_for_others else budget, chunk=chunk)):
             return math.inf
         rise, share = plan["rise"], _MARGIN_IF_CUT if plan["is_cut"] else _MARGIN
@@ -138,7 +138,7 @@ class HighestGraphs:
         return rise + margin * each.stands_for_others
 
     def lowest(self, *, below: float, chunk: bool) -> Lowest | None:
-        """None unless it is `below` that."""
+        """Return the lowest budget that the whole run would meet, if it is under `below`."""
         highest = sorted(((self._unplanned(e), e) for e in self._kept), key=lambda pair: -pair[0])
         needed = self._floor
         for unplanned, each in highest:

@@ -25,10 +25,10 @@ class Buffer(NamedTuple):
     dtype: str
     stack: probe.Stack | None
     wait: int = 0
-    """How many operations run between its making and its last use, or -1 for a result."""
+    """How many operations run between the buffer's making and its last use, or -1 for a result."""
     is_workspace: bool = False
     is_sliced: bool = False
-    """Whether at most half of it leads to any result."""
+    """Whether at most half of the buffer leads to any result."""
 
     @property
     def is_result(self) -> bool:
@@ -39,7 +39,7 @@ class Moment(NamedTuple):
     rise: int
     resident_bytes: int
     inputs: list[Buffer]
-    """Those that only the graph held, and had not let go of yet."""
+    """The inputs that only the graph held, and had not let go of yet."""
     made: list[Buffer]
     unknown: list[str]
     on_metal: bool
@@ -60,7 +60,7 @@ def highest(model: Model, graph: Graph, room: int, lag: Lag = "usual") -> Moment
 
 
 def buffer_limit() -> int | None:
-    """Metal raises an error for any larger buffer, however much memory is free."""
+    """Return the size of the largest buffer that Metal allows, however much memory is free."""
     facts = mx.device_info(mx.gpu) if mx.metal.is_available() else {}
     return int(facts.get("max_buffer_length", 0)) or None
 
@@ -77,7 +77,10 @@ def _label(operation: str, is_workspace: bool) -> str:
 
 
 def highest_within(model: Model, graph: Graph, room: int, most: int) -> Moment:
-    """MLX can run less far ahead than is modelled. Its counter leaves `most` for the graph."""
+    """Return the highest moment that agrees with MLX's counter, which leaves `most` for the graph.
+
+    MLX can run less far ahead than is modelled, so this tries less and less headroom.
+    """
     for headroom in (room, min(room, most), min(room, most) // 2, 0):
         top = highest(model, graph, headroom)
         if sum(buffer.bytes for buffer in top.inputs + top.made) <= most * (1 + NEGLIGIBLE):
@@ -97,7 +100,7 @@ def _site(stack: probe.Stack | None) -> str | None:
 
 
 def temporaries(buffers: Iterable[Buffer]) -> list[Temporary]:
-    """Those that differ only in the index of their layer are one row. Largest first."""
+    """Return the buffers as rows, largest first. The same buffer in each layer is one row."""
     ordered = sorted(buffers, key=lambda buffer: -buffer.bytes)
     stacks = [buffer.stack if i < _MOST_NAMED else None for i, buffer in enumerate(ordered)]
     modules = paths_to_modules({stack.module for stack in stacks if stack} - {0})

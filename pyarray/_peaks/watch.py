@@ -39,8 +39,8 @@ from . import advice, moment
 from .evaluation import Ending, Evaluation, Followed
 from .lowest import HighestGraphs, Lowest, work_ratio
 
-# Explaining takes a survey. So a line is explained again only once its peak is 4% higher, and
-# by more if there are many arrays to survey.
+# Explaining takes a sample. So a line is explained again only once its peak is 4% higher, and
+# by more if there are many arrays to sample.
 _GROWTH, _LEAST_GROWTH, _GROWTH_FOR_EACH_ARRAY = 1.04, 8 << 10, 512
 _FEW_ARRAYS = 500
 
@@ -69,7 +69,7 @@ class _Fits:
     arithmetic: float = 0
     extra_arithmetic: float = 0
     cuts: dict[tuple[object, ...], Cut] = field(default_factory=dict)
-    """The largest for each operation and line."""
+    """The largest cut for each operation and line."""
     named: set[tuple[object, ...]] = field(default_factory=set)
     """The lines and rises of the plans whose cuts are known, since naming those takes a while."""
 
@@ -98,7 +98,7 @@ class _Fits:
 
 
 class PeakWatch:
-    """`before` is a watcher of evaluations. It replays a graph only if that may set a record."""
+    """Watches evaluations through `before`, and replays a graph only if it may set a new peak."""
 
     def __init__(self, sampler: Sampler, stacks: Stacks, first: Callable[[], Roots]) -> None:
         self._sampler, self._stacks, self.explanations = sampler, stacks, 0
@@ -113,7 +113,7 @@ class PeakWatch:
         self._fits, self._graphs = _Fits(), HighestGraphs(self._model) if self._model else None
         self.budget: BudgetUse | None = None
         self.refusal: Refusal | None = None
-        """The one that needed the most."""
+        """The refused evaluation that needed the most memory."""
 
     def before(self, evaluation: Evaluation) -> Ending:
         if self._model:
@@ -159,7 +159,10 @@ class PeakWatch:
         self._by_site, self._site, self._bytes, self._measured = known, site, peak, measured
 
     def _explain(self, evaluation: Evaluation, peak: int) -> _Explanation:
-        """A survey just after the evaluation finds the same holders as one before it."""
+        """Explain a new peak.
+
+        A sample just after the evaluation has the same holders as one before.
+        """
         now, model = probe.counters(), self._model
         ended = Ended(model, evaluation.graph)
         sample, rows, *_ = self._sampler.take(self._first_roots(), self._search_cache, after=ended)
@@ -198,7 +201,7 @@ class PeakWatch:
             return self._by_site[self._site].shares if self._bytes else None
 
     def peak(self, fit: Lowest | None = None, chunk: Lowest | None = None) -> Peak | None:
-        """The highest so far, or None before anything was allocated."""
+        """Return the highest peak so far, or None before anything was allocated."""
         with lock:
             if not self._bytes:
                 return None
@@ -242,7 +245,7 @@ class PeakWatch:
             )
 
     def final_peak(self) -> Peak | None:
-        """The same with what `--fit` and `--chunk` could do. Finding that out takes a while."""
+        """Return the highest peak, with what `--fit` and `--chunk` could do. That takes a while."""
         with lock:
             if not self._graphs:
                 return self.peak()
@@ -258,7 +261,7 @@ class PeakWatch:
 
 
 def _inputs(buffers: list[moment.Buffer]) -> list[HeldAtPeak]:
-    """What only the evaluated graph held."""
+    """Return the buffers that only the evaluated graph held, as a row for each line."""
     return [
         HeldAtPeak(graph_inputs(site), len(sizes), sum(sizes), site, unused=False)
         for site, sizes in moment.by_site(buffers).items()

@@ -19,24 +19,25 @@ def set_up(
     built: object,
     unbuilt: object,
 ) -> None:
-    """Name MLX's classes, two of its functions and `mx.random`. Changes none.
+    """Tell the probe of MLX's classes, two of its functions and `mx.random`. It changes none.
 
-    The last two are instances of nanobind's, by which it checks that it can tell them apart.
+    The last two arguments are instances of nanobind's, by which the probe checks that it can tell
+    them apart.
     """
 
 def is_array(obj: object, /) -> bool:
-    """Whether it is an MLX array, of any class, whose `__init__` has reached MLX's."""
+    """Whether the object is an MLX array, of any class, whose `__init__` has reached MLX's."""
 
 # Births
 
 def birth_stack(array: mx.array, /) -> Stack | None:
-    """Its calls alone."""
+    """Return the stack that made the array, if the probe recorded one."""
 
 def order(array: mx.array, /) -> int:
-    """Its order alone, or 0."""
+    """Return the tick at which the array was born, or 0 if the probe did not see that."""
 
 def recorded(group: int = 0, /) -> list[mx.array]:
-    """Every array that has a record and is not in that stable group, in no order."""
+    """Return every array that has a record and is not in this stable group, in no order."""
 
 def count_recorded() -> int: ...
 def join_stable_group(arrays: list[mx.array], group: int, /) -> None:
@@ -46,13 +47,13 @@ def remember(array: mx.array, /) -> None:
     """While the probe is armed, give an older array a record."""
 
 def adopt(array: mx.array, is_new: bool, /) -> None:
-    """Make it an `Array` of the scope that it was made in, or else of this thread."""
+    """Make the array an `Array` of the scope that it was made in, or else of this thread."""
 
 def adopt_unowned(array: mx.array, /) -> None:
     """Make a plain array an `Array` that only sweeps and `include_untracked` scopes free."""
 
 def is_tracked(array: mx.array, /) -> bool:
-    """Whether `adopt` has had it."""
+    """Whether the array has been passed to `adopt`."""
 
 def set_class(array: mx.array, cls: type, /) -> None: ...
 
@@ -73,12 +74,12 @@ class Owner:
         """Pass the arrays to the scope that this one was opened in. May be called again."""
 
     def arrays(self, tracked: bool | None, /) -> list[mx.array]:
-        """The tracked ones, the others, or with None all."""
+        """Return this owner's tracked arrays, or its plain ones, or with None all."""
 
 finished: Owner
-"""Has the `Array`s of threads that have ended."""
+"""The owner of the `Array`s of threads that have ended."""
 unowned: Owner
-"""Has what `adopt_unowned` adopted outside any scope."""
+"""The owner of the arrays that `adopt_unowned` adopted outside any scope."""
 
 def running_owners() -> list[Owner]:
     """The scopes that the calling code is inside, innermost first, and then its thread."""
@@ -110,7 +111,7 @@ def chosen_cache_limit() -> int | None:
     """Return the limit that the program last gave MLX's buffer cache while the probe was armed."""
 
 def address(array: mx.array, /) -> int:
-    """Where the first element of an evaluated array is. NumPy could tell, but not for bfloat16."""
+    """Return the address of an evaluated array's first element. NumPy cannot for bfloat16."""
 
 # Watching. The clock ticks at each birth and each evaluation.
 
@@ -130,7 +131,10 @@ def watch(
     """
 
 def unwatch(token: Hashable, /) -> None:
-    """May be called again."""
+    """Stop watching for this token, and disarm the probe if nothing else needs it.
+
+    May be repeated.
+    """
 
 def before_allocations(
     callback: Callable[[list[mx.array], object, int, list[Callable[[bool], None]]], None] | None,
@@ -150,7 +154,7 @@ def note_work() -> None:
     """Say that the program does more than read a value: its next evaluation ends a round."""
 
 def quietly(function: Callable[[], _T], /) -> _T:
-    """Call it as callbacks are called: what it does with MLX is no part of a recording."""
+    """Call the function so that what it does with MLX is no part of a recording or a budget."""
 
 class _Counters(NamedTuple):
     ticks: int
@@ -169,7 +173,7 @@ def in_flight() -> bool:
     """Whether another thread is seen evaluating, or an `async_eval` that nothing has waited for."""
 
 def unseen_threads() -> list[int]:
-    """While something watches: the threads that may be in a call from before it began to."""
+    """Return the threads that may be in a call to MLX that began before the probe was watching."""
 
 def call_unless_evaluating(function: Callable[[], _T], /) -> _T:
     """Call a C function before any thread can begin to evaluate. BlockingIOError if one is."""
@@ -179,19 +183,19 @@ def call_as_evaluation(function: Callable[[], _T], /) -> _T:
 
 @final
 class Life:
-    """An array's dates, which outlive it."""
+    """The dates of an array's birth, last use and death. This object outlives the array."""
 
     born: int
     used: int
-    """The tick at which it was last an operation's input, or read."""
+    """The tick at which the array was last an operation's input, or was read."""
     round: int
     """How many rounds of work came before the array's birth."""
     died: int
-    """One more than the evaluations that came before its death, or 0."""
+    """One more than the evaluations that came before the array's death, or 0 while it lives."""
     ended: int
-    """The tick of its death, or 0."""
+    """The tick of the array's death, or 0 while it lives."""
     captured: bool
-    """Whether a compiled function has it as a constant, and so uses it unseen."""
+    """Whether a compiled function has the array as a constant, and so uses it unseen."""
 
 @final
 class Stack:
@@ -205,7 +209,7 @@ class Stack:
         """The id that the innermost `nn.Module` among the callers had, or 0."""
 
 def call_as_program(function: Callable[[], _T], /) -> _T:
-    """Call it, and leave the caller's own stack out of each birth's."""
+    """Call the function, and leave the caller's own frames out of the stack of each birth."""
 
 def send_origins(hook: object, /) -> None:
     """While recording, pass each new array and its `Stack` to this capsule's function."""
@@ -215,17 +219,17 @@ def is_tracing() -> bool:
 
 def life(array: mx.array, /) -> Life | None: ...
 def traced() -> list[tuple[Any, int, int, _Calls, bool]]:
-    """Each live function from `compile` or `vmap` whose body ran outside other transforms.
+    """Return each live function from `compile` or `vmap` whose body ran outside other transforms.
 
-    With it come how often it did, the operations in all, the calls that led to the last time, and
-    whether it has read an array from outside its arguments.
+    With each come the number of its traces, their operations in all, the calls that led to the last
+    trace, and whether it has read an array from outside its arguments.
     """
 
 def lost_captures() -> int:
     """How many arrays have died that a trace read from outside its arguments."""
 
 def log_births(log: list[tuple[int, _Calls]] | None, /) -> None:
-    """Append the size and calls of each large array to this, until it is full or replaced."""
+    """Append the size and calls of each large array to the list, until it is full or replaced."""
 
 # Tracked functions
 
@@ -252,17 +256,20 @@ def refuse_freed(tree: object, /) -> None:
 # Holders. No user code runs in these.
 
 def held_by(holder: object, /) -> list[Any]:
-    """What it holds directly: nothing through modules, classes or globals."""
+    """Return the objects that the holder refers to directly, but no module, class or globals."""
 
 def is_globals(obj: object, /) -> bool: ...
 def arrays_under(roots: list[Any], /) -> list[mx.array]:
-    """Nearest first."""
+    """Return the arrays that the roots hold, nearest first."""
 
 def not_under(arrays: list[mx.array], roots: list[Any], /) -> list[mx.array]:
-    """Those of these distinct arrays that no root holds. Quickest if no other list has them."""
+    """Return the arrays that no root holds.
+
+    The list must have each array once. This is quickest if no other list has them.
+    """
 
 def is_temporary(arguments: tuple[object, ...], index: int, /) -> bool:
-    """Whether only the tuple refers to this item."""
+    """Whether nothing but the tuple refers to its item at this index."""
 
 def overwrite(
     arrays: list[mx.array],
@@ -284,10 +291,10 @@ def instances(*classes: type) -> list[Any]:
     """Every instance of these classes of MLX's and of their subclasses."""
 
 def any_has_a_holder(objects: list[Any], ignored: list[Any], /) -> bool:
-    """Whether the collector knows of anything but the ignored that refers to one of them."""
+    """Whether the collector knows of a holder of any of the objects, other than the ignored."""
 
 def all_but_tuples(generation: int, /) -> list[Any]:
-    """A generation's objects. Not its tuples: another thread may be building one."""
+    """Return a generation's objects, but not its tuples: another thread may be building one."""
 
 def variables(frame: FrameType, /) -> dict[str, Any]:
     """A copy of the frame's variables. The frame and its `locals()` stay as they are."""
@@ -302,7 +309,7 @@ def call_together(*functions: Callable[[], object]) -> None:
     """Call C functions in turn, with no other thread and no KeyboardInterrupt in between."""
 
 def call_on_device(device: mx.Device, function: Callable[[], _T], /) -> _T:
-    """Call it with the probe armed, and with `device` as this thread's default."""
+    """Call the function with the probe armed, and with `device` as this thread's default."""
 
 # The process
 
@@ -310,10 +317,11 @@ def process_bytes() -> int:
     """The physical footprint on macOS, and the resident size on Linux."""
 
 def malloc_bytes() -> int:
-    """What C and C++ code has allocated."""
+    """Return the bytes that C and C++ code has allocated."""
 
 def insist_on_sigterm(seconds: int, /) -> None:
-    """Call this on the main thread, right after giving SIGTERM a Python handler.
+    """Make sure that SIGTERM ends the process, even while the main thread is in C code.
 
-    Once the signal has come it is repeated, and after `seconds` it ends the process regardless.
+    Call this on the main thread, right after giving SIGTERM a Python handler. Once the signal has
+    come it is repeated, and after `seconds` it ends the process regardless.
     """

@@ -21,7 +21,10 @@ _FLAGS = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-fPIC", "-fvisibility=hidden
 
 
 def _system_compiler() -> list[str] | None:
-    """A C compiler that works. On a Mac with no developer tools, `cc` opens a dialog instead."""
+    """Return a C compiler that works.
+
+    On a Mac with no developer tools, `cc` only opens a dialog.
+    """
     command = shlex.split(os.environ.get("CC") or "cc")
     try:
         if sys.platform == "darwin" and command == ["cc"]:
@@ -55,7 +58,7 @@ def _headers() -> Path:
 
 
 def _compile(folder: Path) -> Path:
-    """`CC`, `CFLAGS` and `ARCHFLAGS` are honoured."""
+    """Compile the probe. `CC`, `CFLAGS` and `ARCHFLAGS` are honoured."""
     output = folder / f"_probe{sysconfig.get_config_var('EXT_SUFFIX')}"
     output.unlink(missing_ok=True)  # A running process may have it mapped.
     command = _system_compiler() or [sys.executable, "-m", "ziglang", "cc"]

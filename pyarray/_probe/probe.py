@@ -1,4 +1,4 @@
-"""The probe's face: it tells the extension about MLX, and checks that the hooks see what they must.
+"""Setting up the probe: telling the extension about MLX, and checking that its hooks work.
 
 Importing this changes nothing in MLX. `_probe.pyi` describes the extension's own functions.
 """
@@ -66,7 +66,7 @@ except TypeError as error:
 
 
 def _functions(namespace: ModuleType | type) -> Iterator[tuple[Any, str, Any]]:
-    """Each function and method of MLX's under this, with its namespace and its name."""
+    """Yield each of MLX's functions and methods in a namespace, with where it is and its name."""
     for name, member in vars(namespace).items():
         if isinstance(member, property):
             member = member.fget
@@ -111,7 +111,7 @@ def make_ready() -> None:
 
 
 def call_on(device: mx.Device, function: Callable[[], T]) -> T:
-    """Call it with `device` as the default for this thread alone, which `mx.stream` cannot do."""
+    """Call a function with `device` as the default for this thread alone, as `mx.stream` cannot."""
     if device == mx.default_device():
         return function()
     make_ready()

@@ -20,7 +20,7 @@ class _Vector(ctypes.Structure):
 
 
 def _fields_of(stream: mx.Stream) -> int:
-    """An instance of nanobind's starts with the offset of its C++ object."""
+    """Return the C++ fields of a stream. A nanobind instance starts with their offset."""
     return id(stream) + ctypes.c_int32.from_address(id(stream) + object.__basicsize__).value
 
 
@@ -53,7 +53,7 @@ def _each(content: bytes) -> list[bytes]:
 
 @functools.cache
 def _stream(fields: bytes) -> mx.Stream:
-    """Python cannot construct a stream, so this fills in a copy of one."""
+    """Return a stream with these fields. Python cannot construct one, so this fills in a copy."""
     stream = mx.default_stream(mx.cpu)
     ctypes.memmove(_fields_of(stream), fields, _SIZE)
     return stream

@@ -1,1 +1,1 @@
-"""Making a recording of a program, and reading one."""
+"""Recording a program: when to take samples, `record`, `mark` and `find_leaks`."""

@@ -9,9 +9,10 @@ from pyarray._records.sums import grouped
 
 
 def closing_sample(last: Sample, live_rows: list[LiveRow], end: Sample) -> Sample:
-    """The program as it was at its last evaluation, which nobody knew to be the last.
+    """Return a sample of the program as it was at its last evaluation.
 
-    What it has let go of since, as when `main()` returned, is taken from the last look.
+    Nobody knew that evaluation to be the last. What the program has let go of since, as when
+    `main()` returned, is taken from the last sample before.
     """
     final = probe.counters().evaluations
     dated = [each.dated(alive_after=final) for each in live_rows]

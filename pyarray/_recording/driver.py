@@ -1,4 +1,4 @@
-"""What every recording does: it looks when it is told to, watches the peak, and writes both."""
+"""What every recording does: it takes samples when told to, watches the peak, and writes both."""
 
 import time
 from collections.abc import Callable
@@ -29,7 +29,7 @@ from pyarray._records.writer import Writer
 T = TypeVar("T")
 
 # Which lines ask for buffers is noted only once MLX's pool has grown by the first since the last
-# look, or while it is larger than the peak by the second.
+# sample, or while it is larger than the peak by the second.
 _POOL_GROWTH, _POOL_BEYOND_PEAK = 256 << 10, 2 << 20
 
 
@@ -46,7 +46,7 @@ def _no_roots() -> Roots:
 
 
 class Driver:
-    """What the `first` roots reach is named after them."""
+    """Takes a recording's samples. What the `first` roots reach is named after them."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class Driver:
     def measure(
         self, occasion: Occasion, search_cache: SearchCache | None
     ) -> tuple[Sample, list[LiveRow]]:
-        """It reads MLX's counters as they are, and says if work may have been in flight."""
+        """Return a sample of now, without adding it to the recording or waiting for MLX's work."""
         seconds, in_flight = self.seconds(), probe.in_flight()
         sample, rows, *_ = self.sampler.take(self._first(), search_cache)
         now = probe.counters()
@@ -103,7 +103,7 @@ class Driver:
     def take_sample(
         self, occasion: Occasion, search_cache: SearchCache | None
     ) -> tuple[Sample, list[LiveRow]]:
-        """LiveSample, and keep the sample."""
+        """Take a sample, add it to the recording, and return it with its live rows."""
         start, earlier = time.perf_counter(), self.recording.samples[-1:]
         if occasion == Occasion.UNLOAD:
             self.sampler.forget_stable_rows()
@@ -133,12 +133,15 @@ class Driver:
                 self._writer.write(entry, optional=True)
 
     def store(self, idle: Callable[[], list[HolderAtSite]]) -> None:
-        """Bring a file up to date, for a process that may be killed or followed."""
+        """Bring the recording's file up to date, for a process that may be killed or followed."""
         if self._writer:
             self.conclude(self.peaks.peak(), idle())
 
     def conclude(self, peak: Peak | None, idle: list[HolderAtSite]) -> None:
-        """In a file, the last line of each of these kinds holds."""
+        """Store the peak, the idle holders and the budget.
+
+        In a file, the last line of each kind holds.
+        """
         recording, peak, idle = self.recording, self.safe(peak), self.safe(idle)
         with lock:
             if peak != recording.peak:
@@ -157,7 +160,7 @@ class Driver:
         return redacted(record) if self._redact else record
 
     def _write(self, line: dict[str, object] | None) -> None:
-        """After any new calls, to which it may refer."""
+        """Write a line to the file, after any new calls that it may refer to."""
         calls = self.recording.calls
         new = self.safe(list(islice(self._stacks.calls.values(), len(calls), None)))
         calls |= {call.number: call for call in new}

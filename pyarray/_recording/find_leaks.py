@@ -71,7 +71,7 @@ def find_leaks(
 
 
 def _is_sampled(done: int, steps: int) -> bool:
-    """A sample takes time for each array, so one for each of many leaking steps is quadratic."""
+    """Whether to sample after this step. Sampling each of many leaking steps would be quadratic."""
     return (steps - done) % math.ceil(steps / _MOST_SAMPLES) == 0 or not done
 
 

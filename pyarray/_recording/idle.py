@@ -1,4 +1,4 @@
-"""Memory that was never used again, while the program went on or after it tried to unload."""
+"""Finding memory that was never used again, while the program went on or after an unload."""
 
 import sys
 from dataclasses import dataclass
@@ -26,21 +26,24 @@ def _is_above(level: int, other: int) -> bool:
 
 @dataclass
 class _Line:
-    """The calls that one line made to give memory back."""
+    """The calls of `gc.collect` or `mx.clear_cache` that one line of the program made."""
 
     lowest: int
     highest: int
     tick: int = 0
-    """That of the last."""
+    """The probe's clock at this line's latest call."""
     familiar: int = 0
-    """How many left memory at a level that an earlier one had."""
+    """How many of the calls left memory at a level that an earlier call had left."""
     new: int = 1
     has_risen: bool = False
-    """Whether the last left more than any before it."""
+    """Whether the latest call left more memory than any before it."""
 
     @property
     def is_routine(self) -> bool:
-        """Many programs clear the cache at every step."""
+        """Whether this line is routine and no unload.
+
+        Many programs clear the cache at every step.
+        """
         return self.familiar > self.new and not self.has_risen
 
     def add(self, active: int) -> None:
@@ -58,11 +61,14 @@ class Unloads:
 
     @property
     def last(self) -> int:
-        """The tick after the last attempt, or 0."""
+        """The tick just after the last attempt to unload, or 0."""
         return max((line.tick for line in self._lines.values() if not line.is_routine), default=0)
 
     def is_worth_a_sample(self, latest: Sample, *, is_collection: bool) -> bool:
-        """Call this from the probe's callback. `latest` is the last look."""
+        """Note a call that gives memory back, and return whether to take a sample after it.
+
+        Call this from the probe's callback. `latest` is the last sample.
+        """
         active = mx.get_active_memory()
         has_fallen = _is_above(latest.totals.active_bytes, active)
         # The first two are this function and the callback.
@@ -82,7 +88,7 @@ class Unloads:
 def idle(
     latest: Sample, rows: list[LiveRow], samples: list[Sample], rounds: int, unloads: Unloads
 ) -> list[HolderAtSite]:
-    """Of what was alive at the `look`, and still at the last of the `rounds`."""
+    """Return the holders of the `latest` sample's arrays that still live, long unused."""
     long_ago = rounds - max(_WENT_ON_ROUNDS, rounds * _WENT_ON_SHARE)
     went_on = max((e.ticks for e in samples if e._rounds <= long_ago), default=0)
     unloaded = unloads.last
@@ -112,7 +118,10 @@ def _unused(holder: list[LiveRow], went_on: int, unloaded: int) -> list[Row]:
 
 
 def _with_no_array(latest: Sample, samples: list[Sample], unloaded: int) -> list[HolderAtSite]:
-    """A compiled function's traces keep the weights that they read, after their arrays are gone."""
+    """Return idle memory that no array owns.
+
+    A compiled function's traces keep the weights that they read, after their arrays are gone.
+    """
     unloads = [sample for sample in samples if sample.occasion == Occasion.UNLOAD]
     if (
         not unloaded

@@ -168,7 +168,7 @@ class RunDriver(Driver):
         return idle(*now or self._latest, self.recording.samples, rounds, self._unloads)
 
     def _ending(self) -> tuple[list[Sample], list[LiveRow]]:
-        """Return the closing sample and one of now, with the rows of the latter."""
+        """Return the closing sample, a sample of now, and the live rows of the latter."""
         end, rows = self.measure(Occasion.END, None)
         return [closing_sample(*self._working, end), end], rows
 

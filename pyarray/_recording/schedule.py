@@ -1,26 +1,26 @@
-"""When to look. It depends on what the program did, and never on how long that took."""
+"""When to take a sample. That depends on what the program did, never on how long it took."""
 
 import mlx.core as mx
 
 from pyarray._inspection.lives import is_data_set
 from pyarray._records.sample import Occasion, Sample
 
-# Gaps grow by a quarter at first, so that looking costs ever less of a run. Then they stay at a
-# length that makes a look cheap beside them, and in a very long run grow again, slowly.
+# Gaps grow by a quarter at first, so that sampling costs ever less of a run. Then they stay at a
+# length that makes a sample cheap beside them, and in a very long run grow again, slowly.
 _EARLY_SHARE, _LATE_SHARE = 4, 256
 _STEADY_GAP, _GAP_FOR_EACH_ARRAY = 2048, 16
-# While nothing is evaluated, a look comes each time the births have grown by half. A data set of
-# small arrays takes longer to look at than to make, so among one it waits for many more.
+# While nothing is evaluated, a sample comes each time the births have grown by half. A data set
+# of small arrays takes longer to sample than to make, so among one it waits for many more.
 _FIRST_BIRTHS, _BIRTHS_FOR_EACH_SMALL_ARRAY = 16, 64
 _SUDDEN_BYTES = 64 << 20
 
 
 class Schedule:
-    """Its ticks and evaluations count from the start of the recording."""
+    """Says when the next sample is due. Ticks and evaluations count from the recording's start."""
 
     def __init__(self) -> None:
         self.alarm = _FIRST_BIRTHS
-        """The tick at which to look if nothing is evaluated first."""
+        """The tick at which to take a sample if nothing is evaluated first."""
         self._next_evaluation = 1
         self._sudden = self._small = 0
 

@@ -16,12 +16,12 @@ OR = ". Or "
 
 class AdviceKind(enum.StrEnum):
     CURE = enum.auto()
-    """It mends a mistake at no cost, and so comes first."""
+    """The advice mends a mistake at no cost, and so comes first."""
     COMMAND = enum.auto()
-    """It is to run the program with `--fit` or `--chunk`."""
+    """The advice is to run the program with `--fit` or `--chunk`."""
     SMALLER_WEIGHTS = enum.auto()
     BY_HAND = enum.auto()
-    """It is to do by hand what `--chunk` may be able to do."""
+    """The advice is to do by hand what `--chunk` may be able to do."""
     OTHER = enum.auto()
 
 
@@ -34,7 +34,7 @@ class Advice:
     subject: Path = field(default=(), metadata=in_files("steps"))
     end: str = ""
     saving: float | None = None
-    """The most bytes that it could save, unless the sentence itself says."""
+    """The most bytes that the advice could save, unless its sentence says so itself."""
 
     def __str__(self) -> str:
         saves = "" if self.saving is None else f" (saves up to {format_bytes(self.saving)})"

@@ -6,11 +6,11 @@ from typing import NamedTuple
 class Band(NamedTuple):
     name: str
     values: list[int]
-    """Its bytes at each time."""
+    """The band's bytes at each time."""
 
 
 class Bands(NamedTuple):
-    """At each time, all of these add up to MLX's active memory and its cache."""
+    """A recording's bands. At each time they add up to MLX's active memory and its cache."""
 
     unit: str
     """What the times count: `seconds` or `steps`."""

@@ -15,7 +15,7 @@ class Limit(Record):
 
     bytes: int
     strict: bool
-    """Whether it refuses an evaluation before it starts, as `fit` does unless it is soft."""
+    """Whether the budget refuses an evaluation before it starts, as a hard `fit` does."""
     soft: bool
     fit: bool
     chunk: bool
@@ -61,7 +61,7 @@ class Refusal(Record):
     budget_bytes: int
     held_bytes: int
     rise_bytes: int
-    """The least that it would have added to `held_bytes`."""
+    """The least that the evaluation would have added to `held_bytes`."""
     temporaries: list[Temporary]
     advice: str
 

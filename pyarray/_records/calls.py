@@ -29,7 +29,7 @@ class Call:
 
 
 def chain(calls: dict[int, Call], number: int | None) -> list[Call]:
-    """The call and its callers, outermost first. A file may lack some."""
+    """Return the call and its callers, outermost first. A file may lack some."""
     found: list[Call] = []
     while (call := calls.get(number or NO_STACK)) and (not found or call.number < found[-1].number):
         found.append(call)

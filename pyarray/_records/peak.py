@@ -1,4 +1,4 @@
-"""What is said of a peak: plain data that holds no array."""
+"""The records of a peak and of an estimate: plain data that holds no array."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from .sums import HolderAtSite
 
 ROWS, _CUTS = 6, 3
 MOST_ROWS = 200
-"""Of each kind that a record keeps."""
+"""The most temporaries, holders or cuts that one record keeps."""
 # A row below this share of the whole is not worth a line.
 NEGLIGIBLE = 0.01
 # A held row above this share of the peak is worth the line that made it.
@@ -44,7 +44,7 @@ class Temporary(Record):
     site: str | None
     module: str | None = field(init=False)
     _path: Path = field(repr=False, compare=False, metadata=in_files("steps"))
-    """The path to the `nn.Module` that made them, or an empty one."""
+    """The path to the `nn.Module` that made the buffers, or an empty path."""
     arrays: int
     bytes: int
 
@@ -71,9 +71,9 @@ class Cut(Temporary):
 
     axes: tuple[int, ...]
     pieces: int
-    """Of each."""
+    """How many pieces each temporary was cut into."""
     sliced: bool
-    """Whether only a slice of it was used, and the rest was never computed."""
+    """Whether only a slice of the temporary was used, and the rest was never computed."""
 
     @property
     def _text(self) -> str:
@@ -106,7 +106,7 @@ class TooLarge(Record):
 @dataclass(slots=True)
 class HeldAtPeak(HolderAtSite):
     unused: bool
-    """Whether neither that evaluation nor a later one read any of it."""
+    """Whether neither the peak's evaluation nor a later one read any of these arrays."""
 
     @property
     def _is_graph_input(self) -> bool:
@@ -121,7 +121,7 @@ class HeldAtPeak(HolderAtSite):
 
 
 def _with_one_graph(held: list[HeldAtPeak]) -> list[HeldAtPeak]:
-    """The graph's inputs as one row, with the line of the largest."""
+    """Return the rows with the graph's inputs as one, which has the line of the largest."""
     inputs = [row for row in held if row._is_graph_input]
     if len(inputs) < 2:
         return held
@@ -142,7 +142,10 @@ class PeakShares:
 
 
 def largest_lines(rows: Sequence[tuple[int, Amount]], whole: int, most: int | None) -> list[Line]:
-    """Each with its bytes. With a `most`, the rest and any that are negligible share a line."""
+    """Return the lines largest first, each given with its bytes.
+
+    With a `most`, the lines beyond it and any that are negligible are summed in one.
+    """
     rows = sorted(rows, key=lambda row: -row[0])
     least = 0 if most is None else NEGLIGIBLE * whole
     lines: list[Line] = [line for amount, line in rows[:most] if amount >= least]
@@ -165,16 +168,16 @@ class Estimate(Record, Shown):
     bytes: int
     """The most that active memory would rise, `resident_bytes` included."""
     least_bytes: int
-    """The same if MLX waited after each operation."""
+    """The most that active memory would rise if MLX waited after each operation."""
     resident_bytes: int
     temporaries: list[Temporary]
-    """What would be alive at that moment, largest first."""
+    """The buffers that would be alive at the highest moment, largest first."""
     unknown: list[str]
     """Operations with no rule. Each is taken to allocate its outputs and nothing else."""
     rules: str
-    """`cpu`, or `metal` if any operation is on a GPU."""
+    """Whose rules were used: `cpu`, or `metal` if any operation is on a GPU."""
     work: float = 1.0
-    """With `fit` or `chunk`, the plan's arithmetic over the graph's own."""
+    """With `fit` or `chunk`, the plan's arithmetic as a multiple of the graph's own."""
     too_large: TooLarge | None = None
     """The largest buffer, if the device would refuse it."""
 
@@ -199,13 +202,13 @@ class Fitted(Record):
     """What a budget with `fit` or `chunk` did."""
 
     evaluations: int
-    """How many it planned."""
+    """How many evaluations the budget planned."""
     plain_bytes: int
-    """The modelled peak of the highest of them, had it been left alone."""
+    """The modelled peak of the highest planned evaluation, had it run with no plan."""
     work: float
-    """Their arithmetic over their graphs' own."""
+    """The arithmetic of the plans, as a multiple of their graphs' own."""
     cuts: list[Cut] = field(default_factory=list)
-    """Largest first. With none, every result had the same bits."""
+    """The temporaries that were cut, largest first. With none, every result had the same bits."""
 
     def _lines(self, most: int | None) -> list[Line]:
         fitted = (
@@ -228,7 +231,7 @@ class Peak(Record, Shown):
     held: list[HeldAtPeak]
     temporaries: list[Temporary]
     explained: float
-    """The share of `bytes` that those two account for."""
+    """The share of `bytes` that `held` and `temporaries` account for."""
     advice: str = field(init=False)
     _advice: list[Advice] = field(compare=False, metadata=in_files("alternatives"))
     measured: bool
@@ -238,7 +241,7 @@ class Peak(Record, Shown):
     """The lowest budget that `--fit` would meet on this run, or None if that saves little."""
     fitted: Fitted | None = None
     chunk_bytes: int | None = None
-    """The same as `fit_bytes` for `--chunk`, or None if that saves little more."""
+    """The lowest budget that `--chunk` would meet, or None if `--fit` does nearly as well."""
 
     def __post_init__(self) -> None:
         self.advice = as_alternatives(self._advice)
@@ -259,7 +262,10 @@ class Peak(Record, Shown):
     def _lines(
         self, most: int | None = ROWS, named: Sequence[Path] = (), in_full: bool = False
     ) -> list[Line]:
-        """A holder that was `named` already is not named again, if that leaves no doubt."""
+        """Return the lines to show.
+
+        A holder that was `named` already is left out, if that is clear.
+        """
         whole, held = self.bytes or 1, self.held if in_full else _with_one_graph(self.held)
         large = (row for row in held if row.bytes >= NEGLIGIBLE * whole)
         again = [row for row in large if any(are_related(row._path, path) for path in named)]

@@ -16,14 +16,14 @@ from .upgrades import Upgrader, from_version_1, ticks_of
 
 
 class _Unread(NamedTuple):
-    """A sample's JSON. Most of a long recording's are dropped before they are built."""
+    """A sample's JSON, not yet built. Most samples of a long recording are dropped unbuilt."""
 
     ticks: int
     data: object
 
 
 def entries(line: dict[str, Any]) -> Iterator[Entry]:
-    """What the line adds to a timeline. A kind of line that is not known here adds nothing."""
+    """Yield what a line of the file adds to the timeline. An unknown kind of line adds nothing."""
     if "sample" in line:
         yield storage.build(Point, line["sample"], Upgrader().upgrade)
     elif "mark" in line:
@@ -39,7 +39,7 @@ class _Calls:
 
 @dataclass
 class _Facts:
-    """Those of the header, and those of which the last line holds."""
+    """The header's values, and the values of the kinds of line of which only the last counts."""
 
     version: int
     rank: int | None

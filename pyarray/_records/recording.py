@@ -1,4 +1,4 @@
-"""What a recording has, whether it is being made or was read from a file."""
+"""A recording's contents, whether it is being made or was read from a file."""
 
 import enum
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ D = TypeVar("D", bound=_Dated)
 
 
 def add_thinning(samples: list[D], new: D) -> None:
-    """Keeps the newest, and ever fewer of the older ones."""
+    """Add a sample to the list. A full list keeps its newest samples, and thins the older ones."""
     if len(samples) >= _MOST_SAMPLES:
         half = _MOST_SAMPLES // 2
         gap = (samples[-half].ticks - samples[0].ticks) / (half // 2)
@@ -62,7 +62,7 @@ class Recording:
     rank: int | None = None
     notes: list[str] = field(default_factory=list)
     running: bool = False
-    """Whether the program goes on. Then an `END` sample is of now."""
+    """Whether the program is still running. Then an `END` sample shows the present."""
 
     def time_of(self, sample: Sample) -> float:
         """Return the sample's place on the timeline: its step, or else its seconds."""
@@ -74,7 +74,7 @@ class Recording:
 
     @property
     def latest_work(self) -> Sample:
-        """The sample to show: of now, or else the nearest to the last evaluation."""
+        """The sample to show: a running program's latest, or that of the last evaluation."""
         if self.running or not (end := self.end):
             return self.samples[-1]
         earlier = (

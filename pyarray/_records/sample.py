@@ -18,14 +18,14 @@ RANDOM_STATE = root("mx.random.state")
 # A longer path is folded before it is stored.
 MOST_STEPS = 100
 NO_CACHE_LIMIT = 1 << 62
-"""Stands for MLX's default limit on its buffer cache, which the program did not choose."""
+"""The value that stands for MLX's default limit on its buffer cache."""
 CPU_CACHE_LIMIT = 32 << 20
-"""That default where MLX has no GPU."""
+"""MLX's default limit on its buffer cache where there is no GPU."""
 
 
 @dataclass(slots=True)
 class Memory(Record):
-    """Reachable, garbage, unowned and in flight add up to active."""
+    """The totals of a sample. Reachable, garbage, unowned and in flight add up to active."""
 
     arrays: int
     reachable_bytes: int
@@ -45,16 +45,19 @@ class Memory(Record):
 
     @property
     def ownerless_bytes(self) -> int:
-        """What no array owns, whether or not work may be in flight."""
+        """The memory that no array owns, whether or not work may be in flight."""
         return self.unowned_bytes + self.in_flight_bytes
 
     @property
     def pool_bytes(self) -> int:
-        """A buffer moves between the two, so only their sum is steady in the middle of a step."""
+        """Active memory plus the cache. Buffers move between them, so only the sum is steady."""
         return self.active_bytes + self.cache_bytes
 
     def _logged(self) -> dict[str, int]:
-        """The log does not ask who holds an array, so it cannot tell garbage."""
+        """Return the totals as the log has them.
+
+        It looks for no holders, so it cannot tell garbage.
+        """
         counters = ("unowned", "active", "cache", "peak", "in_flight")
         held = {"arrays": self.arrays, "held_bytes": self.reachable_bytes + self.garbage_bytes}
         return held | {f"{name}_bytes": self[f"{name}_bytes"] for name in counters}
@@ -103,16 +106,16 @@ class Row:
 
     path: Path = field(metadata=in_files("steps", as_text="path"))
     via: tuple[Via, ...]
-    """For each step, the kind of holder that it leaves, where that matters."""
+    """For each step of the path, the kind of holder that the step leaves, where that matters."""
     fanout: tuple[int, ...]
-    """For each step, how many different ones the holder's arrays take."""
+    """For each step of the path, how many different indices or keys the arrays have there."""
     arrays: int = 0
     buffer_bytes: int = 0
     nbytes: int = 0
     elements: int = 0
     pending: int = 0
     pending_nodes: int | None = 0
-    """Not counting those of earlier rows. None where the graph could not be read."""
+    """The pending operations that earlier rows do not have. None if the graph could not be read."""
     opaque: int = 0
     """Results of `iter(array)` and `array.at`, which hold a buffer but no array."""
     site: str | None = None
@@ -121,20 +124,20 @@ class Row:
     lives: list[tuple[int, ...]] | None = None
     """For some of the arrays: the tick of birth, the rounds by then, the tick of last use."""
     seen: int | None = None
-    """In a closing sample, the earlier tick that these figures are from."""
+    """In a closing sample, the earlier tick that this row's figures are from."""
     stack: int | None = None
     """The number of the call that `site` stands for."""
     shares: list[tuple[int, ...]] | None = None
     """`buffer_bytes` by birth stack: pairs of a call's number and bytes."""
     unread: str | None = None
-    """Why its graph was not read, if no graph could be: what to install."""
+    """What to install, if no pending graph could be read."""
     dtype: str | None = None
     in_module: bool | None = None
-    """Whether an `nn.Module` holds it, though its path may not lead through that."""
+    """Whether an `nn.Module` holds the arrays, though their path may not lead through it."""
     graph_bytes: int | None = None
-    """The inputs that only its pending graphs hold. None if they were not measured."""
+    """The bytes of the inputs that only this row's pending graphs hold. None if not measured."""
     spare_bytes: int = 0
-    """The part of `buffer_bytes` that no array shows."""
+    """The part of `buffer_bytes` that the arrays do not use, as under a slice."""
     slices: int = 0
     """How many of the pending arrays would be views of part of a buffer."""
     in_constructor: bool | None = field(default=None, metadata=in_files("in_constructor"))
@@ -152,12 +155,12 @@ class Row:
 
     @property
     def all_shares(self) -> list[tuple[int, ...]]:
-        """With what its graphs hold."""
+        """The row's bytes by birth stack, including what its pending graphs hold."""
         return [*(self.shares or ()), (self.stack or 0, self.graph_bytes or 0)]
 
     @property
     def oldest(self) -> int:
-        """The tick of its first birth, or 0."""
+        """The tick at which the row's oldest array was born, or 0."""
         return self.lives[0][0] if self.lives else 0
 
     @property
@@ -170,7 +173,7 @@ class Row:
 
     @property
     def is_nameless(self) -> bool:
-        """Whether no variable leads to it, though it is no garbage."""
+        """Whether no variable leads to the row's arrays, though they are no garbage."""
         # Python calls lambdas and comprehensions `<lambda>` and `<listcomp>`.
         return self.path[0].kind is StepKind.UNNAMED or self.path[0].function.startswith("<")
 
@@ -208,9 +211,9 @@ class Compiled:
     """Where the body is defined."""
     traces: int
     operations: int | None = None
-    """In all those traces."""
+    """The operations in all of their traces."""
     call: str | None = None
-    """Where the latest was asked for."""
+    """The line that caused the latest trace."""
     in_library: bool | None = None
     stack: int | None = None
     captures: bool | None = None
@@ -231,16 +234,16 @@ class Request:
 
 
 class Occasion(enum.StrEnum):
-    """Why a recording looked."""
+    """Why a recording took a sample."""
 
     START = enum.auto()
     STEP = enum.auto()
-    """Between two steps that the user named."""
+    """The program was between two steps that the user named."""
     EVALUATION = enum.auto()
     BIRTHS = enum.auto()
     """Many arrays were made, and none was evaluated."""
     MEMORY = enum.auto()
-    """It rose so fast that the process may be killed. This depends on timing."""
+    """Memory rose so fast that the process may be killed. This depends on timing."""
     UNLOAD = enum.auto()
     """The program collected garbage, or cleared MLX's cache."""
     CLOSING = enum.auto()
@@ -260,12 +263,12 @@ class Sample:
     seconds: float = 0.0
     """The program's own time since recording began. No verdict depends on it."""
     step: int = 0
-    """How many marks came before."""
+    """How many marks came before this sample."""
     occasion: str = ""
     ticks: int = 0
     """The probe's clock, which counts births and evaluations."""
     evaluations: int = 0
-    """Since recording began."""
+    """How many evaluations there have been since recording began."""
     in_flight: bool = False
     """Whether the totals may include the temporaries of an `async_eval`."""
     requests: list[Request] = field(default_factory=list)
@@ -278,6 +281,6 @@ class Sample:
 
     @property
     def unexplained_bytes(self) -> int:
-        """What is charged to no row."""
+        """The active memory that is charged to no row."""
         in_graphs = sum(row.graph_bytes or 0 for row in self.rows)
         return max(0, self.totals.ownerless_bytes - in_graphs)

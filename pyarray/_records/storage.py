@@ -26,7 +26,7 @@ MAX_BYTES = 512 << 20
 _STEP_KINDS = {kind.value: kind for kind in StepKind}
 
 Upgrade = Callable[[type, dict[str, Any]], dict[str, Any]]
-"""Given a dataclass and its JSON from any release, returns the JSON that this release writes."""
+"""A function that turns a dataclass's JSON from any release into what this release writes."""
 
 
 def header(kind: str) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def _step_from_json(data: object, *, may_repeat: bool = True) -> Step:
 
 @contextmanager
 def reading(path: FilePath) -> Iterator[tuple[str, dict[str, Any], Iterator[dict[str, Any]]]]:
-    """The file's kind, its first JSON object, and the objects on the lines after that."""
+    """Open a file, and give its kind, its first JSON object, and the objects on later lines."""
     name = os.fspath(path)
     try:
         if not stat.S_ISREG((info := os.stat(name)).st_mode):

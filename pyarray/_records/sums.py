@@ -43,13 +43,16 @@ def common_path(rows: Iterable[Row]) -> Path:
 
 
 def container(row: Row) -> Path:
-    """Up to its first, such as `model.layers[*]`. The star of `thread *` is none."""
+    """Return the row's path up to its first `[*]`, as in `model.layers[*]`.
+
+    `thread *` is no such.
+    """
     stars = (i + 1 for i, step in enumerate(row.path) if i and step.stands_for_many)
     return row.path[: next(stars, None)]
 
 
 def tree(row: Row) -> Path:
-    """Up to the outermost lists, tuples, dicts and modules, which `mx.eval` sees through."""
+    """Return the row's path up to the outermost list, tuple, dict or module around it."""
     end = len(row.path)
     while end > 1 and (
         row.via[end - 1] in (Via.DICT, Via.MODULE)
@@ -75,7 +78,7 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def by_container(rows: Iterable[Row]) -> list[HolderAtSite]:
-    """Their own buffers, largest first."""
+    """Return the rows' own buffers summed by container, largest first."""
     holders = [
         HolderAtSite(
             common_path(members),
@@ -93,12 +96,12 @@ def holders(rows: Iterable[Row]) -> list[Holder]:
 
 
 def holders_with_graphs(rows: Iterable[Row]) -> list[Holder]:
-    """As `holders`, but each also has the buffers that only its pending graphs keep."""
+    """Return the rows summed by holder, with the buffers that only their pending graphs keep."""
     return holders(replace(row, buffer_bytes=row.kept_bytes) for row in rows)
 
 
 class HolderGroup(NamedTuple):
-    """What a person would name: a model, an optimizer, a list."""
+    """Rows under what a person would name as one thing: a model, an optimizer, a list."""
 
     path: Path
     rows: list[Row]
@@ -113,7 +116,10 @@ class HolderGroup(NamedTuple):
 
 
 def by_group(rows: Iterable[Row], beside: Iterable[Row] = ()) -> list[HolderGroup]:
-    """Largest first. Where it can be, a part is small enough to have none of the rows `beside`."""
+    """Return the rows in groups, largest first.
+
+    Where it can be, a group is small enough to have none of the rows in `beside`.
+    """
     taken = {row.path[:end] for row in beside for end in range(1, len(row.path) + 1)}
 
     def key(row: Row) -> Path:

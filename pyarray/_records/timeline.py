@@ -15,7 +15,7 @@ _SCOPE_NAMES = 6
 
 @dataclass(slots=True)
 class Point:
-    """The totals of a sample."""
+    """The totals of one sample, on the timeline."""
 
     seconds: float
     totals: Memory
@@ -29,7 +29,7 @@ class Mark:
 
 @dataclass(slots=True)
 class Span:
-    """A scope or a sweep."""
+    """A scope or a sweep, on the timeline."""
 
     seconds: float
     scope: str
@@ -40,7 +40,7 @@ class Span:
 
 @dataclass(slots=True)
 class Spans(Span):
-    """Several that follow closely."""
+    """Several spans that followed closely, joined into one."""
 
     times: int
 
@@ -83,7 +83,7 @@ def buckets(entries: list[E], count: int) -> Iterable[list[E]]:
 
 
 def _extremes(points: list[Point]) -> list[Point]:
-    """The first point, the lowest, and each figure's highest."""
+    """Return the first point, the lowest, and the highest for each figure."""
     chosen = (
         points[0],
         min(points, key=lambda p: p.totals.active_bytes),
@@ -97,7 +97,7 @@ def _extremes(points: list[Point]) -> list[Point]:
 
 
 def by_name(spans: list[Span]) -> dict[str, list[Span]]:
-    """The spans under their first few names, and the rest under one."""
+    """Return the spans by name. Beyond the first few names, the rest share one."""
     found: dict[str, list[Span]] = {}
     for span in spans:
         has_room = span.scope in found or len(found) < _SCOPE_NAMES

@@ -35,7 +35,7 @@ def is_being_written(path: FilePath) -> bool:
 
 
 class Writer:
-    """A failure to write never breaks the program that is being recorded."""
+    """Appends lines to a recording. A failure to write never breaks the recorded program."""
 
     def __init__(self, path: FilePath) -> None:
         self._path = os.path.abspath(for_this_rank(path))
@@ -54,7 +54,10 @@ class Writer:
         return os.open(self._path, os.O_WRONLY | os.O_APPEND | flags, 0o666)
 
     def _is_ours(self, descriptor: int) -> bool:
-        """A daemon closes the descriptors that it inherits, and its own files get their numbers."""
+        """Whether the descriptor still leads to our file.
+
+        A daemon closes the descriptors that it inherits, and its own files then get their numbers.
+        """
         try:
             return os.path.samestat(os.fstat(descriptor), self._identity)
         except OSError:

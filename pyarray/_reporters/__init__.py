@@ -1,1 +1,1 @@
-"""The log, HTML displays, charts and traces, from the same plain records."""
+"""Showing records: the log, tables, the live screen, the HTML page and the Chrome trace."""

@@ -1,4 +1,4 @@
-"""A report that is still changing: as a terminal's screen, or as one line for each change."""
+"""Showing a report that is still changing: on a terminal's screen, or as a line per change."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
 def _growing(report: LeakReport) -> list[Holder]:
-    """In the later half of the program's work."""
+    """Return the holders that grew in the later half of the program's work."""
     samples, last = report._recording.samples, report._recording.latest_work
     halfway = (samples[0].ticks + last.ticks) / 2
     earlier = min(samples, key=lambda sample: abs(sample.ticks - halfway))
@@ -36,7 +36,7 @@ def line(report: LeakReport) -> str:
 
 
 def _chart(points: list[Point], width: int) -> list[str]:
-    """Active memory from its lowest to its highest, each column showing the most in its time."""
+    """Return a text chart of active memory. Each column shows the most in its stretch of time."""
     start, length = points[0].seconds, points[-1].seconds - points[0].seconds or 1
     most: dict[int, int] = {}
     for point in points:
@@ -56,7 +56,7 @@ def _chart(points: list[Point], width: int) -> list[str]:
 
 
 def _lines(path: str, report: LeakReport, width: int) -> Iterator[tuple[str, str]]:
-    """Each with its style."""
+    """Yield each line of the screen, with its style."""
     last = report._recording.samples[-1]
     active, cache = format_bytes(last.totals.active_bytes), format_bytes(last.totals.cache_bytes)
     peak = f", peak {format_bytes(report.peak.bytes)}" if report.peak else ""

@@ -15,7 +15,7 @@ from .table import ROWS, cells, left_out, table
 
 
 class LiveArrays(list[ArrayRecord]):
-    """A list that shows as a table. Holders take a search, so they are found only then."""
+    """A list of arrays' records that shows as a table. Their holders are looked up only then."""
 
     def __init__(self, records: Iterable[ArrayRecord], taken: ArrayList) -> None:
         super().__init__(records)
@@ -53,7 +53,7 @@ class LiveArrays(list[ArrayRecord]):
         return framed(tag("table.pa-table", *lines), *more)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """IPython would print it as it does any list."""
+        """Show the table in IPython, which would otherwise print this as a plain list."""
         printer.text(repr(self))
 
 

@@ -30,7 +30,7 @@ def log_arrays(*, limit: int | None = None, min_bytes: int = 0, holders: bool = 
 
 
 def log_now(*, limit: int | None, min_bytes: int, holders: bool, in_flight: bool) -> None:
-    """The same, with no wait."""
+    """Log the live arrays as `log_arrays` does, without waiting for MLX's work."""
     track.refresh()
     if is_configured() and not holders:
         records, totals, _ = list_arrays()

@@ -25,7 +25,7 @@ from .table import kind, traits
 _ROWS, _DETAILS = 1000, 8
 
 Cell = str | tuple[int, str]
-"""Text, or a number to sort by with its text."""
+"""A table's cell: text, or a number to sort by together with its text."""
 Content = Snapshot | Comparison | LeakReport | Cluster
 
 
@@ -54,7 +54,7 @@ def _templates() -> Any:
 
 
 def _context(content: Content) -> dict[str, Any]:
-    """The template for this kind of content, and what it shows."""
+    """Return the name of the template for this kind of content, and the values that it shows."""
     if isinstance(content, Cluster):
         return _context(content.worst) | {
             "template": "cluster.html",
@@ -112,7 +112,7 @@ def _holders(report: LeakReport) -> list[list[Cell]]:
 
 
 def _arrays(snapshot: Snapshot) -> list[list[Cell]]:
-    """The largest arrays, and the rest joined where their paths differ only in keys."""
+    """Return a table of the largest arrays. The rest are joined where paths differ only in keys."""
     rest: dict[tuple[str, str], list[HeldArray]] = defaultdict(list)
     single = len(snapshot.arrays) if len(snapshot.arrays) <= _ROWS else _ROWS // 2
     for array in snapshot.arrays[single:]:

@@ -1,4 +1,4 @@
-"""Arrays as an aligned table, and `live_arrays`, whose result shows as one."""
+"""Arrays as an aligned table."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,7 +13,7 @@ _WIDEST_SHAPE = 20
 
 
 def amount(now: int, pending: int = 0) -> str:
-    """The size now, or else in brackets the size that evaluating would give."""
+    """Return the size now, or for a pending array in brackets the size that it would have."""
     return f"({format_bytes(pending)})" if pending and not now else format_bytes(now)
 
 
@@ -26,7 +26,7 @@ def kind(array: ArrayRecord) -> str:
 
 
 def traits(array: HeldArray, *, named: bool = True) -> str:
-    """What else a reader should know about the array. With `named`, that includes its name."""
+    """Return what else a reader should know about the array. With `named`, that has its name."""
     is_its_path = array.name == dotted(array._path)
     wastes = array.buffer_bytes - array.nbytes > ONLY_SCALARS
     found = {
@@ -48,7 +48,7 @@ def left_out(count: int, noun: str) -> list[str]:
 
 
 def cells(arrays: Sequence[HeldArray], *, holders: bool) -> list[tuple[str, ...]]:
-    """An array with no name goes by its holder. With `holders`, a named one does too."""
+    """Return the table's rows. An unnamed array goes by its holder, and with `holders` all do."""
     rows: list[tuple[str, ...]] = [("size", "dtype", "shape", "name", "")]
     for array in arrays:
         shown = amount(array.buffer_bytes, pending_bytes(array))

@@ -18,7 +18,7 @@ _KIND_WIDTH = 18
 class Variable:
     name: str
     bytes: int = 0
-    """A shared buffer counts under its first holder alone."""
+    """The size of the variable's buffers. A shared buffer counts under its first holder alone."""
     arrays: list[HeldArray] = field(default_factory=list)
 
     @property
@@ -51,7 +51,10 @@ def variables(snapshot: Snapshot) -> list[Variable]:
 
 
 def _weight(variable: Variable) -> int:
-    """A lone view is shown with its whole buffer, whichever holder that counts under."""
+    """Return the size to sort by.
+
+    A lone view has its whole buffer, even if that counts elsewhere.
+    """
     return max(variable.bytes, variable.arrays[0].buffer_bytes) + variable.pending_bytes
 
 

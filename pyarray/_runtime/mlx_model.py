@@ -33,7 +33,7 @@ def refuse_unknown(kind: str, names: Any, known: Sequence[object]) -> None:
 
 
 def to_numpy(array: mx.array, device: mx.Device | None = None) -> Any:
-    """A copy. NumPy has no bfloat16."""
+    """Return a copy of the array in NumPy. A bfloat16 array is widened, since NumPy has none."""
     return np.array(
         array.astype(mx.float32, stream=device) if array.dtype == mx.bfloat16 else array
     )
@@ -42,7 +42,7 @@ def to_numpy(array: mx.array, device: mx.Device | None = None) -> Any:
 class MlxModel:
     checks_outputs = False
     output_names: tuple[str, ...] = ()
-    """Known only once the model has run."""
+    """The names of the model's outputs, which are known only once it has run."""
 
     @staticmethod
     def providers(config: Config) -> list[str]:
@@ -75,7 +75,7 @@ class MlxModel:
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in found)
 
     def own(self, name: str, value: Any) -> Any:
-        """The runtime's own copy, which nothing that the caller does afterwards can change."""
+        """Return the runtime's own copy of an input, which the caller cannot change afterwards."""
         if isinstance(value, mx.array):
             freed.refuse_freed([value])
             evaluate(value)

@@ -68,7 +68,10 @@ class OnnxModel:
         self._has_bfloat16 = any(value.type == _BFLOAT16 for value in inputs + outputs)
 
     def own(self, name: str, value: Any) -> Any:
-        """A copy in the type that the graph declares, if that changes no value but by rounding."""
+        """Return a copy of an input in the type that the graph declares.
+
+        Only rounding may change it.
+        """
         kind = self._types[name].removeprefix("tensor(").removesuffix(")")
         kind = _NUMPY_NAMES.get(kind, kind)
         if "(" in kind or kind == "string":  # A sequence, a map or text.

@@ -1,4 +1,4 @@
-"""What a runtime hands out."""
+"""The results and statuses that a runtime hands out."""
 
 import asyncio
 from collections.abc import Generator
@@ -11,7 +11,7 @@ from pyarray._base.keyed import Record
 
 @dataclass(frozen=True, slots=True)
 class Timings(Record):
-    """In seconds. The total includes the wait in the queue."""
+    """How long a run took, in seconds. The total includes the wait in the queue."""
 
     inference: float
     readback: float
@@ -21,7 +21,7 @@ class Timings(Record):
 @dataclass(frozen=True, slots=True)
 class Result:
     outputs: dict[str, Any]
-    """NumPy arrays that own their data."""
+    """The outputs by name, as NumPy arrays that own their data."""
     timings: Timings
     tag: object
 
@@ -31,7 +31,7 @@ class Status(Record):
     session: str
     state: str
     progress: float
-    """From 0 to 1, within one load, run or disposal."""
+    """How far one load, run or disposal has come, from 0 to 1."""
     tag: object
 
 

@@ -17,11 +17,11 @@ from .worker import Worker, without_frames
 
 
 class _Inputs(dict[str, Any]):
-    """Unlike a plain dict, this is not kept alive by its pin."""
+    """A set of retained inputs. Unlike a plain dict, it is not kept alive by its pin."""
 
 
 class Session:
-    """What `Runtime.load` returns."""
+    """A loaded model, as `Runtime.load` returns it."""
 
     def __init__(
         self, name: str, model: MlxModel | OnnxModel, seconds: float, worker: Worker
@@ -56,7 +56,7 @@ class Session:
         outputs: Iterable[str] | None = None,
         tag: object = None,
     ) -> Result:
-        """`submit`, and wait for the result."""
+        """Queue a run as `submit` does, and wait for its result."""
         self._worker.refuse_own_thread("wait for a run")
         return self.submit(inputs, retained, outputs, tag).result()
 

@@ -45,7 +45,7 @@ class Worker:
 
 
 def without_frames(error: BaseException) -> BaseException:
-    """The error, with its traceback as a note: frames would hold the run's arrays."""
+    """Return the error with its traceback as a note, since frames would hold the run's arrays."""
     text = "".join(traceback.format_tb(error.__traceback__))
     related: list[Any] = [error]
     for each in related:

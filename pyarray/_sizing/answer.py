@@ -1,4 +1,4 @@
-"""What is said of a model's size."""
+"""The answer of `pyarray estimate`, as data and as text."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from . import macs
 
 @dataclass
 class Need:
-    """Of one length and one size of batch, the weights included."""
+    """The memory that one length and one size of batch need, the weights included."""
 
     peak_bytes: int
     cache_bytes: int
@@ -39,7 +39,7 @@ class Length:
 
 
 class Quantized(NamedTuple):
-    """The peak of the same question, with the weights in so many bits."""
+    """The peak that the same work would have with the weights in this many bits."""
 
     bits: int
     peak_bytes: float
@@ -47,7 +47,7 @@ class Quantized(NamedTuple):
 
 @dataclass(repr=False, kw_only=True)
 class Sizing(Length, Shown):
-    """The figures that it shares with a `Length` are those of the first of its `lengths`."""
+    """The whole answer. The figures that a `Length` also has are those of the first length."""
 
     weights_bytes: int
     memory_bytes: int

@@ -23,7 +23,7 @@ _EXCEPTION_KEYS = ("modules_to_not_convert", "ignore", "exclude_modules")
 class Built:
     model: Any
     context: int | None
-    """The most tokens that its config allows."""
+    """The most tokens that the model's config allows."""
     notes: list[str]
 
 
@@ -37,17 +37,17 @@ def arrays_in(tree: object) -> list[mx.array]:
 
 
 def handles(tree: object) -> list[mx.array]:
-    """New objects for the same arrays, which stay as they are if those are overwritten."""
+    """Return new objects for the tree's arrays, which keep their data if those are overwritten."""
     return [copy.copy(array) for array in arrays_in(tree)]
 
 
 def blank(array: mx.array) -> mx.array:
-    """One of the same kind, with next to no graph."""
+    """Return a pending array of the same shape and dtype, with next to no graph."""
     return mx.zeros(array.shape, array.dtype)
 
 
 def build(folder: Path, bits: int | None) -> Built:
-    """With `bits`, as `mlx_lm.convert` would quantize it."""
+    """Build the model in a folder. With `bits`, quantize it as `mlx_lm.convert` would."""
     utils, has_weights = mlx_lm("utils"), any(folder.glob(WEIGHTS))
     with lazily():
         notes: list[str] = []
@@ -82,7 +82,10 @@ def _cast(model: Any, dtype: str | None) -> None:
 
 
 def _from_config(folder: Path) -> tuple[Any, dict[str, Any], list[str]]:
-    """The loader learns dtypes, and most of what is quantized, from weights. Here it has none."""
+    """Build a model that has no weights. Return it, its config, and notes on what was assumed.
+
+    mlx-lm's loader would learn the dtypes, and most of what is quantized, from the weights.
+    """
     utils, notes = mlx_lm("utils"), []
 
     def with_no_weights_to_mend(config: dict[str, Any]) -> tuple[type, type]:
@@ -115,7 +118,10 @@ def _as_converted(model: Any, how: dict[str, Any]) -> Any:
 
 
 def _as_published(model: Any, folder: Path) -> Any:
-    """Such formats quantize what is in the repeated layers, less what they list."""
+    """Return a test for which modules a published quantized format has quantized.
+
+    Such formats quantize what is in the repeated layers, less the exceptions that they list.
+    """
     how = _setting(mlx_lm("utils").load_config(folder), "quantization_config") or {}
     listed = [pattern for key in _EXCEPTION_KEYS for pattern in how.get(key) or ()]
     inner = {id(module) for layer in model.layers for module in layer.modules()}

@@ -15,7 +15,7 @@ SHORTEST = _WIDTH + 1
 
 
 def short_length(nodes_for: Callable[[int], int]) -> int | None:
-    """The shorter length to extrapolate from. None if tokens add no nodes."""
+    """Return a length that is cheap to build and extrapolate from. None if tokens add no nodes."""
     two, three = nodes_for(2), nodes_for(3)
     # A change of method at some length adds nodes too, but only once.
     if three <= two or (each := min(three - two, nodes_for(4) - three)) <= 0:
@@ -30,7 +30,10 @@ def is_affordable(tokens: int, short: int | None) -> bool:
 def extrapolated(
     highs_for: Callable[[int], dict[Kind, int]], short: int, tokens: int, degree: int
 ) -> int:
-    """The peak. Each kind of operation has its own curve: the highest now may not be so later."""
+    """Return the peak for this many tokens, extrapolated from short lengths.
+
+    Each kind of operation has its own curve, since the highest now may not be so later.
+    """
 
     def classes(length: int) -> set[int]:
         return {number for number, _, _ in highs_for(length)}

@@ -54,7 +54,10 @@ def _is_hub_name(name: str) -> bool:
 
 
 def _from_disk(config: Path, folder: Path) -> None:
-    """A config of another name is taken to be of another model than the weights beside it."""
+    """Fill the folder from a config on disk, and from the weights beside it.
+
+    A config of another name than usual is taken to be for another model than those weights.
+    """
     _copy_config(config, folder / _CONFIG)
     if config.name.lower() != _CONFIG:
         return
@@ -65,7 +68,7 @@ def _from_disk(config: Path, folder: Path) -> None:
 
 
 def _copy_config(source: Path, target: Path) -> None:
-    """As the plain JSON that mlx-lm reads."""
+    """Copy a config as the plain JSON that mlx-lm reads."""
     try:
         if not source.is_file():
             raise ValueError("there is no such file")
@@ -94,7 +97,7 @@ def _within_limits(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _downloaded(name: str) -> Path | None:
-    """Its config, if the Hub's cache has all of its weights."""
+    """Return the model's config in the Hub's cache, if all of its weights are there too."""
     config = need("huggingface_hub", "estimate").try_to_load_from_cache(name, _CONFIG)
     return Path(config) if isinstance(config, str) and _is_whole(Path(config).parent) else None
 
@@ -182,7 +185,10 @@ def _explanation(name: str, error: Exception) -> str:
 
 
 def _write_headers(tensors: dict[str, Any], folder: Path) -> None:
-    """MLX checks that each tensor is within the file. All lie in one hole, which takes no disk."""
+    """Write weights that have a header and no data.
+
+    MLX checks that each tensor is within the file. All lie in one hole, which takes no disk.
+    """
     sizes = {key: each.data_offsets[1] - each.data_offsets[0] for key, each in tensors.items()}
     entries = {
         key: {"dtype": each.dtype, "shape": each.shape, "data_offsets": [0, sizes[key]]}

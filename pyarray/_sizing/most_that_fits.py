@@ -1,10 +1,10 @@
-"""Finding the most that fits in few tries, since each builds a graph."""
+"""Searching for the most tokens or the largest batch that fits. Each try builds a graph."""
 
 import math
 from collections.abc import Callable
 
 Cost = Callable[[int], float]
-"""Bytes, which never fall as the number rises. Infinite if no memory would be enough."""
+"""The bytes that a number needs, which never fall as it rises. Infinite if nothing is enough."""
 
 # Where a line through two costs keeps missing, the range is halved instead.
 _TRIES_ALONG_A_LINE = 4
@@ -13,7 +13,7 @@ CACHE_GRAIN = 256
 
 
 def largest(cost: Cost, most: int, memory: int, first: int) -> int:
-    """From 0 to `most`. It tries `first` first."""
+    """Return the largest number up to `most` whose cost fits, trying `first` first."""
     fits, fails, guess = 0, most + 1, first
     tried: list[tuple[int, float]] = []
     while fails - fits > 1:
@@ -33,7 +33,10 @@ def largest(cost: Cost, most: int, memory: int, first: int) -> int:
 
 
 def longest(cost: Cost, most: int, memory: int, step: int, first: int) -> int:
-    """In whole steps and then in grains, since the cost rises in stairs a step wide."""
+    """Return the most tokens that fit the memory.
+
+    The search goes by whole steps and then by the cache's grain, since the cost rises in stairs.
+    """
     # A prompt's last token is a step of its own.
     whole = step * largest(lambda n: cost(n * step + 1), (most - 1) // step, memory, first // step)
 

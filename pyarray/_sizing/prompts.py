@@ -39,7 +39,10 @@ class Prompts:
         self._replayed = functools.cache(self._replay_step)
 
     def need(self, tokens: int) -> Need:
-        """The last token is a step of its own. Of the rest, only a few can be the highest."""
+        """Return the memory that reading this many tokens needs.
+
+        The last token is a step of its own. Of the other steps, only a few can be the highest.
+        """
         *_, last = starts = range(0, tokens - 1, self.step) or [0]
         chosen = {*starts[-2:]} if (tokens - 1) % self.step else {last}
         # While the cache grows, or is being quantized, it is there twice.
@@ -63,7 +66,10 @@ class Prompts:
             return self._replayed(self._as_good_as(start), length, 0, samples)
 
         def last_of_it(tokens: int) -> _Step:
-            """They meet as many keys as the whole step would, so its scores grow in a line."""
+            """Replay only the step's last tokens.
+
+            They meet as many keys as the whole step would, so their scores grow in a straight line.
+            """
             left_out = length - tokens if self._keeps_tokens else 0
             return self._replayed(self._as_good_as(start) + left_out, tokens, left_out, False)
 
@@ -123,10 +129,11 @@ class Prompts:
         return [chances.argmax(axis=-1), chances]
 
     def _skip(self, tokens: int, cache: list[Any], rehearsed: int) -> list[list[mx.array]]:
-        """The stages that leave the cache as that many tokens would. A window keeps the last step.
+        """Return stages that leave the cache as this many tokens would.
 
-        A recurrent state can be a view of all that its step read, so the model itself reads the
-        last `rehearsed` tokens. The rest is put straight into the caches, if they are plain ones.
+        A window keeps the last step. A recurrent state can be a view of all that its step read, so
+        the model itself reads the last `rehearsed` tokens. The rest is put straight into the
+        caches, if they are plain ones.
         """
         last = (tokens - 1) % self.step + 1
         kinds, state = {type(each) for each in self._sample}, self._caches.ArraysCache
@@ -152,7 +159,7 @@ def _state(cache: list[Any]) -> list[mx.array]:
 
 
 def _fill(cache: Any, sample: Any, lengths: list[int]) -> None:
-    """With arrays like the sample's, and none of the model's work."""
+    """Fill a cache with arrays like those of the sample, without doing any of the model's work."""
     if not hasattr(cache, "update_and_fetch"):
         cache.cache = [blank(each) if isinstance(each, mx.array) else each for each in sample.cache]
         return
@@ -164,7 +171,7 @@ def _fill(cache: Any, sample: Any, lengths: list[int]) -> None:
 
 
 def _stretch(cache: Any, left_out: int) -> None:
-    """So that a few tokens make it grow, and see a window as wide, as a whole step would."""
+    """Change a cache so that a few tokens make it grow, and see a window, as a whole step would."""
     cache.step = 1
     if hasattr(cache, "max_size"):
         cache.max_size += left_out

@@ -66,7 +66,7 @@ def answer(question: Question, progress: Callable[[str], None]) -> Sizing:
 
 
 def _most_bits(peak_at: Callable[[int], float], memory: int) -> Quantized:
-    """The most bits at which it fits, or else the fewest that there are."""
+    """Return the most bits at which the model fits, or else the fewest that there are."""
     bits = _BITS[max(0, bisect.bisect_right(_BITS, float(memory), key=peak_at) - 1)]
     return Quantized(bits, peak_at(bits))
 
@@ -211,7 +211,7 @@ class _Sizer:
 
 
 def _loading(weights: list[mx.array]) -> Need:
-    """Weights that mlx-lm has to rearrange are there twice for a moment."""
+    """Return the memory that loading needs. Weights that mlx-lm rearranges are there twice."""
     model = loader.load()
     if not (graph := model.read(weights)):
         return Need(0, 0, [])

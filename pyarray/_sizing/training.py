@@ -33,10 +33,10 @@ def defaults() -> dict[str, Any]:
 
 
 class Training:
-    """It adds adapters to the model."""
+    """Estimates steps of LoRA training. Making one adds adapters to the model."""
 
     def __init__(self, model: Any, layers: int | None) -> None:
-        """As for `mlx_lm.lora --num-layers`, -1 is all the layers."""
+        """Add the adapters. As for `mlx_lm.lora --num-layers`, -1 means all the layers."""
         self._model, settings, most = model, defaults(), len(model.layers)
         if layers and layers > most:
             raise BadValueError(f"--num-layers is {layers:,}, but the model has only {most:,}.")
@@ -49,7 +49,7 @@ class Training:
         self._highs_of_one = functools.cache(self._find_highs_of_one)
 
     def need(self, tokens: int, batch_size: int, *, fit: bool) -> Need:
-        """With `fit`, also the lowest budget that `--fit` would meet."""
+        """Return the memory that a step needs, and with `fit` the lowest budget for it."""
         padded = 1 - tokens // -_PADDING * _PADDING
         inputs = min(padded, max(tokens, defaults()["max_seq_length"])) - 1
         if self._short and not loops.is_affordable(inputs, self._short):
@@ -68,7 +68,11 @@ class Training:
         return replay.count_nodes(graph) if graph else 0
 
     def _extrapolated(self, tokens: int, batch_size: int, short: int) -> Need:
-        """The gradient of each token's slice is as large as the whole text, hence the degree."""
+        """Return a step's memory, extrapolated from short texts.
+
+        The curve is quadratic, since the gradient of each token's slice is as large as the whole
+        text.
+        """
         one = loops.extrapolated(self._highs_of_one, short, tokens, degree=2)
         plain = self._estimated(_FEW_TOKENS, 1, False)
         peak = one + (batch_size - 1) * (one - plain.resident_bytes)
@@ -86,7 +90,10 @@ class Training:
 
     @contextmanager
     def _step(self, tokens: int, batch_size: int) -> Iterator[tuple[Arrays, Arrays]]:
-        """Its results, and what was there before: the first step has yet to make some of that."""
+        """Yield a training step's pending results, and the state that was there before it.
+
+        The first step of a real run has yet to make some of that state.
+        """
         model, optimizer = self._model, optimizers.Adam(defaults()["learning_rate"])
         optimizer.init(model.trainable_parameters())
         state = [model.state, optimizer.state]

@@ -34,7 +34,10 @@ class _Place(NamedTuple):
 
 
 class Release:
-    """What `assert_released` returns. It refers to the arrays weakly, and not to their holders."""
+    """The block that `assert_released` returns.
+
+    It refers to the arrays weakly, and to no holder.
+    """
 
     def __init__(self, objs: tuple[object, ...]) -> None:
         self._arrays = list(map(weakref.ref, probe.arrays_under(holders_only(objs, "watch"))))
@@ -77,7 +80,7 @@ class Release:
             raise AssertionError("\n".join([headline, *lines]))
 
     def _stayed(self) -> list[tuple[int, str]]:
-        """The bytes that did not come back, each with where they are."""
+        """Return each amount that did not come back, with a description of what keeps it."""
         is_settled = in_flight.wait()
         live = Sampler().take(with_rows=False)
         stayed, now = self._with_arrays(live), live.sample.totals
@@ -109,7 +112,7 @@ class Release:
         return [(amount, where) for where, amount in held.most_common()]
 
     def _is_new_view(self, array: mx.array) -> bool:
-        """Whether it was made from one of ours in the block. If not, it only reuses a buffer."""
+        """Whether the array is a view, made in the block, of one of the watched arrays."""
         born = probe.order(array)
         if born <= self._began or not buffer_size(array):
             return False

@@ -159,7 +159,7 @@ def test_orphaned_tasks_share_a_row_under_a_path_that_exists():
     assert (held.holder, held.bytes) == ("task * -> Engine.loop() -> self.model", 8 * MIB)
 
 
-def test_clearing_the_cache_at_every_step_is_no_unload_and_takes_few_looks(monkeypatch):
+def test_clearing_the_cache_at_every_step_is_no_unload_and_takes_few_samples(monkeypatch):
     def main(clear):
         model = load()
         data = [plain_megabyte() for _ in range(4)]
@@ -168,12 +168,12 @@ def test_clearing_the_cache_at_every_step_is_no_unload_and_takes_few_looks(monke
             data[step % 4].sum().item()
             clear()
 
-    surveys, survey = [], Sampler.take
-    monkeypatch.setattr(Sampler, "take", lambda *a, **k: surveys.append(1) or survey(*a, **k))
+    samples, take = [], Sampler.take
+    monkeypatch.setattr(Sampler, "take", lambda *a, **k: samples.append(1) or take(*a, **k))
     idle_in(main, lambda: None)
-    without = len(surveys)
+    without = len(samples)
     assert idle_in(main, mx.clear_cache)[0] == []
-    assert len(surveys) - without <= without + 8
+    assert len(samples) - without <= without + 8
 
 
 def test_what_is_used_unseen_or_still_gains_entries_is_not_idle():

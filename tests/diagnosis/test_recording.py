@@ -258,7 +258,7 @@ def test_a_program_near_its_recursion_limit_goes_as_deep():
         assert depth() == unwatched
 
 
-def test_a_child_forked_during_a_look_has_its_collector_and_is_noted():
+def test_a_child_forked_during_a_sample_has_its_collector_and_is_noted():
     result = run_code(
         """
         import gc, os, threading, warnings, mlx.core as mx, pyarray as pa
@@ -303,7 +303,7 @@ def test_a_recording_never_goes_into_a_file_that_took_its_descriptor(tmp_path):
 def test_its_own_memory_stays_bounded(monkeypatch):
     from pyarray._recording import schedule
 
-    monkeypatch.setattr(schedule, "_EARLY_SHARE", 10**9)  # As many looks as a day would bring.
+    monkeypatch.setattr(schedule, "_EARLY_SHARE", 10**9)  # As many samples as a day would bring.
     x = mx.ones(1)
     with pa.record() as recording:
         for _ in range(500):
@@ -429,11 +429,11 @@ def test_a_data_set_of_small_arrays_is_named_few_times_and_its_changes_are_seen(
                 del data[300:]
 
     def counting(*arguments, **options):
-        found = survey(*arguments, **options)
+        found = take(*arguments, **options)
         named.append(len(found.arrays))
         return found
 
-    named, survey = [], Sampler.take
+    named, take = [], Sampler.take
     monkeypatch.setattr(Sampler, "take", counting)
     report = recorded(program)
     expected = [("growing_container", "history[*]"), ("pending_graph", "data[*]")]

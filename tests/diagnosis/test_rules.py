@@ -12,7 +12,7 @@ from pyarray._diagnosis.rules.claims import blame
 from pyarray._records.recording import Recording
 from pyarray._records.sample import Compiled, Memory, Occasion, Request, Row, Sample
 
-LOOKS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 18, 22, 27, 33, 41, 51, 63, 78, 97]
+SAMPLED = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 18, 22, 27, 33, 41, 51, 63, 78, 97]
 TICKS = 10  # For each evaluation.
 
 
@@ -52,7 +52,7 @@ def run(at, evaluations=100, ended=True):
         return Sample(totals, rows, occasion=occasion, ticks=now * TICKS, evaluations=now, **facts)
 
     samples = [sample(0, Occasion.START)]
-    samples += [sample(now, Occasion.EVALUATION) for now in LOOKS if now < evaluations]
+    samples += [sample(now, Occasion.EVALUATION) for now in SAMPLED if now < evaluations]
     if ended:
         samples += [sample(evaluations, Occasion.CLOSING), sample(evaluations, Occasion.END)]
     return judge(Recording(samples))
@@ -73,7 +73,7 @@ def test_survivors_are_a_leak_even_if_the_run_was_killed(ended):
     assert finding.bytes == (100 if ended else 97) * MIB
 
 
-def test_a_leak_that_began_after_the_last_look_but_one_is_found():
+def test_a_leak_that_began_after_the_last_sample_but_one_is_found():
     report = run(lambda n: [entries(range(80, n))] if n > 80 else [])
     assert kinds(report) == ["growing_container"]
 

@@ -1,4 +1,4 @@
-"""What `pyarray doctor` checks. Run as a module, this makes the one check that it is given."""
+"""The checks of `pyarray doctor`. Run as a module, this file runs the one that it is given."""
 
 import sys
 import threading
@@ -49,7 +49,7 @@ def _expect_size(what: str, found: int, expected: int, slack: int = _SLACK) -> N
 
 
 def _expect_values(found: mx.array, expected: NDArray[np.floating]) -> None:
-    """Two of MLX's results would agree even if its kernels computed nothing."""
+    """Compare with NumPy, since two of MLX's results agree even if it computed nothing."""
     is_close = np.allclose(np.array(found), expected, rtol=_ROUNDING, atol=0)
     _expect(is_close and expected.any(), "It differs from NumPy's result.")
 

@@ -41,7 +41,10 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _compare_estimates() -> bool:
-    """Whether any is off. That fails no check, since nothing is unsafe for it."""
+    """Print each estimate over its measured peak, and return whether any is off.
+
+    That fails no check, since a wrong estimate makes nothing unsafe.
+    """
     lines, problem = _run(ratios.__name__)
     print("\nEstimate over measured peak:", *lines, *_set_in(problem), sep="\n")
     return bool(problem) or any(line.startswith(ratios.OFF) for line in lines)
@@ -58,7 +61,10 @@ def _device() -> str:
 
 
 def _run(*module_and_arguments: str) -> tuple[list[str], list[str]]:
-    """Its output and its problem. It has a process, since a wrong assumption can crash or hang."""
+    """Run a module in a new process, and return its output and the lines that say what failed.
+
+    A wrong assumption about MLX can crash or hang the process that checks it.
+    """
     command = [sys.executable, "-P", "-X", "faulthandler", "-m", *module_and_arguments]
     try:
         ended = subprocess.run(

@@ -29,12 +29,12 @@ def _with_part_of_a_cache(queries: mx.array, *cache: mx.array) -> mx.array:
 
 
 def _decoding(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
-    """The keys and values lie by tokens, as those of a cross-attention do."""
+    """Attend to keys and values that are laid out by token, as in a cross-attention."""
     return mx.fast.scaled_dot_product_attention(q, k.swapaxes(1, 2), v.swapaxes(1, 2), scale=0.125)
 
 
 def _cases() -> dict[str, tuple[Callable[..., object], list[mx.array]]]:
-    """The shapes choose the kernels of Metal that allocate most, such as Winograd's."""
+    """Return the workloads by name. Their shapes choose the Metal kernels that allocate most."""
     heads = [mx.random.normal((1, 4, 1024, 64)) for _ in range(3)]
     cache = mx.quantize(mx.random.normal((8, 4096, 128)))
     clip, kernel = mx.random.normal((1, 4, 48, 48, 128)), mx.random.normal((128, 3, 3, 3, 128))

@@ -29,7 +29,7 @@ _VARIABLE = "_PYARRAY_CHILDREN"
 @dataclass
 class Children:
     folder: str
-    """It has an empty file for each child that has used MLX, named by its process id."""
+    """A folder with an empty file for each child that has used MLX, named by its process id."""
     output: str
     redact: bool
 
@@ -43,7 +43,10 @@ class Children:
         return children
 
     def watch_forks(self, watch: Watch) -> None:
-        """Call this after `final_report.arrange`, whose own hook must run first in a child."""
+        """Have each forked child record itself.
+
+        Call this after `final_report.arrange`, whose own hook must run first in a child.
+        """
         os.register_at_fork(after_in_child=functools.partial(self._record_this_child, watch))
 
     def reports(self, ignore: list[str], *, running: bool) -> Iterator["LeakReport"]:
@@ -62,12 +65,15 @@ class Children:
         return Path(self.output).with_stem(f"{Path(self.output).stem}.child{pid}")
 
     def _record_this_child(self, watch: Watch) -> None:
-        """Most children never use MLX, and get no recording."""
+        """Record this child from its first array on.
+
+        Most children never use MLX, and get no file.
+        """
         watch.record(self._open_writer)
         final_report.arrange(watch.end_recording, watch.is_free)
 
     def _open_writer(self) -> Writer:
-        """This fails once the parent has ended."""
+        """Open this child's recording. That fails once the parent has ended."""
         Path(self.folder, f"{os.getpid()}.pid").touch()
         return Writer(self._recording(os.getpid()))
 
@@ -84,7 +90,7 @@ def watch_spawned() -> None:
 
 
 def note_pythons() -> list[object]:
-    """A list that gets an entry when the program starts a Python through `subprocess`."""
+    """Return a list that gets an entry when the program starts a Python through `subprocess`."""
     started: list[object] = []
     original = subprocess.Popen.__init__
 

@@ -68,7 +68,10 @@ def _budget(options: argparse.Namespace) -> Budget | None:
 
 
 def _check_the_model() -> None:
-    """Raise if it cannot be compiled. Another process tries, since that has to import MLX."""
+    """Raise if the model of evaluation cannot be compiled.
+
+    Another process tries it, since compiling has to import MLX.
+    """
     code = "from pyarray._model import loader; print(loader.problem() or '', end='')"
     package = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[3])!r})"
     command = [sys.executable, "-P", "-c", f"{package}; import pyarray; del sys.path[0]; {code}"]
@@ -78,7 +81,7 @@ def _check_the_model() -> None:
 
 
 class _Run:
-    """It reports when the program ends or is sent SIGUSR1."""
+    """A watched run of a program. It reports when the program ends or is sent SIGUSR1."""
 
     def __init__(self, options: argparse.Namespace, budget: Budget | None) -> None:
         self.has_findings, self._reporting = False, threading.Lock()
@@ -143,7 +146,7 @@ class _Run:
 
 
 def _never_failing(report: Callable[[], None]) -> None:
-    """How the program ends is its own affair, whatever becomes of the report.
+    """Make the report, without letting a failure change how the program ends.
 
     A program may have asked to die of SIGPIPE, which a report behind `| head` must not bring on.
     """
@@ -160,7 +163,7 @@ def _never_failing(report: Callable[[], None]) -> None:
 
 
 def _is_success(ending: BaseException) -> bool:
-    """To Python, only None and an int that is 0 are: not 0.0, nor NumPy's 0."""
+    """Whether Python takes this exit code for success: None or the int 0, not 0.0 or NumPy's 0."""
     if not isinstance(ending, SystemExit):
         return False
     return ending.code is None or (isinstance(ending.code, int) and not ending.code)

@@ -44,7 +44,7 @@ def launch(
 
 
 def _note_budget_errors_in_threads(endings: list[BaseException]) -> None:
-    """Python exits with 0 after an error that only ends a thread."""
+    """Make the exit status 1 if a budget's error ends a thread. Python would exit with 0."""
     show = threading.excepthook
 
     def on_error(args: threading.ExceptHookArgs) -> None:

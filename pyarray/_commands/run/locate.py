@@ -17,7 +17,7 @@ _START_BYTES = 4096
 
 
 def script_for(target: str, *, may_be_a_size: bool = False) -> str:
-    """The target itself if it exists, as for `python`, or else the command of that name."""
+    """Return the target if it exists, as `python` would, or else the command of that name."""
     if os.path.exists(target) or os.sep in target:
         os.stat(target)
         return target

@@ -29,7 +29,7 @@ _new_lock = _thread.allocate_lock  # Before gevent can replace it.
 @dataclass
 class Budget:
     size: int | dict[str, Any]
-    """In bytes, or else the settings that give it once MLX can be asked about the device."""
+    """The budget in bytes, or the settings that give it once MLX can be asked about the device."""
     strict: bool
     fit: bool
     chunk: bool
@@ -66,7 +66,7 @@ class Watch:
             self._arm()
 
     def _forget_recording(self) -> None:
-        """A forked child keeps only the budget."""
+        """Drop the parent's recording in a forked child, which keeps only the budget."""
         self.driver, self._open_writer, self._beginning = None, None, _new_lock()
 
     def _arm(self) -> None:
@@ -79,7 +79,7 @@ class Watch:
         return 0  # So that the recorder and the guard are called next.
 
     def begin(self) -> None:
-        """This imports MLX, if a report is wanted of a program that has not."""
+        """Begin the recording and the budget. This imports MLX if the program has not."""
         with self._beginning, imports.apart():
             importlib.import_module("mlx.core")
             if self._open_writer and not self.driver:
@@ -106,7 +106,7 @@ class Watch:
 
     @contextmanager
     def budgeted(self) -> Iterator[None]:
-        """The budget holds until this ends."""
+        """Hold the budget until the end of this `with` block."""
         with self._guarding:
             try:
                 yield

@@ -1,4 +1,4 @@
-"""`buffer_cache`: freed buffers of sizes that are never asked for again."""
+"""The rules for `buffer_cache`: freed buffers of sizes that are never asked for again."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -70,7 +70,7 @@ def _is_filling(series: Series, pool: list[int], spare: list[int]) -> bool:
 
 
 def _has_filled(series: Series, spare: list[int], request: Request | None) -> bool:
-    """Whether it grew steadily until it met its limit, or until the program did something else."""
+    """Whether the cache grew steadily until it met its limit, or until the program moved on."""
     filling = spare[: _end_of_filling(spare)]
     if not request or not trend.repeated(filling, _LEAST_CACHE, _RISES_TO_FILL):
         return False
@@ -118,7 +118,7 @@ def _is_from(holder: HolderSeries, request: Request | None) -> bool:
 
 
 def _most_varied(samples: list[Sample]) -> Request | None:
-    """The line that asked for the most bytes in sizes that it had not asked for before."""
+    """Return the request of the line that asked for the most bytes in sizes new to it."""
     asked = Counter[str]()
     lines: dict[str, tuple[Request, set[int]]] = {}
     for request in (r for sample in samples for r in sample.requests):
@@ -132,7 +132,7 @@ def _most_varied(samples: list[Sample]) -> Request | None:
 
 
 def earlier_models(unclaimed: Unclaimed) -> Iterator[Claim]:
-    """Weights that were dropped and stayed in the cache, beside all that a peak needs."""
+    """Find dropped weights that stayed in MLX's cache, on top of all that the peak needs."""
     series, final = unclaimed.series, unclaimed.series.final.totals
     cache = series.total("cache_bytes")
     if _is_small(series.final.cache_limit, series):

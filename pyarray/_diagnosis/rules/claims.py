@@ -11,32 +11,32 @@ NODE_BYTES = 400  # About what one pending operation takes on the host.
 
 
 class Unclaimed(NamedTuple):
-    """The lists have only what no earlier rule has claimed."""
+    """What a rule is given: the holders and bytes that no earlier rule has claimed."""
 
     series: Series
     holders: list[HolderSeries]
-    """Every holder by itself."""
+    """Each holder, with none joined."""
     leaking: list[HolderSeries]
-    """Those that grew with no excuse, joined where they did so as one."""
+    """The holders that grew with no benign reason, joined where they grew as one."""
     benign: dict[HolderSeries, str]
     has_unexplained: bool
-    """Whether the unexplained memory is."""
+    """Whether no rule has claimed the unexplained memory yet."""
     claimed_cache_bytes: int
     """How much of MLX's buffer cache earlier rules have claimed."""
 
 
 class Claim(NamedTuple):
     verdict: Finding | str
-    """Text is a note."""
+    """A finding, or the text of a note."""
     holders: list[HolderSeries]
     cache_bytes: int = 0
-    """How much of MLX's buffer cache it accounts for."""
+    """How much of MLX's buffer cache this claim accounts for."""
 
 
 Rule = Callable[[Unclaimed], Iterable[Claim]]
 
 
 def blame(kind: LeakKind, holder: HolderSeries, amount: int, detail: str, fix: str) -> Claim:
-    """A finding on one holder, at the line that made what grows."""
+    """Return a claim with a finding on one holder, at the line that made what grows."""
     site, stack = (made.site, made.stack) if (made := holder.made) else (None, None)
     return Claim(Finding(kind, holder.path, site, amount, detail, fix, _stack=stack), [holder])

@@ -1,4 +1,4 @@
-"""Growth with no array: `compile_retrace`, `compile_capture`, and what is left `unexplained`."""
+"""The rules for growth with no array: `compile_retrace`, `compile_capture` and `unexplained`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`reference_cycle`."""
+"""The rule for `reference_cycle`: arrays that only the garbage collector can free."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -17,7 +17,10 @@ _PILE = 3
 
 
 def cycles(unclaimed: Unclaimed) -> Iterator[Claim]:
-    """Garbage rises and falls with the collector, so what counts is how often and how far."""
+    """Find cycles that hold arrays.
+
+    Garbage rises and falls with the collector, so what counts is how often and how far it rises.
+    """
     garbage = [each for each in unclaimed.holders if each.last[0].is_garbage]
     by_cycle = grouped(garbage, lambda each: _cycle_of(each.last[0].path))
     fix = "break the cycle (a weakref, or a loop for a recursive closure), or gc.collect()"

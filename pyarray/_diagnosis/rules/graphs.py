@@ -1,4 +1,4 @@
-"""`pending_graph`. One missing `mx.eval` leaves many holders pending, and is one finding."""
+"""The rules for `pending_graph`. One missing `mx.eval` is one finding, however many holders."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from .claims import NODE_BYTES, Claim, Unclaimed, blame
 
 
 def _as_one(found: list[tuple[int, HolderSeries, str]]) -> Claim:
-    """From the bytes, the suspect and the detail of each."""
+    """Return one claim for several pending holders, each given with its bytes and its detail."""
     found = sorted(found, key=lambda entry: -entry[0])
     amounts, holders, (detail, *others) = zip(*found, strict=True)
     detail += f", and {counted(len(others), 'other holder')}" if others else ""
@@ -41,7 +41,7 @@ def pending_graphs(unclaimed: Unclaimed) -> Iterator[Claim]:
 
 
 def unread_graphs(unclaimed: Unclaimed) -> Iterator[Claim]:
-    """Where graphs cannot be read: arrays that stay pending while unexplained memory grows."""
+    """Find arrays that stay pending while unexplained memory grows, where graphs cannot be read."""
     series = unclaimed.series
     holders = [
         s
@@ -62,7 +62,7 @@ def _is_unread(holder: HolderSeries) -> bool:
 
 
 def _is_touched(holder: HolderSeries) -> bool:
-    """An array that the program no longer works on is merely lazy."""
+    """Whether the program still works on the holder's arrays. If not, they are merely lazy."""
     if all(row.lives is None for row in holder.last):
         return bool(holder.made)
     return holder.lives(len(holder.rows) // 2) != holder.lives()

@@ -1,4 +1,4 @@
-"""Holders that gain arrays or bytes."""
+"""The rules for holders that gain arrays or bytes."""
 
 from collections.abc import Iterable, Iterator
 
@@ -46,7 +46,7 @@ _MOST_NOTES = 5
 
 
 def _gain(holder: HolderSeries) -> tuple[int, str]:
-    """In bytes, and in words."""
+    """Return what the holder gained: in bytes, and in words such as `+3 arrays`."""
     count = trend.rise(holder["arrays"]) or trend.rise(holder["opaque"])
     words = counted(count, "array", signed=True) if count else "the same arrays, larger"
     return trend.rise(holder["kept_bytes"]), words
@@ -77,7 +77,7 @@ def promotions(unclaimed: Unclaimed) -> Iterator[Claim]:
 
 
 def oversized_views(unclaimed: Unclaimed) -> Iterator[Claim]:
-    """A lazy slice is one too: evaluating it would give nothing back."""
+    """Find views that keep much larger buffers. A pending slice counts, since it would be one."""
     for holder in unclaimed.leaking:
         are_slices = 2 * holder["slices"][-1] > holder["pending"][-1]
         kept = trend.rise(holder["kept_bytes" if are_slices else "buffer_bytes"])

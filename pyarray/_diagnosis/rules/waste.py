@@ -1,4 +1,4 @@
-"""What takes more memory than it should, whether or not it still grows."""
+"""The rules for arrays that take more memory than they should, even if they no longer grow."""
 
 from collections.abc import Iterator
 
@@ -29,7 +29,7 @@ def _waste(rows: list[Row]) -> int:
 
 
 def _is_stored(series: Series, holder: HolderSeries) -> bool:
-    """Whether its arrays are kept from step to step, and not made anew in each."""
+    """Whether the holder's arrays are kept from step to step, and not made anew in each."""
     if not series.can_date(holder):
         return holder["arrays"][-1] >= series.thresholds.least_rounds + 1
     is_old = any(life.born <= series.times[-_LASTING] for life in holder.lives())

@@ -8,7 +8,7 @@ import sys
 
 
 def _programs_folder() -> str:
-    """What Python is about to put first on its path."""
+    """Return the folder that Python is about to put first on `sys.path`."""
     script = sys.argv[0]
     if script in ("", "-", "-c", "-m"):
         return ""
