@@ -1,22 +1,16 @@
-"""A list that keeps every activation, the log that shows it, and the sweep that ends it."""
+"""A typed constructor, a pin, the log, a sweep, and the error of a freed array."""
 
 import pyarray as pa
-import pyarray.core as mx
+import pyarray.core as mx  # mlx.core, with every result tracked
 
-weights = pa.track(mx.random.normal((512, 512)), "weights")
-pa.pin(weights)
+weights = pa.from_values(range(1024), dtype=mx.float32, name="weights")  # Checks each value.
+pa.pin(weights)  # It is never freed, until pa.unpin(weights).
+hidden = pa.track(mx.ones((2048, 1)) * weights, "hidden")
+mx.eval(hidden)
 
-history = []
-for step in range(3):
-    hidden = mx.random.normal((2048, 512)) @ weights
-    mx.eval(hidden)
-    history.append(pa.track(hidden, f"hidden.{step}"))
-
-pa.log_arrays(min_bytes=1024)
-print(pa.sweep(), flush=True)
-pa.log_arrays(min_bytes=1024)
-
+pa.log_arrays(min_bytes=1024)  # What is alive, largest first.
+print(pa.sweep())  # Frees what is not pinned, whatever still refers to it.
 try:
-    history[0].sum()
+    hidden.sum()
 except pa.FreedArrayError as error:
-    print(f"FreedArrayError: {error}")
+    print(error)

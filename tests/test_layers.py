@@ -13,15 +13,15 @@ PACKAGE = ROOT / "pyarray"
 # Each may import from the rows before it.
 LAYERS = [
     ["_base"],
+    ["_records"],
+    ["_charts"],
+    ["_diagnosis"],
     ["_probe"],
     ["_model"],
     ["_cpython"],
     ["_holders"],
     ["_arrays"],
     ["_lifetime"],
-    ["_records"],
-    ["_charts"],
-    ["_diagnosis"],
     ["_inspection"],
     ["_peaks"],
     ["_recording"],

@@ -57,7 +57,7 @@ jobs:
           unzip "$wheel" '*.so'
       - run: pyarray doctor
       - if: ${{ !cancelled() }}
-        run: pytest @.ci/core-tests
+        run: pytest --ignore=tests/extras --ignore=tests/docs -m "not once and not model"
 
   everything-on-apple-silicon:
     runs-on: macos-15

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import mlx.core as mx
 
 from pyarray._base.errors import unsupported
+from pyarray._probe.extension import compiled as _probe  # First: it says why if that is missing.
 
 from ._probe import *
-from .extension import compiled as _probe
 
 T = TypeVar("T")
 

@@ -36,13 +36,13 @@ def test_each_broken_assumption_is_named_even_if_it_crashes(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         """
 import os, sys
-from pyarray._holders import work
-from pyarray._lifetime import pins, sweep
+from pyarray._holders import in_flight
+from pyarray._lifetime import pins, result, sweep
 
 if sys.orig_argv[-1] == "the counters add up":
-    work.wait = os.abort
+    in_flight.wait = os.abort
 pins.roots = list
-sweep.level = lambda: sweep.Level(0, False)
+result.level = sweep.level = lambda: result.Level(0, False)
 """
     )
     broken = {"CXX": "false", "XDG_CACHE_HOME": str(tmp_path)}

@@ -65,7 +65,7 @@ def test_nor_is_it_in_a_child():
 
 def test_importing_the_package_or_its_plugin_loads_no_mlx():
     code = """
-        import sys, pyarray as pa, pyarray._commands.plugin
+        import sys, pyarray as pa, pyarray._testing.plugin
         missing, has_any = set(pa.__all__) - set(dir(pa)), hasattr(pa, "absent")
         print(missing, has_any, {"mlx", "numpy"} & set(sys.modules))
         """

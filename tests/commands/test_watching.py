@@ -130,8 +130,8 @@ def test_sigterm_just_before_a_wait_is_not_slept_through():
 
 def test_sigterm_ends_a_program_that_never_comes_back_from_c():
     body = f"""{TERMINATED_BEFORE}
-    from pyarray._cpython import endings
-    endings._PATIENCE_SECONDS = 0
+    from pyarray._cpython import final_report
+    final_report._PATIENCE_SECONDS = 0
     signal.signal(15, signal.SIG_DFL)
     mutex = ctypes.create_string_buffer(256)
     libc.pthread_mutex_init(mutex, None), libc.pthread_mutex_lock(mutex)

@@ -209,7 +209,7 @@ def test_an_idle_thread_does_not_hide_a_growing_graph(on_side_stream, in_place, 
 
 def test_while_watching_only_an_evaluation_stops_a_graph_from_being_read():
     def nodes():
-        return next(g.pending_nodes for g in pa.snapshot().groups if g.path[-1].endswith("pending"))
+        return next(g.pending_nodes for g in pa.snapshot().groups if g.path[-1].name == "pending")
 
     pending = -mx.array(1.0)
     with pa.record():
@@ -223,7 +223,7 @@ def test_while_watching_only_an_evaluation_stops_a_graph_from_being_read():
 def test_an_evaluation_that_began_before_watching_did_keeps_its_graph_from_being_read():
     with inside_an_evaluation() as theirs, pa.record():
         ours = -mx.array(1.0)
-        read = {g.path[-1].split()[-1]: g.pending_nodes for g in pa.snapshot().groups}
+        read = {g.path[-1].name: g.pending_nodes for g in pa.snapshot().groups}
         with pytest.raises(pa.PyArrayError, match="another thread may be evaluating"):
             pa.estimate(theirs)
     assert (read["ours"], read["theirs"]) == (1, None) and ours.size

@@ -430,7 +430,7 @@ def test_a_data_set_of_small_arrays_is_named_few_times_and_its_changes_are_seen(
 
     def counting(*arguments, **options):
         found = take(*arguments, **options)
-        named.append(len(found.arrays))
+        named.append(len(found.census.arrays))
         return found
 
     named, take = [], Sampler.take

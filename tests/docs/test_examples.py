@@ -7,9 +7,12 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 import pytest
+from support.backend import ON_GPU
 from support.gpt2 import KV_CACHE_BYTES, LANGUAGE_MODEL
 from support.memory import MIB
 from support.processes import ROOT, python, run_code
+
+from pyarray._base.text import parse_bytes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {
@@ -19,27 +22,42 @@ BLOCKS = {
 }
 
 
-def test_the_quick_start_shows_a_sweep_and_the_log():
-    result = python(ROOT / "examples" / "quickstart.py")
-    assert "3 freed, 0 skipped, 12.0 MiB released" in result.stdout
-    assert "FreedArrayError: 'hidden.0'" in result.stdout
-    assert re.findall(r"Active (\S+) MiB", result.stderr) == ["13.0", "1.0"]
+def test_the_readme_opens_with_the_quick_start():
+    assert (ROOT / "examples" / "quickstart.py").read_text().endswith(BLOCKS["README.md"][0])
 
 
-SHOWN = re.findall(r"^\$ (.*)\n([^`]*)```", PAGES[0].read_text(), re.MULTILINE)
+SHOWN = re.findall(r"^\$ (.*)\n((?:.*\n)*?)```", PAGES[0].read_text(), re.MULTILINE)
+FIGURE = r"(\d[\d.]* (?:B|[KMG]iB)\b|\d\.\d+x)"
+
+
+def value_of(figure):
+    return float(figure[:-1]) if figure.endswith("x") else parse_bytes(figure)
 
 
 @pytest.mark.parametrize(("line", "shown"), SHOWN, ids=[line for line, _ in SHOWN])
 def test_the_readme_shows_what_each_command_prints(line, shown):
-    def without_figures(text):
-        """They move a little with the backend."""
-        figures = r"[\d.]+ (bytes|B|[KM]iB)\b|\d\.\d+x|(?<=loss )\d\.\d+"
-        return re.sub(figures, "", " ".join(text.split()))
-
     program, *arguments = shlex.split(line)
     result = python(*["-m", "pyarray"] * (program == "pyarray"), *arguments, cwd=ROOT)
+    printed = " ".join((result.stdout + result.stderr).split())
     for part in shown.split("...\n"):
-        assert without_figures(part) in without_figures(result.stdout + result.stderr)
+        pieces = re.split(FIGURE, " ".join(part.split()))
+        words, figures = pieces[::2], pieces[1::2]
+        found = re.search(FIGURE.join(map(re.escape, words)), printed)
+        assert found, f"{part}is not in:\n{printed}"
+        if not ON_GPU:  # The README's figures are the CPU's.
+            expected = pytest.approx(list(map(value_of, figures)), rel=0.1)
+            assert list(map(value_of, found.groups())) == expected
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_each_link_leads_to_a_file_and_a_heading(page):
+    links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text())
+    for name, anchor in links:
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
 @pytest.mark.model

@@ -278,13 +278,14 @@ def test_a_callback_that_raises_or_would_deadlock_breaks_no_run(capsys):
     assert "the worker would wait for itself" in capsys.readouterr().err
 
 
-def test_disposing_during_a_run_loses_no_result_and_frees_the_model(runtime, gated):
+def test_disposing_during_a_run_loses_no_result_and_frees_the_model(request, gated):
+    runtime = Runtime(lambda status: status.state == "disposing" and gated.gate.set())
+    request.addfinalizer(runtime.close)
     before, weight = active(), plain_megabyte()
     session, alive = runtime.load("m", lambda x, w=weight: gated(x, w)), weakref.ref(weight)
     del weight
     futures = [session.submit({"x": i}) for i in range(3)]
     assert gated.entered.wait(30)
-    threading.Timer(0.05, gated.gate.set).start()
     assert runtime.dispose("m")
     assert [future.result(0).outputs["output"][0] for future in futures] == [1, 2, 3]
     assert alive() is None and active() == about(before)
