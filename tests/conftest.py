@@ -20,7 +20,7 @@ mx.eval(mx.random.state[0])  # Made on first use, which would fall into some tes
 collected = None
 
 
-# Each test in these folders has these markers, so that CI cannot leave a new file out.
+# A test in these folders gets these markers unless it has one, so that CI leaves no new file out.
 MARKERS = {"core": ["interpreter", "native"], "model": ["native"]}
 
 
@@ -32,8 +32,10 @@ def pytest_collection_modifyitems(items):
         return bool(item.get_closest_marker("model")), item.path.parent.name in ("docs", "extras")
 
     for item in items:
-        for marker in MARKERS.get(item.path.parent.name, ()):
-            item.add_marker(marker)
+        markers = MARKERS.get(item.path.parent.name, [])
+        if not any(map(item.get_closest_marker, markers)):
+            for marker in markers:
+                item.add_marker(marker)
     items.sort(key=weight)
 
 

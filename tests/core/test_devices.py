@@ -17,6 +17,8 @@ from pyarray._probe import probe
 from pyarray._records.array import is_oversized
 from pyarray.runtime import Runtime
 
+pytestmark = pytest.mark.native
+
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 CPU = mx.Device(mx.cpu)
 

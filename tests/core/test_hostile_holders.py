@@ -3,6 +3,8 @@ from support.memory import MIB, about, megabyte
 
 import pyarray as pa
 
+pytestmark = pytest.mark.interpreter
+
 DEPTH = 100_000
 called = []
 

@@ -14,6 +14,8 @@ from pyarray._cpython.frames import stack
 from pyarray._cpython.locking import lock
 from pyarray._probe import probe
 
+pytestmark = pytest.mark.interpreter
+
 FINALIZERS = ("forget",)  # Python itself drops an error raised in these.
 
 

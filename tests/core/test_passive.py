@@ -17,6 +17,8 @@ from support.threads import blocked_thread, inside_an_evaluation
 import pyarray as pa
 from pyarray._probe import probe
 
+pytestmark = pytest.mark.native
+
 
 @pytest.fixture(scope="module")
 def side():
@@ -115,6 +117,7 @@ def test_a_measurement_that_waits_finishes_and_then_raises_the_error():
     assert mx.get_array_buffer_size(view) < MIB // 16
 
 
+@pytest.mark.interpreter
 @pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="needs Linux's list of threads")
 def test_nothing_starts_a_thread_or_imports_numpy():
     """A stream gets its thread when it is first used or waited for."""
@@ -183,6 +186,7 @@ def test_a_buffer_that_work_is_reading_comes_back_when_that_ends(side):
     assert before - active() == about(MIB)
 
 
+@pytest.mark.interpreter
 @pytest.mark.parametrize("on_side_stream", [False, True])
 @pytest.mark.parametrize("in_place", [False, True])
 def test_an_idle_thread_does_not_hide_a_growing_graph(on_side_stream, in_place, side):
@@ -220,6 +224,7 @@ def test_while_watching_only_an_evaluation_stops_a_graph_from_being_read():
         assert nodes() == 1 and pending.size
 
 
+@pytest.mark.interpreter
 def test_an_evaluation_that_began_before_watching_did_keeps_its_graph_from_being_read():
     with inside_an_evaluation() as theirs, pa.record():
         ours = -mx.array(1.0)

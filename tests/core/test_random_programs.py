@@ -12,6 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import pyarray as pa
 
+pytestmark = pytest.mark.native
+
 
 @dataclass(eq=False)
 class Twin:

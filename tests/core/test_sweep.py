@@ -215,6 +215,7 @@ def test_a_freed_array_still_shows_itself():
     assert (a.shape, a.size, len(a), a.pins, a in {a}) == ((1,), 1, 1, 0, True)
 
 
+@pytest.mark.once
 def test_a_million_operations_leave_the_registry_bounded():
     run_code(
         """

@@ -357,6 +357,7 @@ def test_no_estimate_is_too_low(primitive):
     assert was_built
 
 
+@pytest.mark.once
 def test_no_estimate_of_a_communication_is_too_low(tmp_path):
     result = on_two_ranks(tmp_path, ON_EACH_RANK)
     assert result.stdout.count("passed") == 2, result.stderr
