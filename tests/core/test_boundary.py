@@ -135,6 +135,7 @@ def test_a_half_built_array_is_no_array():
         assert len(pa.free(holder).freed) == 1
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("evaluate", [mx.eval, mx.array.item, np.array, memoryview])
 @pytest.mark.parametrize("is_older", [False, True])
 def test_a_strict_budget_sees_a_subclass(evaluate, is_older):

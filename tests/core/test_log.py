@@ -8,6 +8,7 @@ import re
 import mlx.core as mx
 import pytest
 import structlog
+from IPython.lib.pretty import pretty
 from support.memory import MIB, about, active, megabyte, plain_megabyte
 from support.processes import run_code
 
@@ -137,8 +138,6 @@ def test_the_table_fits_and_names_stay_text(capsys, monkeypatch, columns, most):
 
 
 def test_live_arrays_is_a_list_that_shows_as_a_table_and_holds_nothing():
-    from IPython.lib.pretty import pretty  # Not for every test: it makes the heap larger.
-
     store = {"first": [mx.contiguous(mx.zeros(MIB)), plain_megabyte()]}
     mx.eval(store)
     records, before = pa.live_arrays(), active()

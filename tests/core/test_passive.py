@@ -71,6 +71,7 @@ PASSIVE = {
 }
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("verb", PASSIVE.values(), ids=PASSIVE)
 @pytest.mark.parametrize("on_default_stream", [False, True])
 @off_the_main_thread
