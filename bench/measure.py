@@ -1,5 +1,6 @@
 """Timing two ways to do one thing in alternating rounds."""
 
+import importlib
 import os
 import statistics
 import time
@@ -15,6 +16,13 @@ class Row(NamedTuple):
     ratio: float
     target: float | None
     detail: str
+
+
+def print_group(group: str) -> None:
+    for row in importlib.import_module(f"bench.{group}").rows():
+        missed = row.target and round(row.ratio, 2) > row.target
+        target = f"{row.target:.2f}x{' (missed)' if missed else ''}" if row.target else ""
+        print(f"| {row.work} | {row.ratio:.2f}x | {target} | {row.detail} |", flush=True)
 
 
 def timed(function: Callable[[], object], steps: int = 1) -> Callable[[], float]:
