@@ -16,7 +16,9 @@ from pyarray._commands import inputs
 from pyarray._diagnosis.comparison import compare
 from pyarray._reporters import chrome, page
 
-SAMPLES = sorted((ROOT / "tests" / "samples").glob("*.json*"))
+FOLDER = ROOT / "tests" / "samples"
+# The last one has the keys that files of earlier releases lack, such as the steps of each path.
+SAMPLES = [*sorted(FOLDER.glob("*.json*")), FOLDER / "growth" / "memoryview_headers.broken.jsonl"]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 odd = st.sampled_from([-1, 0, 2**62, -(2**62), 10**400, 1e18, 1e-300, "", "\ud800", [], {}])
 values = odd | st.recursive(
