@@ -39,6 +39,10 @@ class NoModelError(PyArrayError, RuntimeError):
     """The model of MLX's evaluation could not be compiled."""
 
 
+class WeightError(PyArrayError, RuntimeError):
+    """An offloaded weight could not be read from its file, or spilled."""
+
+
 class ConfigError(PyArrayError, ValueError):
     """A setting, or the file that it is in, is wrong."""
 

@@ -8,7 +8,7 @@ _GAP = re.compile(r"^ +|  +")
 _UNBROKEN = re.compile(
     r"\d (?:B|[KMGT]iB)\b"  # A size.
     r"|\w\([^()]{1,40}\)|`[^`]{1,40}`"  # Code that is short enough to copy.
-    r'|pyarray run --(?:fit|chunk) --budget "[^"]+"'
+    r'|pyarray run --(?:fit|chunk|offload) --budget "[^"]+"'
     r"|called from|made at|owned by no array|perhaps in flight"
 )
 # Users' text has been made printable, so it has none of these.

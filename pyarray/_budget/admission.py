@@ -7,13 +7,13 @@ import mlx.core as mx
 
 from pyarray._holders import in_flight
 from pyarray._inspection.sites import running_site
-from pyarray._model.interface import Graph, Model, Plan, Progress
+from pyarray._model.interface import Graph, Model, Outline, Plan, Progress
 from pyarray._peaks import moment
 from pyarray._peaks.evaluation import Evaluation
 from pyarray._probe import probe
 from pyarray._records.budgets import Limit
 
-from . import refusals
+from . import offloading, refusals
 from .fitting import Fitter
 from .overrun import warn
 from .pressure import WORTH_A_PLAN, Pressure
@@ -47,10 +47,17 @@ class Admission:
         """
         allowed = int(min(self._pressure.allowed(), ceiling))
         if evaluation.is_copy:
-            if not reservation.begin_beside_others(_most_copied(evaluation.source), allowed):
+            copied = _most_copied(evaluation.source)
+            if not reservation.begin_beside_others(copied, allowed):
                 reservation.begin_alone()
+                offloading.evict_to(self._budget - copied)
             return True
-        if not (outline := evaluation.read(self._model)):
+        outline = evaluation.read(self._model)
+        if outline and (outline["has_weights"] or offloading.is_active()):
+            if self._runs_on_kept_weights(evaluation, reservation, outline, allowed):
+                return True
+            outline = self._bind_weights(evaluation, reservation)
+        if not outline:
             return True
         interrupted = self._fitter.unfinished() if self.limit.fit else []
         bound = None if interrupted else outline["bound"]
@@ -64,6 +71,8 @@ class Admission:
             return True
         self._warn_of_unknown(graph)
         if self.limit.fit and self._model.can_plan(graph):
+            if outline["needs_stages"]:
+                return self._fit(evaluation, reservation, graph, math.inf, ceiling)
             rise = self._model.highest_rise(graph)
             return self._fits_as_it_is(reservation, rise, allowed) or self._fit(
                 evaluation, reservation, graph, rise, ceiling
@@ -72,6 +81,30 @@ class Admission:
         return self._fits_as_it_is(reservation, rise, allowed) or self._slow_down(
             evaluation, reservation, graph, rise, ceiling
         )
+
+    def _runs_on_kept_weights(
+        self, evaluation: Evaluation, reservation: Reservation, outline: Outline, allowed: int
+    ) -> bool:
+        """Begin an evaluation that fits as it is, if all its weights are in memory."""
+        if outline["lacks_weights"] or outline["needs_stages"] or self._fitter.unfinished():
+            return False
+        if outline["bound"] is None or not reservation.begin_if_free(outline["bound"], allowed):
+            graph = evaluation.graph
+            assert graph
+            self._warn_of_unknown(graph)
+            if not reservation.begin_beside_others(self._model.highest_rise(graph), allowed):
+                return False
+        return not outline["has_weights"] or self._model.bind_kept(outline, evaluation.arrays)
+
+    def _bind_weights(self, evaluation: Evaluation, reservation: Reservation) -> Outline | None:
+        """Choose the weights to keep, and return the graph with reads of the others."""
+        self._room_once_alone(reservation)
+        budget = self._budget - self._fitter.error
+        if needed := self._model.bind(evaluation.arrays, budget, self.limit.soft):
+            self._make_room_for(needed)
+            if self._model.bind(evaluation.arrays, self._budget, False):
+                raise refusals.of_a_view(evaluation, self.limit, needed)
+        return evaluation.read_again()
 
     def _warn_of_unknown(self, graph: Graph) -> None:
         if new := [name for name in self._model.unknown(graph) if name not in self._unknown]:
@@ -110,7 +143,7 @@ class Admission:
         evaluation: Evaluation,
         reservation: Reservation,
         graph: Graph,
-        rise: int,
+        rise: float,
         ceiling: float,
     ) -> bool:
         fitter, model = self._fitter, self._model

@@ -29,7 +29,7 @@ class Fitter:
         self._model, self._budget, self._evaluators = model, budget, evaluators
         self.chunk = chunk
         # By how much plans have been seen to go over. Later ones leave that free, if they can.
-        self._error = 0
+        self.error = 0
 
     def evaluate(
         self, evaluation: Evaluation, reservation: Reservation, graph: Graph
@@ -38,13 +38,13 @@ class Fitter:
         rest: Graph | None = graph
         while rest:
             level = mx.get_active_memory()
-            plan = self._model.plan(rest, room=self._budget - level - self._error, chunk=self.chunk)
+            plan = self._model.plan(rest, room=self._budget - level - self.error, chunk=self.chunk)
             if level + plan["rise"] > self._budget:
                 break
             highest = max(self._budget, mx.get_peak_memory())
             rest = self.follow(evaluation, reservation, rest, plan, self._budget)
             if mx.get_peak_memory() > highest:
-                self._error += mx.get_peak_memory() - self._budget
+                self.error += mx.get_peak_memory() - self._budget
         return rest
 
     def follow(

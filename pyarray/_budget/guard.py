@@ -12,6 +12,7 @@ from pyarray._base.logger import get_logger
 from pyarray._base.text import format_bytes
 from pyarray._config import limits, settings
 from pyarray._config.config import is_soft, parse_budget
+from pyarray._inspection import loads
 from pyarray._inspection.sites import running_site, start_recording
 from pyarray._model import loader
 from pyarray._peaks import evaluation as evaluations
@@ -19,6 +20,7 @@ from pyarray._peaks.evaluation import Ending, Evaluation
 from pyarray._probe import probe
 from pyarray._records.budgets import Limit
 
+from . import offloading
 from .admission import Admission
 from .buffer_count import BufferWatch
 from .overrun import over_budget, warn
@@ -59,11 +61,12 @@ class Guard:
         strict: bool,
         fit: bool,
         chunk: bool,
+        offload: bool,
         soft: bool,
     ) -> None:
         self.bytes, self._slack, self._on_pressure = size, int(size * _SLACK), on_pressure
-        fit = fit or chunk
-        self._limit = Limit(size, (strict or fit) and not soft, soft, fit, chunk)
+        fit = fit or chunk or offload
+        self._limit = Limit(size, (strict or fit) and not soft, soft, fit, chunk, offload=offload)
         self._model = loader.load() if strict or fit else None
 
     def __enter__(self) -> Self:
@@ -84,6 +87,10 @@ class Guard:
         if not self._limit.soft:
             limits.cap(self, self.bytes)
         evaluations.watch(self, self._before)
+        if self._model and self._limit.offload:
+            offloading.begin(self, self._model)
+        elif self._model and self._limit.strict:  # So that a refusal can say what it would do.
+            loads.watch(self, self._model)
         if self._limit.strict:  # So that a refusal can name the lines of temporaries.
             start_recording(self, BufferWatch().on_moment)
         else:
@@ -95,8 +102,13 @@ class Guard:
         evaluations.unwatch(self)
         _armed.remove(self)
         limits.cap(self, None)
-        if kind is None:
-            self._check_level(self._tolerated)
+        try:
+            if kind is None:
+                self._check_level(self._tolerated)
+        finally:
+            loads.unwatch(self)
+            if self._model and self._limit.offload:
+                offloading.end(self, self._model)
 
     def _rank(self) -> tuple[int, bool, bool, bool]:
         return self.bytes, self._limit.soft, not self._limit.fit, not self._limit.chunk
@@ -176,6 +188,7 @@ def budget(
     on_pressure: Evict | None = None,
     fit: bool = False,
     chunk: bool = False,
+    offload: bool = False,
     soft: bool = False,
 ) -> Guard:
     """A `with` block in which a call that leaves MLX's memory over `size` raises.
@@ -183,14 +196,17 @@ def budget(
     With no size, it uses the configured budget. With `strict`, an evaluation that would go over it
     is refused before it starts. With `fit`, it is refused only if no other order and no repeated
     work can keep it within. With `chunk` it may also be computed in pieces, which changes values by
-    rounding alone. `on_pressure` is first called with the bytes to give back.
+    rounding alone. `offload` does all that `fit` does, and leaves the weights that are loaded in
+    the block in their files until they are needed. `on_pressure` is first called with the bytes to
+    give back.
 
-    With `soft` it never raises: it goes over by as little as it can, and warns. `fit` and `chunk`
-    with no size are soft, unless `strict` is given.
+    With `soft` it never raises: it goes over by as little as it can, and warns. `fit`, `chunk` and
+    `offload` with no size are soft, unless `strict` is given.
     """
-    soft = is_soft(has_size=size is not None, strict=strict, fit=fit or chunk, soft=soft)
+    plans = fit or chunk or offload
+    soft = is_soft(has_size=size is not None, strict=strict, fit=plans, soft=soft)
     limit = settings.applied_or_loaded().budget_bytes if size is None else parse_budget(size)
     if on_pressure is not None and not callable(on_pressure):
         raise BadTypeError(f"on_pressure must be a function, not a {type(on_pressure).__name__}.")
     probe.check()
-    return Guard(limit, on_pressure, strict=strict, fit=fit, chunk=chunk, soft=soft)
+    return Guard(limit, on_pressure, strict=strict, fit=fit, chunk=chunk, offload=offload, soft=soft)

@@ -1,4 +1,4 @@
-"""Giving memory back when a budget is short of it: garbage, MLX's cache, and `on_pressure`."""
+"""Giving memory back when a budget is short of it: weights, garbage, the cache, `on_pressure`."""
 
 from collections.abc import Callable, Collection
 
@@ -9,6 +9,8 @@ from pyarray._holders import in_flight
 from pyarray._inspection.census import current_totals
 from pyarray._probe import probe
 from pyarray._records.budgets import Limit
+
+from . import offloading
 
 Evict = Callable[[int], object]
 
@@ -73,7 +75,10 @@ def make_room(limit: int, evaluators: Collection[int] | None = None, tolerated: 
     """
     level, tolerated = mx.get_active_memory(), max(limit, tolerated)
     has_room = level <= limit
-    if not has_room and (level := _level(evaluators)) > tolerated:
+    if not has_room and (level := _level(evaluators)) > limit and offloading.is_active():
+        offloading.evict_to(mx.get_active_memory() - (level - limit))
+        level = _level(evaluators)
+    if level > tolerated:
         collector.collect()
         level = _level(evaluators)
     # On the CPU, clearing the cache waits for the streams. With room, that is not worth it.

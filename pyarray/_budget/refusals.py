@@ -72,3 +72,12 @@ def _error(
     problem = "\n".join([*lines, "The largest holders:"])
     log = not evaluation.may_be_ignored
     return probe.quietly(partial(over_budget, problem, limit.bytes, f"{advice}\n{way_on}", log=log))
+
+
+def of_a_view(evaluation: Evaluation, limit: Limit, needed: int) -> MemoryBudgetError:
+    """Return the error for a weight that NumPy or DLPack wants a view of, and that does not fit."""
+    advice = (
+        "A view through NumPy or DLPack keeps the whole tensor that it is part of in memory. "
+        "Select what you need with mx.take first, or raise the budget."
+    )
+    return _error(evaluation, limit, [], needed, mx.get_active_memory(), advice)

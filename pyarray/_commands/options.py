@@ -119,6 +119,12 @@ def _parser() -> argparse.ArgumentParser:
         help="as --fit, and compute in pieces what is still too large: values change by rounding "
         "alone, and random numbers stay the same",
     )
+    run.add_argument(
+        "--offload",
+        action="store_true",
+        help="as --fit, and leave weights in their safetensors files until they are needed: same "
+        "results",
+    )
     run.add_argument("--children", action="store_true", help="also watch the Pythons it starts")
     run.add_argument("--redact", action="store_true", help="leave out dict keys and source lines")
     show.add_argument("--follow", action="store_true", help="keep showing it as it is recorded")

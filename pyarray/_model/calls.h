@@ -13,6 +13,35 @@
 // Thrown once Python's error is set.
 struct PythonError {};
 
+// A weight could not be read or spilled. Python sets the class that it is raised as.
+struct WeightError : std::runtime_error {
+    using runtime_error::runtime_error;
+    static inline PyObject *type;
+};
+
+inline void without_gil(auto work) {
+    std::exception_ptr failure;
+    PyThreadState *thread = PyEval_SaveThread();
+    try {
+        work();
+    } catch (const std::exception &) {
+        failure = std::current_exception();
+    }
+    PyEval_RestoreThread(thread);
+    if (failure) std::rethrow_exception(failure);
+}
+
+inline void with_gil(auto work) {
+    PyGILState_STATE state = PyGILState_Ensure();
+    try {
+        work();
+    } catch (const std::exception &) {
+        PyGILState_Release(state);
+        throw;
+    }
+    PyGILState_Release(state);
+}
+
 struct Arguments {
     PyObject *positional, *named;
 
@@ -32,6 +61,8 @@ PyMethodDef method(const char *name) {
         try {
             return function({args, kwargs});
         } catch (const PythonError &) {
+        } catch (const WeightError &error) {
+            PyErr_Format(WeightError::type, "%s", error.what());
         } catch (const std::bad_alloc &) {
             PyErr_NoMemory();
         } catch (const std::invalid_argument &error) {  // As MLX's own functions do.

@@ -38,10 +38,14 @@ using SettingsReader = Settings (*)(const NamedPrimitive &);
 // Whether running an operation a second time is harmless, and gives the same bits.
 enum class Repeats { always, on_cpu, never, communicates };
 
+// What an operation reads from files.
+enum class Reads { nothing, whole, rows };
+
 struct Traits {
     double (*products)(const Replay &) = nullptr;  // Its multiply-adds, if they outweigh its data.
     Repeats repeats = Repeats::always;
     bool writes_last_input = false;  // Into the first, and touches no more than that.
+    Reads reads = Reads::nothing;
 };
 
 // A class of primitives. Each rule is null if the backend's table lacks it.
@@ -62,6 +66,7 @@ struct NodeFacts {
     bool on_gpu = false;
     bool is_traced = false;  // Then it keeps its inputs, for the transformation.
     bool compares = false;   // Its inputs, by itself or as a part of a compiled function.
+    bool is_weight = false;  // An offloaded one. It is a leaf, whose memory is seen to later.
     int stream = -1;
     const char *dtype = nullptr;
     int64_t itemsize = 0, size = 0;
@@ -104,7 +109,10 @@ struct GraphFacts {
     Allocator allocator = CPU_ALLOCATOR;
     bool has_placeholder = false;  // Then MLX refuses to evaluate it.
     bool has_several_streams = false, is_in_transformation = false;
+    bool has_weights = false, lacks_weights = false;  // The second if one of them is not kept.
+    bool has_reads = false;                           // Of whole weights.
     int64_t pending_bytes = 0;  // Of all its results, as if none were a view.
+    int64_t row_bytes = 0;      // What it reads of tables.
 };
 
 struct Graph : GraphFacts {

@@ -40,6 +40,37 @@ class Outline(TypedDict):
     """A hash that is the same for graphs that differ only in the lengths of their axes."""
     bound: int | None
     """The most that memory could rise, or None if an operation has no quick bound."""
+    has_weights: bool
+    """Whether it has stubs of offloaded weights. Those are leaves, until the graph is bound."""
+    lacks_weights: bool
+    """Whether any of those weights is not in memory."""
+    needs_stages: bool
+    """Whether it reads so much from files that it should have a plan, even if it fits."""
+
+
+class Counters(TypedDict):
+    """What offloading has done in this process."""
+
+    is_active: bool
+    weights_bytes: int
+    """What the weights that are alive would take in memory."""
+    read_bytes: int
+    spilled_bytes: int
+
+
+class Needs(TypedDict):
+    """What an evaluation would need with its weights offloaded. See `offload/forecast.h`."""
+
+    work: Outline | None
+    converting: int
+    dense: int
+    dense_reads: int
+    fresh: int
+    tables: int
+    rows: int
+    together: int
+    tables_together: int
+    arithmetic: float
 
 
 Progress = NewType("Progress", object)
@@ -235,3 +266,65 @@ class Model(Protocol):
 
     def buffers(self, arrays: list[mx.array]) -> tuple[list[int | None], list[int]]:
         """Return the `sizes` and `owners` of `Buffers` in `_arrays/buffers.py`."""
+
+    # Offloading. Call the functions that return new arrays `quietly`.
+
+    def set_offloading(self, active: bool, spill_folder: bytes = ...) -> None: ...
+
+    def offloaded(self) -> Counters: ...
+
+    def make_stubs(
+        self, arrays: list[mx.array], offsets: list[int], descriptor: int, name: bytes
+    ) -> None:
+        """Make stubs of pending arrays whose bytes are at these offsets in an open file."""
+
+    def are_stubs(self, arrays: list[mx.array]) -> list[bool]:
+        """Return for each array whether it is a stub that is large enough to stay one."""
+
+    def check_stubs(self, arrays: list[mx.array]) -> None:
+        """Raise if one of the stubs needs a file that has changed."""
+
+    def withdraw_failed(self) -> None:
+        """Make each array that was computed from a failed read raise at every use."""
+
+    def stand_in(self, stub: mx.array) -> mx.array:
+        """Return an array with the stub's value, to evaluate in its place."""
+
+    def fold_held(self, outline: Outline, roots: list[mx.array]) -> list[mx.array] | None:
+        """Make stubs of the held arrays that are derived from weights, where that takes no work.
+
+        Return those that must be computed next, or None if nothing was left to do.
+        """
+
+    def twins_of(self, array: mx.array) -> list[mx.array]:
+        """Return a new node like a pending array, and like each of its siblings."""
+
+    def adopt(self, array: mx.array, values: list[mx.array]) -> None:
+        """Make stubs of a pending array and its siblings, given their evaluated twins."""
+
+    def bind_kept(self, outline: Outline, roots: list[mx.array]) -> bool:
+        """Point the graph at the kept copies of its weights, if all have one."""
+
+    def bind(self, roots: list[mx.array], budget: int, may_go_over: bool) -> int:
+        """Evict and read weights for an evaluation, and point its graph at copies or at reads.
+
+        Roots that are stubs become ordinary arrays. If those do not fit, it returns the bytes that
+        they need, and otherwise 0. Call it only while no other evaluation runs.
+        """
+
+    def evict_to(self, limit: int) -> None: ...
+
+    def with_constants(self, results: list[mx.array], to_file: bool) -> list[mx.array]:
+        """Return copies of traced results, with a constant in place of each stub."""
+
+    def note_loaded(self, arrays: list[mx.array]) -> None:
+        """Remember arrays that would be stubs under a budget that offloads."""
+
+    def forget_loaded(self, arrays: list[mx.array] = ...) -> None:
+        """Forget these arrays, or else all."""
+
+    def resident_weights(self) -> int:
+        """Return the active memory that offloading could give back."""
+
+    def forecast(self, outline: Outline, roots: list[mx.array]) -> Needs:
+        """Call this before the evaluation. It remembers what that derives from loaded arrays."""

@@ -18,7 +18,7 @@ from typing import cast
 
 import mlx.core as mx
 
-from pyarray._base.errors import KNOWN_MLX, NoModelError
+from pyarray._base.errors import KNOWN_MLX, NoModelError, WeightError
 from pyarray._base.files import replacing
 from pyarray._probe import probe
 
@@ -29,6 +29,9 @@ _HERE = Path(__file__).parent
 _MLX = Path(mx.__file__).parent
 _VERSION = vars(mx)["__version__"]
 _lock = threading.Lock()
+
+has_stubs = False
+"""Whether a budget has offloaded in this process. Only the model knows a stub's memory."""
 
 HOW_TO_INSTALL = (
     "Run `xcode-select --install`"
@@ -59,8 +62,11 @@ def load_if_possible() -> Model | None:
 
 
 def load_for(arrays: int, least: int = 20_000) -> Model | None:
-    """Return the model if there are so many arrays that its speed is worth compiling it."""
-    return load_if_possible() if arrays > least else None
+    """Return the model if there are so many arrays that its speed is worth compiling it.
+
+    It is also returned if any of them could be a stub.
+    """
+    return load_if_possible() if arrays > least or has_stubs else None
 
 
 def problem() -> str | None:
@@ -141,7 +147,7 @@ def _import(path: Path) -> Model:
     loader = ExtensionFileLoader("_model", str(path))
     module = loader.create_module(ModuleSpec("_model", loader, origin=str(path)))
     sys.modules.pop("_model", None)
-    probe.send_origins(module.set_up(array_type=mx.array))
+    probe.send_origins(module.set_up(array_type=mx.array, weight_error=WeightError))
     model = cast(Model, module)
     if _VERSION != KNOWN_MLX:
         probe.quietly(functools.partial(drop_misread_rules, model))

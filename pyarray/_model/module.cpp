@@ -20,10 +20,11 @@
 #include <utility>
 #include <vector>
 
+#include "arguments.h"
 #include "bound.h"
-#include "calls.h"
 #include "explain.h"
 #include "mlx/memory.h"
+#include "offload/functions.h"
 #include "origins.h"
 #include "plan/cache.h"
 #include "plan/making.h"
@@ -33,18 +34,6 @@ namespace {
 
 Origins &origins = *new Origins;  // Never destroyed: Python is gone by then.
 Plans &plans = *new Plans(FOR_A_BUDGET), &report_plans = *new Plans(FOR_A_REPORT);
-PyTypeObject *array_type;
-
-Arrays arrays_in(PyObject *list) {
-    if (!PyList_Check(list)) throw std::invalid_argument("not a list");
-    Arrays arrays;
-    for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {
-        PyObject *item = PyList_GetItem(list, i);
-        if (!is_array_of(array_type, item)) throw std::invalid_argument("not an array");
-        arrays.push_back(&unwrap(item));
-    }
-    return arrays;
-}
 
 const Graph &graph_in(PyObject *capsule) {
     static const Graph empty;
@@ -74,11 +63,7 @@ SafeStreams streams_of(const Arrays &arrays) {
     return streams;
 }
 
-Arrays pending_in(PyObject *list) {
-    Arrays arrays = arrays_in(list);
-    std::erase_if(arrays, [](const mx::array *array) { return !is_pending(*array); });
-    return arrays;
-}
+Arrays pending_in(PyObject *list) { return pending_among(arrays_in(list)); }
 
 std::vector<int> read_pending(Reader &reader, PyObject *list) {
     std::vector<int> indices;
@@ -86,41 +71,18 @@ std::vector<int> read_pending(Reader &reader, PyObject *list) {
     return indices;
 }
 
-Outline outline_of(PyObject *roots) {
-    Outline outline;
-    Arrays pending = pending_in(roots);
-    if (pending.empty()) return outline;
-    Reader reader(outline, std::nullopt);
-    outline.nodes.reuse();
-    outline.numbers.reuse();
-    for (const mx::array *root : pending) outline.roots.push_back(reader.read(*root));
-    outline.is_in_transformation = is_in_transformation();
-    outline.nodes.trim();
-    outline.numbers.trim();
-    return outline;
-}
-
 PyObject *read_outline(Arguments arguments) {
     PyObject *roots;
     arguments.parse("O", {"roots", nullptr}, &roots);
-    Outline outline = outline_of(roots);
+    Outline outline = outline_of(arrays_in(roots));
     if (outline.nodes.empty()) Py_RETURN_NONE;
     origins.tidy_at_next_birth(false);
-    std::optional<int64_t> most = bound::of(outline);
-    return record({{"nodes", PyLong_FromSize_t(outline.nodes.size())},
-                   {"pending_bytes", PyLong_FromLongLong(outline.pending_bytes)},
-                   {"form", PyLong_FromUnsignedLongLong(form_of(outline))},
-                   {"bound", most ? PyLong_FromLongLong(*most) : Py_NewRef(Py_None)},
-                   {"lists", capsule_of(std::move(outline))}});
+    return dict_of(std::move(outline));
 }
 
 PyObject *tidy_origins(Arguments) {
     origins.tidy_at_next_birth(true);
     Py_RETURN_NONE;
-}
-
-const Outline &outline_in(PyObject *dict) {
-    return content_of<Outline>(PyDict_GetItemString(dict, "lists"));
 }
 
 PyObject *expand(Arguments arguments) {
@@ -283,13 +245,8 @@ const Graph &only_graph(Arguments arguments) {
     return graph_in(graph);
 }
 
-// One stream can fall any distance behind another.
 PyObject *highest_rise(Arguments arguments) {
-    const Graph &graph = only_graph(arguments);
-    Lag lag = graph.has_several_streams ? Lag::until_wait : Lag::late;
-    Replay replay(graph, {.lag = lag, .is_cautious = true});
-    replay.evaluate();
-    return PyLong_FromLongLong(replay.padded_peak);
+    return PyLong_FromLongLong(highest_rise_of(only_graph(arguments)));
 }
 
 PyObject *text_of(const std::string &text) { return PyUnicode_FromString(text.c_str()); }
@@ -413,11 +370,11 @@ PyObject *rise_ahead(Arguments arguments) {
 
 PyObject *evaluate_stage(Arguments arguments) {
     Progress &progress = only_progress(arguments);
-    const Progress::Stage *stage = next_stage(progress);
     try {
-        if (stage) evaluate_and_wait(pending_ends(*stage), progress.streams);
+        evaluate_next_stage(progress);
     } catch (const std::exception &) {
         progress.stages.clear();  // Or else a later evaluation would meet the same error.
+        progress.reads.abandon();
         throw;
     }
     Py_RETURN_NONE;
@@ -439,7 +396,7 @@ PyObject *rest_of(Arguments arguments) {
     PyObject *capsule, *steps, *roots;
     arguments.parse("OOO", {"graph", "steps", "roots", nullptr}, &capsule, &steps, &roots);
     const Plan &plan = *plan_in(steps);
-    Graph rest = graph_of(outline_of(roots));
+    Graph rest = graph_of(outline_of(arrays_in(roots)));
     rest.spare_arithmetic = std::max(0.0, plan.most_cost - plan.cost);
     rest.communications = communications_left(graph_in(capsule), plan, rest);
     return graph_or_none(std::move(rest));
@@ -530,6 +487,7 @@ PyObject *for_each_array(Arguments arguments) {
 
 PyObject *role(const Graph &graph, const mx::array &array) {
     bool is_read = graph.index.contains(identity_of(array).get());
+    if (const offload::Weight *weight = offload::weight_of(array)) is_read |= weight->was_just_used();
     const char *role = is_read || node_of(array).use_count() > 1 ? "input" : "idle";
     auto found = graph.index.find(node_of(array).get());
     if (found != graph.index.end() && graph.nodes[found->second].operation) role = "result";
@@ -542,6 +500,7 @@ PyObject *is_in(const Graph &graph, const mx::array &array) {
 
 // -1 for an array that has no data yet.
 int64_t buffer_size_of(const mx::array &array) {
+    if (const offload::Weight *weight = offload::weight_of(array)) return weight->tensor->kept_bytes();
     if (is_pending(array)) return -1;
     const auto &data = array.data_shared_ptr();
     if (data && data->is_owned() && array.buffer().ptr()) return array.buffer_size();
@@ -560,9 +519,12 @@ PyObject *buffers(Arguments arguments) {
     for (const mx::array *array : arrays_in(list)) {
         int64_t size = buffer_size_of(*array), index = owners.size();
         const auto &data = array->data_shared_ptr();
-        bool may_share = size > 0 && (data.use_count() > 1 || node_of(*array).use_count() > 1);
+        const offload::Weight *weight = offload::weight_of(*array);
+        const void *address = weight ? weight->tensor->address() : data.get();
+        bool is_alone = !weight && data.use_count() <= 1 && node_of(*array).use_count() <= 1;
+        bool may_share = size > 0 && !is_alone;
         sizes.push_back(size);
-        owners.push_back(may_share ? first_sharer.emplace(data.get(), index).first->second : index);
+        owners.push_back(may_share ? first_sharer.emplace(address, index).first->second : index);
     }
     auto size = [](int64_t n) { return n < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(n); };
     return Py_BuildValue("NN", list_of(sizes, size), list_of(owners, PyLong_FromLongLong));
@@ -576,7 +538,9 @@ void note_origin(PyObject *array, PyObject *stack, OriginKind kind) {
 }
 
 PyObject *set_up(Arguments arguments) {
-    arguments.parse("O!", {"array_type", nullptr}, &PyType_Type, &array_type);
+    arguments.parse("O!O", {"array_type", "weight_error", nullptr}, &PyType_Type, &array_type,
+                    &WeightError::type);
+    Py_INCREF(WeightError::type);
     Py_INCREF(reinterpret_cast<PyObject *>(array_type));
     return PyCapsule_New(reinterpret_cast<void *>(note_origin), ORIGIN_CAPSULE, nullptr);
 }
@@ -614,6 +578,24 @@ PyMethodDef functions[] = {
     method<for_each_array<role>>("roles"),
     method<for_each_array<is_in>>("contains"),
     method<buffers>("buffers"),
+    method<offload::functions::set_offloading>("set_offloading"),
+    method<offload::functions::make_stubs>("make_stubs"),
+    method<offload::functions::offloaded>("offloaded"),
+    method<offload::functions::are_stubs>("are_stubs"),
+    method<offload::functions::check_stubs>("check_stubs"),
+    method<offload::functions::withdraw_failed>("withdraw_failed"),
+    method<offload::functions::stand_in>("stand_in"),
+    method<offload::functions::fold_held>("fold_held"),
+    method<offload::functions::twins_of>("twins_of"),
+    method<offload::functions::adopt>("adopt"),
+    method<offload::functions::bind_kept>("bind_kept"),
+    method<offload::functions::bind>("bind"),
+    method<offload::functions::evict_to>("evict_to"),
+    method<offload::functions::with_constants>("with_constants"),
+    method<offload::functions::note_loaded>("note_loaded"),
+    method<offload::functions::forget_loaded>("forget_loaded"),
+    method<offload::functions::resident_weights>("resident_weights"),
+    method<offload::functions::forecast>("forecast"),
     {nullptr, nullptr, 0, nullptr},
 };
 

@@ -1,5 +1,5 @@
-// Reading a pending graph into an outline. Only this file, settings.h, fit/rewiring.h and
-// chunk/making.h know MLX's classes.
+// Reading a pending graph into an outline. Only this file, settings.h, plan/ and offload/ know MLX's
+// classes.
 #pragma once
 
 #include <Python.h>
@@ -42,6 +42,12 @@ using Arrays = std::vector<const mx::array *>;
 inline const std::shared_ptr<void> &node_of(const mx::array &array) {
     static_assert(sizeof(mx::array) == sizeof(std::shared_ptr<void>));
     return reinterpret_cast<const std::shared_ptr<void> &>(array);
+}
+
+// The array of a node, if that is still alive.
+inline std::optional<mx::array> array_of(const std::weak_ptr<void> &weak) {
+    std::shared_ptr<void> node = weak.lock();
+    return node ? std::optional(reinterpret_cast<const mx::array &>(node)) : std::nullopt;
 }
 
 // Its data if it has any, since `grad` puts new nodes on the data of its arguments.
@@ -91,7 +97,8 @@ inline std::set<std::string> &misread_classes = *new std::set<std::string>;
 
 // An extension's primitive has no rule, whatever it is called.
 inline Operation operation_called(const std::string &class_name) {
-    if (!class_name.starts_with("mlx::core::")) return {class_name};
+    bool is_known = class_name.starts_with("mlx::core::") || class_name.starts_with("offload::");
+    if (!is_known) return {class_name};
     std::string last = class_name.substr(class_name.rfind(':') + 1);
     return misread_classes.contains(last) ? Operation{last} : rules::look_up(last);
 }
@@ -183,7 +190,9 @@ private:
         node.shape = write(array.shape());
         node.uses = node_of(array).use_count();
         mx::Primitive *primitive = array.primitive_ptr().get();
-        if (is_pending(array) && primitive) {
+        if (const offload::Weight *weight = offload::is_active ? offload::weight_of(array) : nullptr) {
+            describe_weight(*weight, index, node);
+        } else if (is_pending(array) && primitive) {
             describe_operation(array, *primitive, index, node);
         } else {
             describe_leaf(array, index, node);
@@ -215,6 +224,8 @@ private:
             Settings settings = read_settings({primitive, known.name});
             if ((node.has_settings = settings.has_value())) node.details = write(*settings);
         }
+        outline.has_reads |= known.operation.traits.reads == Reads::whole;
+        if (known.operation.traits.reads == Reads::rows) outline.row_bytes += node.nbytes();
         size.operations += !array.sibling_position();
         node.inputs = add_all(array.inputs());
         if (array.siblings().empty()) return;
@@ -241,6 +252,17 @@ private:
         auto flags = array.flags();
         node.details = write(array.strides());
         node.layout = {int64_t(array.data_size()), flags.contiguous, flags.row_contiguous,
+                       flags.col_contiguous};
+    }
+
+    void describe_weight(const offload::Weight &weight, int index, Entry &node) {
+        node.is_weight = outline.has_weights = true;
+        outline.lacks_weights |= !weight.kept();
+        node.buffer = outline.buffers.size();
+        outline.buffers.push_back({0, NEVER / 2, index, node.address});
+        auto &[_, strides, flags, data_size] = weight.placement;
+        node.details = write(strides);
+        node.layout = {int64_t(data_size), flags.contiguous, flags.row_contiguous,
                        flags.col_contiguous};
     }
 
@@ -281,3 +303,47 @@ private:
         return made;
     }
 };
+
+inline Arrays pending_among(Arrays arrays) {
+    std::erase_if(arrays, [](const mx::array *array) { return !is_pending(*array); });
+    return arrays;
+}
+
+// It has no nodes if nothing is pending.
+inline Outline outline_of(const Arrays &roots) {
+    Outline outline;
+    Arrays pending = pending_among(roots);
+    if (pending.empty()) return outline;
+    Reader reader(outline, std::nullopt);
+    outline.nodes.reuse();
+    outline.numbers.reuse();
+    for (const mx::array *root : pending) outline.roots.push_back(reader.read(*root));
+    outline.is_in_transformation = is_in_transformation();
+    outline.nodes.trim();
+    outline.numbers.trim();
+    return outline;
+}
+
+// The array of each node, or nothing if the graph is no longer as it was read. These point into the
+// graph, so changing an edge changes the array that was found through it.
+inline std::optional<Arrays> arrays_of(const Outline &outline, const Arrays &roots) {
+    Arrays arrays(outline.nodes.size());
+    auto matches = [&](int64_t i, const mx::array &array) {
+        if (!arrays[i]) arrays[i] = &array;
+        return node_of(array).get() == outline.nodes[i].address;
+    };
+    auto is_root = [&](int i, const mx::array *root) { return matches(i, *root); };
+    if (!std::ranges::equal(outline.roots, pending_among(roots), is_root)) return {};
+    for (size_t i = 0; i < arrays.size(); i++) {  // Each comes after a node that refers to it.
+        const Outline::Entry &node = outline.nodes[i];
+        if (node.is_weight && !offload::weight_of(*arrays[i])) return {};
+        if (!node.operation) continue;
+        if (!std::ranges::equal(outline[node.inputs], arrays[i]->inputs(), matches)) return {};
+        if (!node.outputs.length) continue;
+        if (arrays[i]->siblings().size() + 1 != node.outputs.length) return {};
+        for (const mx::array &sibling : arrays[i]->siblings()) {
+            if (!matches(outline[node.outputs][sibling.sibling_position()], sibling)) return {};
+        }
+    }
+    return arrays;
+}

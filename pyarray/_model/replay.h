@@ -159,6 +159,8 @@ struct Replay {
             elements = std::max(elements, std::min(input->layout.data_size, input->node->size));
         }
         if (node->operation->traits.writes_last_input) elements = inputs.back()->node->size;
+        // So that reading a weight again for each use stays within what a plan may repeat.
+        if (node->operation->traits.reads != Reads::nothing) elements /= 4;
         auto products = node->operation->traits.products;
         return DISPATCH_COST + std::max(ELEMENT_COST * elements, products ? products(*this) : 0);
     }
@@ -381,3 +383,12 @@ private:
         buffers[buffer].freed = buffers.size();
     }
 };
+
+// The rise with the worst luck in MLX's timing and in the buffers that it reuses. One stream can fall
+// any distance behind another.
+inline int64_t highest_rise_of(const Graph &graph) {
+    Lag lag = graph.has_several_streams ? Lag::until_wait : Lag::late;
+    Replay replay(graph, {.lag = lag, .is_cautious = true});
+    replay.evaluate();
+    return replay.padded_peak;
+}

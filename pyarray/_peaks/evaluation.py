@@ -41,6 +41,8 @@ class CallKind(enum.IntEnum):
     """A read of values, such as `item()`, printing or saving."""
     BUFFER = 4
     """A read through the buffer protocol. NumPy ignores its error, and tries another way."""
+    VIEW = 5
+    """Any other read that gives a view of the array's memory, such as DLPack's."""
 
 
 class Followed(NamedTuple):
@@ -62,7 +64,7 @@ class Evaluation:
         Both are let go of as the work starts.
         """
         self.is_copy = not arrays
-        self._kind = kind
+        self.kind = kind
         self.may_be_ignored = kind == CallKind.BUFFER
         """Whether the caller may ignore an error and try another way, as NumPy does."""
         self.call = call
@@ -85,6 +87,8 @@ class Evaluation:
         Any after the first is for what an earlier one left undone.
         """
         self.refusal: Refusal | None = None
+        self.replace_arguments: Callable[[object], object] | None = None
+        """Gives the arguments for MLX's own function, if `arrays` are no longer the call's."""
 
     def read(self, model: Model) -> Outline | None:
         """Read and return the graph's outline.
@@ -96,6 +100,12 @@ class Evaluation:
             if self.outline:
                 _running.add(id(self))
         return self.outline
+
+    def read_again(self) -> Outline | None:
+        """Read the outline of a graph that has changed, as has the memory that is active."""
+        model, self.model, self.level = self.model, None, mx.get_active_memory()
+        vars(self).pop("graph", None)
+        return self.read(model) if model else None
 
     def _end(self, succeeded: bool) -> None:
         _running.discard(id(self))
@@ -119,7 +129,7 @@ class Evaluation:
         if self.is_copy or not self.model:
             return False
         return not self.outline or (
-            self._kind in (CallKind.READ, CallKind.BUFFER)
+            self.kind in (CallKind.READ, CallKind.BUFFER, CallKind.VIEW)
             and self.outline["nodes"] <= _NODES_OF_A_PICK
             and self.outline["pending_bytes"] <= _BYTES_OF_A_PICK
         )
@@ -152,12 +162,13 @@ class Evaluation:
         return level + self.model.rise(graph, headroom=self.room)
 
 
-def watch(token: object, watcher: Watcher) -> None:
+def watch(token: object, watcher: Watcher, *, first: bool = False) -> None:
     """Call `watcher` before each allocation, on its thread, while the probe is watching.
 
     An error from it, or from the ending that it returns, comes from the program's call.
     """
-    _watchers[token] = watcher
+    global _watchers
+    _watchers = {token: watcher} | _watchers if first else _watchers | {token: watcher}
     probe.before_allocations(_begin)
 
 
@@ -167,9 +178,9 @@ def unwatch(token: object) -> None:
         probe.before_allocations(None)
 
 
-def _begin(arrays: list[mx.array], source: object, kind: int, endings: list[Ending]) -> None:
+def _begin(arrays: list[mx.array], source: object, kind: int, endings: list[Ending]) -> object:
     if is_held_here():
-        return
+        return None
     evaluation = Evaluation(arrays, source, kind, _call())
     try:
         for watcher in list(_watchers.values()):
@@ -181,9 +192,10 @@ def _begin(arrays: list[mx.array], source: object, kind: int, endings: list[Endi
             evaluation.admit(evaluation)
             if not evaluation.plans:  # The budget may have waited for earlier work, or evicted.
                 evaluation.level = min(evaluation.level, mx.get_active_memory())
+        return evaluation.replace_arguments
     finally:
-        evaluation.arrays, evaluation.source = [], None
-        if evaluation.outline:
+        evaluation.arrays, evaluation.source, evaluation.replace_arguments = [], None, None
+        if id(evaluation) in _running:
             endings.append(evaluation._end)
 
 

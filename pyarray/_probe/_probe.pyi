@@ -137,7 +137,7 @@ def unwatch(token: Hashable, /) -> None:
     """
 
 def before_allocations(
-    callback: Callable[[list[mx.array], object, int, list[Callable[[bool], None]]], None] | None,
+    callback: Callable[[list[mx.array], object, int, list[Callable[[bool], None]]], object] | None,
     /,
 ) -> None:
     """While something watches, call this before each evaluation and each copy of data into MLX.
@@ -145,6 +145,15 @@ def before_allocations(
     It gets the arrays to evaluate, the data to copy, the kind of call (`CallKind` in probe.h)
     and a list. What it appends there is called afterwards, with whether the call succeeded.
     Unlike the other callbacks, it is not itself called `quietly`.
+
+    It may return a function. MLX then gets the tuple of arguments that this returns for those of
+    the call.
+    """
+
+def intercept(function: object, instead: Callable[..., object] | None, /) -> None:
+    """Call `instead` in place of one of MLX's functions that load, save safetensors or export.
+
+    If it returns `NotImplemented`, the call goes on as usual. This needs the function's hook.
     """
 
 def note_moment() -> int:

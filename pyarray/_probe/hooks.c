@@ -58,7 +58,7 @@ static inline Py_ssize_t count_of(size_t flags, PyObject *names) {
 // Calls what copies data into MLX.
 static PyObject *call_copying(vectorcallfunc call, PyObject *source, PyObject *function,
                               PyObject *const *args, size_t count, PyObject *names) {
-    PyObject *endings = begin_allocation(args, 0, source, CALL_COPY);
+    PyObject *endings = begin_allocation(args, 0, source, CALL_COPY, NULL);
     if (!endings) return NULL;
     PyObject *result = call(function, args, count, names);
     if (end_allocation(endings, result ? 0 : -1) < 0) Py_CLEAR(result);
@@ -199,6 +199,19 @@ static PyObject *on_cache_limit(PyObject *function, PyObject *const *args, size_
     return result;
 }
 
+// Python may do the call's work itself. If it declines, `usual` does.
+static PyObject *unless_intercepted(vectorcallfunc usual, PyObject *function, PyObject *const *args,
+                                    size_t flags, PyObject *names) {
+    PyObject *result = intercepted(function, args, count_of(flags, NULL), names);
+    if (result != Py_NotImplemented) return result;
+    Py_DECREF(result);
+    return usual(function, args, flags, names);
+}
+
+static PyObject *on_load(PyObject *function, PyObject *const *args, size_t flags, PyObject *names) {
+    return unless_intercepted(on_call, function, args, flags, names);
+}
+
 // `vjp` and its like, under which a compiled function runs its body and keeps no trace.
 static PyObject *on_tracing(PyObject *function, PyObject *const *args, size_t count,
                             PyObject *names) {
@@ -226,14 +239,19 @@ static PyObject *export_checked(Py_ssize_t place, PyObject *function, PyObject *
 }
 
 // The function to export is the second argument, or the one called `fun`.
-static PyObject *on_export(PyObject *function, PyObject *const *args, size_t flags,
-                           PyObject *names) {
+static PyObject *export_function(PyObject *function, PyObject *const *args, size_t flags,
+                                 PyObject *names) {
     Py_ssize_t unnamed = count_of(flags, NULL), place = unnamed > 1 ? 1 : count_of(flags, names);
     for (Py_ssize_t i = 0; unnamed <= 1 && names && i < PyTuple_GET_SIZE(names); i++) {
         PyObject *name = PyTuple_GET_ITEM(names, i);
         if (!PyUnicode_CompareWithASCIIString(name, "fun")) place = unnamed + i;
     }
     return export_checked(place, function, args, flags, names);
+}
+
+static PyObject *on_export(PyObject *function, PyObject *const *args, size_t flags,
+                           PyObject *names) {
+    return unless_intercepted(export_function, function, args, flags, names);
 }
 
 static PyObject *on_exporter(PyObject *function, PyObject *const *args, size_t flags,
@@ -261,14 +279,33 @@ static PyObject *evaluate_unwatched(PyObject *function, PyObject *const *args, s
     return result;
 }
 
+// Calls MLX with the tuple of arguments that `replace` returns for those of the call.
+static PyObject *call_replaced(PyObject *replace, PyObject *function, PyObject *const *args,
+                               size_t flags, PyObject *names) {
+    Py_ssize_t count = count_of(flags, names);
+    PyObject *given = PyTuple_New(count);
+    for (Py_ssize_t i = 0; given && i < count; i++) PyTuple_SET_ITEM(given, i, Py_NewRef(args[i]));
+    PyObject *others = given ? PyObject_CallOneArg(replace, given) : NULL, *result = NULL;
+    if (others) {
+        size_t unnamed = (size_t)count_of(flags, NULL);
+        result = call_unhooked(function, PySequence_Fast_ITEMS(others), unnamed, names);
+    }
+    Py_XDECREF(given);
+    Py_XDECREF(others);
+    return result;
+}
+
 static PyObject *evaluate(PyObject *function, PyObject *const *args, size_t flags, PyObject *names,
                           CallKind kind) {
     Py_ssize_t count = count_of(flags, names);
     if (raise_if_ignored() < 0) return NULL;
-    PyObject *endings = begin_allocation(args, count, NULL, kind), *result = NULL;
+    PyObject *replace = NULL, *result = NULL;
+    PyObject *endings = begin_allocation(args, count, NULL, kind, &replace);
     if (endings) {
         begin_evaluation();
-        result = call_unhooked(function, args, flags, names);
+        result = replace ? call_replaced(replace, function, args, flags, names)
+                         : call_unhooked(function, args, flags, names);
+        Py_XDECREF(replace);
         end_evaluation();
         int status = finish_evaluation(endings, result ? 0 : -1, args, count, kind == CALL_ASYNC);
         if (status < 0) Py_CLEAR(result);
@@ -298,18 +335,31 @@ static PyObject *on_synchronize(PyObject *function, PyObject *const *args, size_
 // MLX lets go of the GIL as it evaluates, and a call such as `np.array(*args)` only borrows its
 // argument. So these two take a reference, which tells other threads that the array is in use.
 
-static PyObject *on_read(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
+static PyObject *read_as(CallKind kind, PyObject *function, PyObject *const *args, size_t count,
+                         PyObject *names) {
     if (note_uses(args, count, names) < 0) return NULL;
     PyObject *first = count_of(count, NULL) ? Py_NewRef(args[0]) : NULL;
-    PyObject *result = evaluate(function, args, count, names, CALL_READ);
+    PyObject *result = evaluate(function, args, count, names, kind);
     Py_XDECREF(first);
     return result;
+}
+
+static PyObject *on_read(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
+    return read_as(CALL_READ, function, args, count, names);
+}
+
+static PyObject *on_view(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
+    return read_as(CALL_VIEW, function, args, count, names);
+}
+
+static PyObject *on_save(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
+    return unless_intercepted(on_read, function, args, count, names);
 }
 
 int on_getbuffer(PyObject *array, Py_buffer *view, int flags) {
     if (note_uses(&array, 1, NULL) < 0) return -1;
     Py_INCREF(array);
-    PyObject *endings = begin_allocation(&array, 1, NULL, CALL_BUFFER);
+    PyObject *endings = begin_allocation(&array, 1, NULL, CALL_BUFFER, NULL);
     int status = -1, failed = 0;
     if (endings) {
         begin_evaluation();
@@ -428,6 +478,9 @@ static const struct {
     {"eval", on_eval, evaluate_unwatched},
     {"async_eval", on_async_eval, evaluate_unwatched},
     {"read", on_read, evaluate_unwatched},
+    {"view", on_view, evaluate_unwatched},
+    {"save", on_save, evaluate_unwatched},
+    {"load", on_load, NULL},
     {"export", on_export, on_export},
     {"exporter", on_exporter, on_exporter},
     {NULL, NULL, NULL},

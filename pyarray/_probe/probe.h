@@ -165,13 +165,15 @@ PyObject *take_device_back(PyObject *result);
 // watchers.c: calling Python at the moments that the program's own work defines.
 
 // The calls that make MLX allocate. `CallKind` in `_peaks/evaluation.py` has the same values.
-typedef enum { CALL_COPY, CALL_EVAL, CALL_ASYNC, CALL_READ, CALL_BUFFER } CallKind;
+typedef enum { CALL_COPY, CALL_EVAL, CALL_ASYNC, CALL_READ, CALL_BUFFER, CALL_VIEW } CallKind;
 
 int call_watchers(bool evaluated);
 int note_evaluation(void);
 int note_clearing(bool is_collection);
 PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, PyObject *source,
-                           CallKind kind);
+                           CallKind kind, PyObject **replace);
+PyObject *intercepted(PyObject *function, PyObject *const *args, Py_ssize_t unnamed,
+                      PyObject *names);
 int end_allocation(PyObject *endings, int status);
 
 // usage.c: what a recording needs beyond births.

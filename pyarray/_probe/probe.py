@@ -40,8 +40,11 @@ _ROLES = {
     "clear_cache": "clear",
     "set_cache_limit": "cache_limit",
     **dict.fromkeys(_READS.split(), "read"),
-    **dict.fromkeys(["__bytes__", "__array__", "__dlpack__", "__getstate__"], "read"),
-    **dict.fromkeys(["save", "savez", "savez_compressed", "save_safetensors", "save_gguf"], "read"),
+    **dict.fromkeys(["__bytes__", "__getstate__"], "read"),
+    **dict.fromkeys(["save", "savez", "savez_compressed", "save_gguf"], "read"),
+    **dict.fromkeys(["__array__", "__dlpack__"], "view"),
+    "save_safetensors": "save",
+    "load": "load",
 }
 # Asking what an array is like is no use of it.
 _DESCRIBERS = {"shape", "dtype", "size", "ndim", "itemsize", "nbytes", "__len__"}

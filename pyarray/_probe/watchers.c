@@ -10,7 +10,7 @@ enum { RETRY_TICKS = 1024 };
 // For each token, a tuple: its wish for a recording, and its callbacks or None.
 static PyObject *watchers;
 enum { RECORDS, CALLBACK, CLEARED };
-static PyObject *before_allocations;
+static PyObject *before_allocations, *interceptors;
 static _Thread_local PyObject *gathered;
 
 // A program near its recursion limit must not fail any sooner for being watched.
@@ -47,15 +47,30 @@ int call_watchers(bool evaluated) {
     return unless_too_deep(status);
 }
 
+// A new watcher has its first call before anything else, in case that brings others.
+static int call_new_watchers(void) { return alarm_at ? 0 : call_watchers(false); }
+
+// Returns the result of what Python does in place of this call, or else `NotImplemented`.
+PyObject *intercepted(PyObject *function, PyObject *const *args, Py_ssize_t unnamed,
+                      PyObject *names) {
+    if (tracing.quiet) Py_RETURN_NOTIMPLEMENTED;
+    if (call_new_watchers() < 0) return NULL;
+    PyObject *instead = interceptors ? Py_XNewRef(PyDict_GetItem(interceptors, function)) : NULL;
+    if (!instead) Py_RETURN_NOTIMPLEMENTED;
+    PyObject *result = PyObject_Vectorcall(instead, args, (size_t)unnamed, names);
+    Py_DECREF(instead);
+    return result;
+}
+
 static int gather(PyObject *array) { return PyList_Append(gathered, array); }
 
 // Tells the watchers that the arrays in `args` are about to be evaluated, or with a `source` that
 // it is about to be copied in. Returns what to pass to `end_allocation`, or NULL if they refuse.
+// If they want other arguments, `replace` gets a function that gives those.
 PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, PyObject *source,
-                           CallKind kind) {
+                           CallKind kind, PyObject **replace) {
     if (tracing.quiet || !watchers || !PyDict_GET_SIZE(watchers)) Py_RETURN_NONE;
-    // A new watcher has its first call now, in case that brings others.
-    if (!alarm_at && call_watchers(false) < 0) return NULL;
+    if (call_new_watchers() < 0) return NULL;
     if (!before_allocations) Py_RETURN_NONE;
     PyObject *callback = Py_NewRef(before_allocations);
     PyObject *endings = PyList_New(0), *arrays = PyList_New(0);
@@ -68,6 +83,7 @@ PyObject *begin_allocation(PyObject *const *args, Py_ssize_t count, PyObject *so
         PyObject *result = PyObject_CallFunction(callback, "OOiO", arrays,
                                                  source ? source : Py_None, (int)kind, endings);
         status = unless_too_deep(result ? 0 : -1);
+        if (replace && result != Py_None) *replace = Py_XNewRef(result);
         Py_XDECREF(result);
     }
     Py_DECREF(callback);
@@ -169,6 +185,15 @@ static PyObject *py_before_allocations(PyObject *Py_UNUSED(module), PyObject *ca
     Py_RETURN_NONE;
 }
 
+static PyObject *py_intercept(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *function, *instead;
+    if (!PyArg_ParseTuple(args, "OO", &function, &instead)) return NULL;
+    if (!interceptors && !(interceptors = PyDict_New())) return NULL;
+    int status = instead == Py_None ? PyDict_DelItem(interceptors, function)
+                                    : PyDict_SetItem(interceptors, function, instead);
+    return status < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *py_note_moment(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     return PyLong_FromUnsignedLongLong(++ticks);
 }
@@ -211,6 +236,7 @@ PyMethodDef watcher_functions[] = {
     {"watch", WITH_KEYWORDS(py_watch), NULL},
     {"unwatch", py_unwatch, METH_O, NULL},
     {"before_allocations", py_before_allocations, METH_O, NULL},
+    {"intercept", py_intercept, METH_VARARGS, NULL},
     {"note_moment", py_note_moment, METH_NOARGS, NULL},
     {"note_work", py_note_work, METH_NOARGS, NULL},
     {"quietly", py_quietly, METH_O, NULL},

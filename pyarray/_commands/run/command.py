@@ -57,14 +57,14 @@ def main(options: argparse.Namespace) -> int:
 
 def _budget(options: argparse.Namespace) -> Budget | None:
     has_size, strict, fit = isinstance(options.budget, str), options.strict, options.fit
-    fit = fit or options.chunk
+    fit = fit or options.chunk or options.offload
     if options.budget is None and not (strict or fit or options.soft):
         return None
     soft = is_soft(has_size=has_size, strict=strict, fit=fit, soft=options.soft)
     size = parse_budget(options.budget) if has_size else vars(Config.load())
     if strict or fit:
         _check_the_model()
-    return Budget(size, strict=strict, fit=fit, chunk=options.chunk, soft=soft)
+    return Budget(size, strict=strict, fit=fit, chunk=options.chunk, offload=options.offload, soft=soft)
 
 
 def _check_the_model() -> None:

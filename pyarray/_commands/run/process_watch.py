@@ -33,6 +33,7 @@ class Budget:
     strict: bool
     fit: bool
     chunk: bool
+    offload: bool
     soft: bool
 
     @property

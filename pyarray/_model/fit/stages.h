@@ -8,12 +8,16 @@
 #include <vector>
 
 #include "../pieces.h"
-#include "steps.h"
+#include "prefetch.h"
+
+// macOS ends the process if its GPU waits for some seconds, as it does while rows are read.
+constexpr int64_t MOST_ROW_BYTES_IN_A_STAGE = 512 << 20;
 
 struct Stage {
     std::vector<int> ends;  // What nothing else in it reads. A handle on more would stop donation.
     int64_t level;          // The rise at its start.
     int64_t ahead = 0;      // The most that it or a later stage adds to that.
+    std::vector<int> reads = {};  // Those of earlier stages that it is the first to use.
 };
 
 struct Plan : Steps {
@@ -39,7 +43,7 @@ inline void find_ends(const Graph &graph, std::span<const Step> steps, std::vect
 }
 
 // A step that is over the limit by itself gets a stage of its own. A communication ends its stage,
-// since MLX could put two in either order.
+// since MLX could put two in either order. A read is never in the same stage as its use.
 inline Plan staged(const Jobs &all, const Schedule &schedule, int64_t limit) {
     Plan plan;
     static_cast<Steps &>(plan) = StepWriter(all, schedule).steps();
@@ -47,14 +51,26 @@ inline Plan staged(const Jobs &all, const Schedule &schedule, int64_t limit) {
     plan.own_cost = all.cost;
     plan.most_cost = all.most_cost;
     const Graph graph = rewired(all.graph, plan);
+    prefetch(graph, plan.steps, limit);
     Replay replay(graph, {.lag = Lag::until_wait, .is_cautious = true});
     for (int root : graph.roots) replay.values[root].uses++;
     std::vector<int> read_in(graph.nodes.size());
+    std::vector<size_t> begun_in(graph.nodes.size());  // For each read that has not been used.
+    auto has_just_begun = [&](int input) { return begun_in[input] == plan.stages.size(); };
     for (auto step = plan.steps.cbegin(), end = plan.steps.cend(); step != end;) {
         auto first = step;
         plan.stages.push_back({{}, replay.peak = replay.level});
+        int64_t row_bytes = 0;
         for (bool communicated = false; step != end && !communicated; step++) {
             if (step != first && step->need && replay.level + step->need > limit) break;
+            if (std::ranges::any_of(step->inputs, has_just_begun)) break;
+            Reads reads = graph.nodes[step->node].operation->traits.reads;
+            if (reads == Reads::rows) row_bytes += step->need;
+            if (step != first && row_bytes > MOST_ROW_BYTES_IN_A_STAGE) break;
+            if (reads == Reads::whole) begun_in[step->node] = plan.stages.size();
+            for (int input : step->inputs) {
+                if (std::exchange(begun_in[input], 0)) plan.stages.back().reads.push_back(input);
+            }
             replay.perform(step->node);
             plan.cost += step->cost;
             communicated = replay.node->communicates();

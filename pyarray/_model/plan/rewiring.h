@@ -6,7 +6,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
-#include <exception>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -16,6 +15,7 @@
 #include "../reader.h"
 #include "mlx/transforms.h"
 #include "../fit/stages.h"
+#include "reading.h"
 
 using Handles = std::vector<mx::array>;
 
@@ -71,20 +71,20 @@ inline Handles again(const mx::array &original, const Handles &inputs,
 // buffer from being reused, and keep the graph alive if the plan is interrupted.
 struct Progress {
     struct Stage {
-        std::vector<std::weak_ptr<void>> ends;
+        std::vector<std::weak_ptr<void>> ends, reads;
         int64_t ahead;
     };
 
     std::deque<Stage> stages;
+    ReadsAhead reads;
     std::vector<mx::Stream> streams;
 };
 
 inline Handles pending_ends(const Progress::Stage &stage) {
     Handles ends;
     for (const std::weak_ptr<void> &end : stage.ends) {
-        std::shared_ptr<void> node = end.lock();
-        const mx::array &array = reinterpret_cast<const mx::array &>(node);
-        if (node && is_pending(array)) ends.push_back(array);
+        std::optional<mx::array> array = array_of(end);
+        if (array && is_pending(*array)) ends.push_back(*array);
     }
     return ends;
 }
@@ -93,6 +93,7 @@ inline Handles pending_ends(const Progress::Stage &stage) {
 inline const Progress::Stage *next_stage(Progress &progress) {
     auto &stages = progress.stages;
     while (!stages.empty() && pending_ends(stages.front()).empty()) stages.pop_front();
+    if (stages.empty()) progress.reads.abandon();
     return stages.empty() ? nullptr : &stages.front();
 }
 
@@ -114,24 +115,28 @@ inline std::deque<Progress::Stage> rewire(const Plan &plan, Handles handles) {
     }
     std::deque<Progress::Stage> stages;
     for (const Stage &stage : plan.stages) {
-        stages.push_back({{}, stage.ahead});
+        stages.push_back({{}, {}, stage.ahead});
+        for (int i : stage.reads) stages.back().reads.push_back(node_of(handles[i]));
         for (int i : stage.ends) stages.back().ends.push_back(node_of(handles[i]));
     }
     return stages;
 }
 
 // Returns once the buffers that the work used have been let go of.
-inline void evaluate_and_wait(Handles ends, const std::vector<mx::Stream> &streams) {
-    std::exception_ptr failure;
-    PyThreadState *thread = PyEval_SaveThread();
-    try {
-        mx::eval(std::move(ends));
-        for (mx::Stream stream : streams) mx::synchronize(stream);
-    } catch (const std::exception &) {
-        failure = std::current_exception();
+inline void evaluate_next_stage(Progress &progress) {
+    if (!next_stage(progress)) return;
+    const Progress::Stage stage = std::move(progress.stages.front());
+    progress.stages.pop_front();
+    Handles ends;
+    for (mx::array &end : pending_ends(stage)) {
+        if (!progress.reads.begin(end)) ends.push_back(std::move(end));
     }
-    PyEval_RestoreThread(thread);
-    if (failure) std::rethrow_exception(failure);
+    for (const std::weak_ptr<void> &read : stage.reads) progress.reads.finish(read);
+    if (ends.empty()) return;
+    without_gil([&] {
+        mx::eval(std::move(ends));
+        for (mx::Stream stream : progress.streams) mx::synchronize(stream);
+    });
 }
 
 inline std::vector<mx::Stream> streams_in(const Graph &graph, const Handles &handles) {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "../graph.h"
+#include "../offload/primitives.h"
 #include "mlx/fast_primitives.h"
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
@@ -35,6 +36,11 @@ namespace settings {
 template <class Values>
 Dims dims(const Values &values) {
     return Dims(values.begin(), values.end());
+}
+
+inline Settings placement(const NamedPrimitive &named) {
+    if (!named.class_name.starts_with("offload::")) return std::nullopt;
+    return static_cast<const offload::Placed &>(named.primitive).settings();
 }
 
 inline Settings axes(const NamedPrimitive &named) {

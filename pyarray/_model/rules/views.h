@@ -148,4 +148,20 @@ inline void contiguous(Replay &r) {
     view(r, layout);
 }
 
+// The rules of offloading's own operations. Their settings are the bytes that they allocate, and
+// then the layout of the result.
+inline Layout given_layout(const Dims &settings) {
+    LayoutFacts facts = {settings.at(1), bool(settings.at(2)), bool(settings.at(3)),
+                         bool(settings.at(4))};
+    return {facts, Dims(settings.begin() + 5, settings.end())};
+}
+
+inline void alias(Replay &r) { view(r, given_layout(r.settings())); }
+
+inline void placed(Replay &r) {
+    int64_t itemsize = r.out()->itemsize;
+    r.allocate(r.out(), dense({(r.settings().at(0) + itemsize - 1) / itemsize}));
+    r.out().layout = given_layout(r.settings());
+}
+
 }  // namespace rules

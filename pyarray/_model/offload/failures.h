@@ -1,0 +1,64 @@
+// What a failed read leaves behind. If it fails on a stream, MLX still marks all that follows as
+// evaluated. Those results are made stubs of the file that failed, so that each later use raises.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "derived.h"
+
+namespace offload {
+
+// The arrays that the program holds, and that one evaluation computes from its reads.
+class Results : public std::enable_shared_from_this<Results> {
+public:
+    OnFailure on_failure() {
+        return [self = shared_from_this()](std::shared_ptr<File> file) {
+            std::lock_guard lock(mutex);
+            failed.emplace_back(self, std::move(file));
+        };
+    }
+
+    // Call this once the graph has its reads.
+    void find(const Outline &outline, const Arrays &arrays) {
+        const Derived derived(outline);
+        std::vector<bool> follows(arrays.size());
+        for (int i : derived.order) {
+            const Entry &node = outline.nodes[i];
+            follows[i] = node.operation && node.operation->traits.reads != Reads::nothing;
+            for (int64_t input : outline[node.inputs]) follows[i] = follows[i] || follows[input];
+            if (follows[i] && derived.is_held(i)) nodes.push_back(node_of(*arrays[i]));
+        }
+    }
+
+    static void withdraw_failed() {
+        std::unique_lock lock(mutex);
+        auto found = std::exchange(failed, {});
+        lock.unlock();
+        for (auto &[results, file] : found) results->withdraw(file);
+    }
+
+private:
+    using Failure = std::pair<std::shared_ptr<Results>, std::shared_ptr<File>>;
+
+    static inline auto &mutex = *new std::mutex;
+    static inline auto &failed = *new std::vector<Failure>;
+    std::vector<std::weak_ptr<void>> nodes;
+
+    // An array keeps its buffer, so that no view of it dangles.
+    void withdraw(const std::shared_ptr<File> &file) {
+        for (const std::weak_ptr<void> &each : std::exchange(nodes, {})) {
+            std::optional<mx::array> array = array_of(each);
+            for (mx::array &output : array ? array->outputs() : std::vector<mx::array>()) {
+                output.set_siblings({}, 0);
+                output.set_status(mx::array::unscheduled);
+                output.attach_event({});
+                make_stub(output, Weight::in_files({{file, 0, output.nbytes()}}, output));
+            }
+        }
+    }
+};
+
+}  // namespace offload
