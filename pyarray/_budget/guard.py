@@ -20,7 +20,7 @@ from pyarray._peaks.evaluation import Ending, Evaluation
 from pyarray._probe import probe
 from pyarray._records.budgets import Limit
 
-from . import offloading
+from . import offloading, resident
 from .admission import Admission
 from .buffer_count import BufferWatch
 from .overrun import over_budget, warn
@@ -66,7 +66,7 @@ class Guard:
     ) -> None:
         self.bytes, self._slack, self._on_pressure = size, int(size * _SLACK), on_pressure
         fit = fit or chunk or offload
-        self._limit = Limit(size, (strict or fit) and not soft, soft, fit, chunk, offload=offload)
+        self._limit = Limit(size, (strict or fit) and not soft, soft, fit, chunk, offload)
         self._model = loader.load() if strict or fit else None
 
     def __enter__(self) -> Self:
@@ -144,7 +144,13 @@ class Guard:
         growth = int(_SOFT_GROWTH * (peak - self.bytes)) if self._limit.soft else 0
         self._known_peak = peak + max(1, self._slack, growth)
         sizes = {"peak_bytes": peak, "budget_bytes": self.bytes, "over_bytes": peak - self.bytes}
-        warn("pyarray.peak", **sizes, site=running_site())
+        on_weights = probe.quietly(partial(resident.advice, peak))
+        warn(
+            "pyarray.peak",
+            **sizes,
+            site=running_site(),
+            **({"fix": on_weights} if on_weights else {}),
+        )
 
     def _check_level(self, limit: int, may_be_ignored: bool = False) -> int:
         """Give back what it can, and return the memory in use. Raise if that is over `limit`."""
@@ -158,12 +164,13 @@ class Guard:
             if self._ceiling == self.bytes:  # Or else each failed request would let in one more.
                 self._ceiling = self._tolerated
             self._known_peak = max(self._known_peak, self._tolerated)
+        on_weights = probe.quietly(partial(resident.advice, level))
         raise over_budget(
             f"MLX holds {format_bytes(level)}, over the budget of {format_bytes(self.bytes)}. "
             "Nothing was freed.",
             self.bytes,
             "Hold less, split the work with pa.map_batches, or raise the budget. With --soft, a "
-            "budget only warns. `pyarray run` explains growth.",
+            f"budget only warns. `pyarray run` explains growth. {on_weights}".rstrip(),
             log=not may_be_ignored,
         )
 
@@ -209,4 +216,6 @@ def budget(
     if on_pressure is not None and not callable(on_pressure):
         raise BadTypeError(f"on_pressure must be a function, not a {type(on_pressure).__name__}.")
     probe.check()
-    return Guard(limit, on_pressure, strict=strict, fit=fit, chunk=chunk, offload=offload, soft=soft)
+    return Guard(
+        limit, on_pressure, strict=strict, fit=fit, chunk=chunk, offload=offload, soft=soft
+    )

@@ -25,6 +25,8 @@ from . import saving
 _budgets = set[object]()
 _twins = set[int]()
 """The ids of the arrays that are being evaluated in order to become weights."""
+held_at_start = copied_bytes = 0
+"""What was active when offloading began, and what has been copied into MLX since."""
 
 
 def is_active() -> bool:
@@ -32,6 +34,9 @@ def is_active() -> bool:
 
 
 def begin(budget: object, model: Model) -> None:
+    global held_at_start, copied_bytes
+    if not _budgets:
+        held_at_start, copied_bytes = mx.get_active_memory() - model.resident_weights(), 0
     _budgets.add(budget)
     loader.has_stubs = True
     model.set_offloading(True, os.fsencode(tempfile.gettempdir()))
@@ -54,13 +59,16 @@ def evict_to(limit: int) -> None:
 
 
 def _before(model: Model, evaluation: Evaluation) -> Ending:
+    global copied_bytes
+    if evaluation.is_copy:
+        copied_bytes += getattr(evaluation.source, "nbytes", 0)
     model.withdraw_failed()
     outline = evaluation.read(model)
     if outline and outline["has_weights"] and id(evaluation.arrays[0]) not in _twins:
         while outline and (ready := _fold(model, evaluation)) is not None:
             while ready:
                 _compute(model, ready.pop())
-            outline = evaluation.read_again()
+            outline = evaluation.read_again(after_other_calls=True)
         _spare_stubs(model, evaluation)
     return lambda succeeded: model.withdraw_failed()
 

@@ -16,6 +16,7 @@ from pyarray._records.advice import WORTHWHILE
 from pyarray._records.budgets import Limit, Refusal
 from pyarray._records.peak import MOST_ROWS, temporary_lines
 
+from . import resident
 from .overrun import MemoryBudgetError, over_budget
 
 
@@ -62,6 +63,8 @@ def _error(
         f"With {option} and no --strict the program goes on, and its report names a budget that "
         "the whole run meets."
     )
+    on_weights = probe.quietly(partial(resident.advice, level + rise, evaluation))
+    advice = f"{advice} {on_weights}".rstrip()
     made = moment.temporaries(buffers)
     refusal = evaluation.refusal = Refusal(
         running_site(), limit.bytes, level, rise, made[:MOST_ROWS], f"{advice} {way_on}"

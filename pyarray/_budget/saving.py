@@ -1,6 +1,5 @@
 """Saving and exporting offloaded weights, which MLX would want in memory all at once."""
 
-import functools
 import io
 import json
 import os
@@ -21,7 +20,6 @@ _SUFFIX = ".safetensors"
 _save = mx.save_safetensors
 
 
-@functools.cache
 def begin(model: Model) -> None:
     """Intercept these calls from now on, since stubs outlive their budget."""
     dependents.guard()  # Or else exporting has a hook only while the probe is armed.
@@ -40,7 +38,11 @@ def _on_save(model: Model, *args: Any, **kwargs: Any) -> object:
     header, order = probe.quietly(partial(_header, arrays, given))
     mx.eval(arrays)
     # A file is replaced and never written over, since weights may still be read from it.
-    with replacing(str(file).removesuffix(_SUFFIX) + _SUFFIX) if is_path else nullcontext(file) as out:
+    with (
+        replacing(str(file).removesuffix(_SUFFIX) + _SUFFIX)
+        if is_path
+        else nullcontext(file) as out
+    ):
         out.write(header)
         for name in order:
             _write(model, arrays[name], out)
@@ -68,7 +70,7 @@ def _header(arrays: dict[str, mx.array], options: dict[str, Any]) -> tuple[bytes
 def _write(model: Model, array: mx.array, out: BinaryIO) -> None:
     if array.size:
         mx.eval(dense := mx.contiguous(probe.quietly(partial(model.stand_in, array))))
-        out.write(memoryview(dense))
+        out.write(memoryview(dense))  # type: ignore[arg-type]
 
 
 class _WithConstants:
@@ -78,8 +80,10 @@ class _WithConstants:
         self._model, self._function, self._to_file = model, function, to_file
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        results, arrays = self._function(*args, **kwargs), list[mx.array]()
-        tree_map(lambda leaf: probe.is_array(leaf) and arrays.append(leaf), results)
+        results = self._function(*args, **kwargs)
+        leaves = list[Any]()
+        tree_map(leaves.append, results)
+        arrays = list(filter(probe.is_array, leaves))
         copies = iter(probe.quietly(partial(self._model.with_constants, arrays, self._to_file)))
         return tree_map(lambda leaf: next(copies) if probe.is_array(leaf) else leaf, results)
 

@@ -49,7 +49,7 @@ def comparable(recording: Recording) -> tuple[list[Sample], Thresholds]:
 
     The samples are from like moments, which are the same in each run of the program.
     """
-    samples, kind = recording.samples, recording.kind
+    samples, kind = list(map(_without_kept_weights, recording.samples)), recording.kind
     first, last = samples[0], samples[-1]
     steps = last.step - first.step or _UNMARKED_STEPS
     least_bytes = max(LEAST_BYTES, _LEAST_BYTES_A_STEP * steps)
@@ -73,6 +73,19 @@ def comparable(recording: Recording) -> tuple[list[Sample], Thresholds]:
     # The closing sample can be of the same moment as the last sample.
     is_repeat = len(kept) > 2 and kept[-1].evaluations == kept[-2].evaluations
     return [*kept[:-2], kept[-1]] if is_repeat else kept, of_a_run
+
+
+def _without_kept_weights(sample: Sample) -> Sample:
+    """Offloaded weights come and go as their budget has room, which is no growth."""
+    if not any(row.kept_weights for row in sample.rows):
+        return sample
+    rows = [
+        replace(row, buffer_bytes=row.buffer_bytes - row.kept_weights, spare_bytes=0)
+        if row.kept_weights
+        else row
+        for row in sample.rows
+    ]
+    return replace(sample, rows=rows)
 
 
 def _is_lazy(samples: list[Sample]) -> bool:

@@ -18,6 +18,8 @@ _MOST_REMEMBERED = 3
 _load = mx.load
 _watchers: dict[object, tuple[Model, bool]] = {}
 _inside = threading.local()
+count = 0
+"""How many files have been loaded in a way that offloading covers."""
 unfit_files = dict[str, None]()
 """The first files that were loaded in a way that offloading does not cover."""
 
@@ -36,7 +38,12 @@ def unwatch(token: object) -> None:
         watcher[0].forget_loaded()
 
 
+def watching_model() -> Model | None:
+    return next((model for model, _ in list(_watchers.values())), None)
+
+
 def _on_load(*args: Any, **kwargs: Any) -> object:
+    global count
     watchers, file = list(_watchers.values()), args[0] if args else None
     if getattr(_inside, "is_loading", False) or not watchers:
         return NotImplemented
@@ -54,7 +61,7 @@ def _on_load(*args: Any, **kwargs: Any) -> object:
     finally:
         _inside.is_loading = False
     arrays: Any = loaded[0] if isinstance(loaded, tuple) else loaded
-    model = watchers[0][0]
+    model, count = watchers[0][0], count + 1
     if any(offload for _, offload in watchers):
         _make_stubs(model, arrays, name, before)
     else:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import compress
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import mlx.core as mx
 
 from pyarray._arrays.dtypes import dtype_name
 from pyarray._base.paths import Path, folded, general
+from pyarray._model import loader
 from pyarray._probe import probe
 from pyarray._records.sample import RANDOM_STATE, Key, Row, Sample
 
@@ -39,6 +41,9 @@ class RowBuilder:
         arrays = live.census.arrays
         self._nbytes = list(map(attrgetter("nbytes"), arrays))
         self._dtypes = list(map(attrgetter("dtype"), arrays))
+        self._are_stubs = (
+            loader.load().are_stubs(arrays) if loader.has_stubs else [False] * len(arrays)
+        )
         self._births = list(map(probe.birth_stack, arrays))
         self._lives = list(map(probe.life, arrays)) if stacks else [None] * len(arrays)
         self._unless_read = [
@@ -90,6 +95,7 @@ class RowBuilder:
         for n, others in sharers.items():
             shown[n] += sum(nbytes[i] for i in others)
         row.spare_bytes = sum(a - b for a, b in zip(sizes, shown, strict=True) if a > b)
+        row.kept_weights = sum(compress(sizes, map(self._are_stubs.__getitem__, indices)))
         row.pending = [buffers.sizes[i] for i in indices].count(None)
         if self._stacks:
             made = Counter[probe.Stack | None]()

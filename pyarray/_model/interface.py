@@ -62,6 +62,7 @@ class Needs(TypedDict):
     """What an evaluation would need with its weights offloaded. See `offload/forecast.h`."""
 
     work: Outline | None
+    weights: int
     converting: int
     dense: int
     dense_reads: int
@@ -71,6 +72,7 @@ class Needs(TypedDict):
     together: int
     tables_together: int
     arithmetic: float
+    has_experts: bool
 
 
 Progress = NewType("Progress", object)

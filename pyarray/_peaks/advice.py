@@ -9,6 +9,7 @@ from pyarray._records.peak import Temporary
 from pyarray._records.sample import Row
 from pyarray._records.sums import HolderGroup, by_group
 
+from .forecast import Offload
 from .lowest import Lowest
 from .moment import Moment, temporaries
 
@@ -121,11 +122,10 @@ def choose(
     unused: list[HolderGroup],
     used: list[Row],
     found: tuple[Advice | None, Advice | None],
-    fit: Lowest | None,
-    chunk: Lowest | None,
+    lowest: tuple[Lowest | None, Lowest | None, Offload | None],
 ) -> list[Advice]:
     """Return the advice on a peak, best first. `found` is from `on_evaluation` and `on_weights`."""
-    on_work, weights = found
+    (on_work, weights), (fit, chunk, offload) = found, lowest
     if unused and unused[0].bytes >= WORTHWHILE * peak:
         path, end = unused[0].path, " first: it was not used then or later"
         is_partly_used = any(is_within(row.path, path) for row in used)
@@ -139,6 +139,8 @@ def choose(
     if chunk:
         place = 1 if fit and fit.bytes < _FAR_LOWER * chunk.bytes else 0
         commands.insert(place, _command("--chunk", "results but for rounding", peak, chunk))
+    if offload:
+        commands.append(_offload_command(peak, offload))
     return [*cures, *commands, *([other] if other else [])]
 
 
@@ -151,3 +153,27 @@ def _command(option: str, same: str, peak: int, lowest: Lowest) -> Advice:
         gain = "has a budget that the whole run meets"
     budget = format_bytes(lowest.bytes)
     return Advice(AdviceKind.COMMAND, f'pyarray run {option} --budget "{budget}" {gain}')
+
+
+def _offload_command(peak: int, offload: Offload) -> Advice:
+    usual, most = format_bytes(offload.usual_read), format_bytes(offload.most_read)
+    reads = f"about {usual} for each evaluation"
+    if 2 * offload.usual_read < offload.most_read:
+        reads = f"about {usual} for most evaluations and {most} for the largest"
+    if not offload.most_read:
+        reads = "each weight only to convert it"
+    gain = f"gives the same results, and reads {reads} (saves {format_bytes(peak - offload.bytes)})"
+    if offload.bytes >= (1 - WORTHWHILE) * peak:  # The run went over a soft budget.
+        gain = "has a budget that the whole run meets"
+    budget = format_bytes(offload.bytes)
+    return Advice(AdviceKind.COMMAND, f'pyarray run --offload --budget "{budget}" {gain}')
+
+
+def once_offloaded(peak: int, offload: Offload | None) -> list[Advice]:
+    """Return the advice on a run that offloaded. Whatever else it saved, weights would take."""
+    if offload:
+        return [_offload_command(peak, offload)]
+    step = (
+        "weights are kept in what the budget leaves: a lower one reads more, and a higher one less"
+    )
+    return [Advice(AdviceKind.OTHER, step)]

@@ -101,8 +101,10 @@ class Evaluation:
                 _running.add(id(self))
         return self.outline
 
-    def read_again(self) -> Outline | None:
+    def read_again(self, *, after_other_calls: bool = False) -> Outline | None:
         """Read the outline of a graph that has changed, as has the memory that is active."""
+        if after_other_calls:  # Their peaks are their own.
+            self._counter = mx.get_peak_memory()
         model, self.model, self.level = self.model, None, mx.get_active_memory()
         vars(self).pop("graph", None)
         return self.read(model) if model else None

@@ -9,6 +9,9 @@ import statistics
 from collections import deque
 from typing import NamedTuple
 
+import mlx.core as mx
+
+from pyarray._inspection import loads
 from pyarray._model.interface import Model, Needs
 
 from .evaluation import CallKind, Evaluation
@@ -16,9 +19,9 @@ from .lowest import HighestGraphs, with_spare
 
 # A Mac does about this many multiply-adds in the time that it reads a byte from its disk.
 _ARITHMETIC_FOR_A_BYTE = 500
-# Reading the weights this many times, with no work beside it, costs no more than loading does twice.
+# A run may read its weights this many times with no work to hide that behind.
 _FREE_READS = 4
-# The rows of one evaluation get room to be there together, up to this share of all weights.
+# The rows that one evaluation reads get room to be there together, up to this share of all weights.
 _ROWS_SHARE = 1 / 8
 _REMEMBERED_READS = 1024
 
@@ -30,42 +33,59 @@ class Offload(NamedTuple):
     most_read: int
 
 
-def window(needs: Needs, weights_bytes: int) -> int:
-    """Return the room that an evaluation needs for what it reads of tables."""
-    return int(max(2 * needs["tables_together"], min(needs["rows"], _ROWS_SHARE * weights_bytes)))
+class Before(NamedTuple):
+    held: int
+    """The active memory that was no weights."""
+    needs: Needs | None
+
+
+def room_for_weights(needs: Needs, weights_bytes: int) -> int:
+    """Return the memory in which an evaluation keeps all its weights but its tables."""
+    rows = min(needs["rows"], int(_ROWS_SHARE * weights_bytes))
+    return needs["dense"] + max(2 * needs["tables_together"], rows)
 
 
 class Forecast:
     def __init__(self, model: Model) -> None:
-        self._model = model
-        # A short step must need no plan, since a plan would first drop the step's weights.
+        self._model, self._loads_before = model, loads.count
+        # A short step must fit with no plan: its weights would go before any work is repeated.
         self._short, self._long = HighestGraphs(model), HighestGraphs(model)
         self._floor = self._weights_bytes = self._most_read = 0
         self._unhidden = 0.0
         """The bytes that would be read, less those that work could hide."""
         self._reads = deque[int](maxlen=_REMEMBERED_READS)
 
-    def before(self, evaluation: Evaluation) -> Needs:
-        if evaluation.kind in (CallKind.BUFFER, CallKind.VIEW):
+    def before(self, evaluation: Evaluation) -> Before | None:
+        """Call this before a budget acts on the evaluation. It returns None until a load."""
+        if loads.count == self._loads_before:
+            return None
+        if evaluation.kind in (CallKind.BUFFER, CallKind.VIEW):  # Those stay in memory.
             self._model.forget_loaded(evaluation.arrays)
-        return self._model.forecast(evaluation.outline, evaluation.arrays)
-
-    def add(self, needs: Needs, level: int, after: int, *, is_offloaded: bool) -> None:
-        """Count an evaluation that has ended. Memory was at `level` before it, and is now `after`."""
-        resident = self._model.forecast(None, [])["resident"]
-        held = max(0, level - needs["resident"])
+        resident, outline = self._model.resident_weights(), evaluation.outline
         self._weights_bytes = max(self._weights_bytes, resident)
-        if not (work := needs["work"]):
-            self._floor = max(self._floor, after - resident, held + needs["converting"])
+        needs = outline and self._model.forecast(outline, evaluation.arrays)
+        return Before(max(0, evaluation.level - resident), needs)
+
+    def add(self, before: Before | None, peak: int, *, is_offloaded: bool) -> None:
+        """Count an evaluation that has ended. `peak` is the run's highest so far."""
+        if not before:
+            self._floor = peak
+            return
+        held, needs = before
+        if not needs:
+            self._floor = max(self._floor, mx.get_active_memory() - self._model.resident_weights())
             return
         self._floor = max(self._floor, held + needs["converting"])
+        self._weights_bytes = max(self._weights_bytes, needs["weights"])
         hidden = needs["arithmetic"] / _ARITHMETIC_FOR_A_BYTE
         read = needs["tables"] + needs["rows"]
-        if is_offloaded or hidden >= needs["dense"] + needs["tables"]:
-            self._long.add(work, held + 2 * needs["together"])
+        if not (work := needs["work"]):
+            return
+        if is_offloaded or hidden > needs["dense"] + needs["tables"]:
+            self._long.add_outline(work, held + 2 * needs["together"])
             read += needs["dense_reads"]
         else:
-            self._short.add(work, held + needs["dense"] + window(needs, self._weights_bytes))
+            self._short.add_outline(work, held + room_for_weights(needs, self._weights_bytes))
             read += needs["fresh"]
             # A new loop reads its weights at each of its first two steps.
             self._unhidden += max(0, 2 * needs["fresh"] + needs["tables"] - hidden)
@@ -73,16 +93,13 @@ class Forecast:
             self._reads.append(read)
             self._most_read = max(self._most_read, read)
 
-    def lowest(self, below: float) -> Offload | None:
+    def lowest(self, *, below: float) -> Offload | None:
         """Return the lowest budget that is worth it, if that is under `below`."""
-        is_worth_it = self._weights_bytes and self._unhidden <= _FREE_READS * self._weights_bytes
-        if not is_worth_it and below < math.inf:
+        if not self._weights_bytes or self._unhidden > _FREE_READS * self._weights_bytes:
             return None
         budget = with_spare(max(self._floor, self._short.unplanned()))
-        if budget >= below:
-            return None
-        if self._long.unplanned() > budget:
-            if not (planned := self._long.lowest(below=below, chunk=False, even_unplanned=True)):
-                return None
-            budget = max(budget, planned.bytes)
-        return Offload(budget, statistics.median_low(self._reads or [0]), self._most_read)
+        if budget < below and self._long.unplanned() > budget:
+            planned = self._long.lowest(below=math.inf, chunk=False)
+            budget = max(budget, planned.bytes if planned else 0)
+        usual = statistics.median_low(self._reads or [0])
+        return Offload(budget, usual, self._most_read) if budget < below else None

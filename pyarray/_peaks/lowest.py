@@ -74,7 +74,10 @@ class HighestGraphs:
             return
         plans = [each.plan for each in evaluation.plans]
         is_fitted = len(plans) == 1 and not plans[0]["is_cut"]
-        new = _Kept(outline, evaluation.level, plans[0]["rise"] if is_fitted else math.inf)
+        self.add_outline(outline, evaluation.level, plans[0]["rise"] if is_fitted else math.inf)
+
+    def add_outline(self, outline: Outline, held: int, fitted_rise: float = math.inf) -> None:
+        new = _Kept(outline, held, fitted_rise)
         if self._is_below_the_floor(new):
             return
         if outline["nodes"] > _MOST_PLANNED_NODES:
@@ -136,6 +139,10 @@ class HighestGraphs:
         rise, share = plan["rise"], _MARGIN_IF_CUT if plan["is_cut"] else _MARGIN
         margin = share * rise + min(rise, _MARGIN_PIECES * plan["finest_piece"])
         return rise + margin * each.stands_for_others
+
+    def unplanned(self) -> int:
+        """Return the memory that the whole run needs with no plan."""
+        return max([self._floor, *map(self._unplanned, self._kept)])
 
     def lowest(self, *, below: float, chunk: bool) -> Lowest | None:
         """Return the lowest budget that the whole run would meet, if it is under `below`."""

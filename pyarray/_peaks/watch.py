@@ -11,6 +11,7 @@ import mlx.core as mx
 from pyarray._base.text import format_bytes
 from pyarray._cpython.locking import lock
 from pyarray._holders.roots import Roots
+from pyarray._inspection import loads
 from pyarray._inspection.holder_search import SearchCache
 from pyarray._inspection.lives import LiveRow, part_of
 from pyarray._inspection.sampler import Ended, Sampler
@@ -27,6 +28,7 @@ from pyarray._records.peak import (
     Cut,
     Fitted,
     HeldAtPeak,
+    Offloaded,
     Peak,
     PeakShares,
     Temporary,
@@ -36,7 +38,9 @@ from pyarray._records.peak import (
 from pyarray._records.sums import HolderGroup, by_group
 
 from . import advice, moment
+from . import evaluation as evaluations
 from .evaluation import Ending, Evaluation, Followed
+from .forecast import Before, Forecast, Offload
 from .lowest import HighestGraphs, Lowest, work_ratio
 
 # Explaining takes a sample. So a line is explained again only once its peak is 4% higher, and
@@ -98,7 +102,7 @@ class _Fits:
 
 
 class PeakWatch:
-    """Watches evaluations through `before`, and replays a graph only if it may set a new peak."""
+    """Watches evaluations and replays a graph only if it may set a new peak."""
 
     def __init__(self, sampler: Sampler, stacks: Stacks, first: Callable[[], Roots]) -> None:
         self._sampler, self._stacks, self.explanations = sampler, stacks, 0
@@ -111,26 +115,46 @@ class PeakWatch:
         self._site: str | None = None
         self._start = self._previous = probe.counters()
         self._fits, self._graphs = _Fits(), HighestGraphs(self._model) if self._model else None
+        self._forecast = Forecast(self._model) if self._model else None
+        self._offloaded_before = self._model.offloaded() if self._model else None
+        self._weights_bytes = 0
+        """The most that offloaded weights came to."""
         self.budget: BudgetUse | None = None
         self.refusal: Refusal | None = None
         """The refused evaluation that needed the most memory."""
 
-    def before(self, evaluation: Evaluation) -> Ending:
+    def watch(self) -> None:
+        evaluations.watch(self, self._before)
         if self._model:
-            evaluation.read(self._model)
-        return partial(self._after, evaluation)
+            loads.watch(self, self._model)
 
-    def _after(self, evaluation: Evaluation, succeeded: bool) -> None:
+    def stop(self) -> None:
+        evaluations.unwatch(self)
+        loads.unwatch(self)
+
+    def _before(self, evaluation: Evaluation) -> Ending:
+        if not (self._model and self._forecast):
+            return partial(self._after, evaluation, None)
+        evaluation.read(self._model)
+        if loader.has_stubs and (counters := self._model.offloaded())["is_active"]:
+            self._weights_bytes = max(self._weights_bytes, counters["weights_bytes"])
+        return partial(self._after, evaluation, self._forecast.before(evaluation))
+
+    def _after(self, evaluation: Evaluation, before: Before | None, succeeded: bool) -> None:
         self._was_refused |= not succeeded
         peak = evaluation.peak_above(self._bytes) if succeeded else None
+        is_offloaded = bool(self._weights_bytes)
         with lock:
             self._note_budget(evaluation, succeeded)
             if self._model and self._graphs:
-                self._graphs.add(evaluation, mx.get_active_memory())
+                if not is_offloaded:
+                    self._graphs.add(evaluation, mx.get_active_memory())
                 if succeeded and evaluation.plans:
                     self._fits.add(self._model, evaluation.plans)
             if peak:
                 self._note_peak(evaluation, peak)
+            if self._forecast:
+                self._forecast.add(before, self._bytes, is_offloaded=is_offloaded)
         if not evaluation.is_copy and succeeded and (evaluation.outline or not self._model):
             self._previous = probe.counters()
 
@@ -200,7 +224,19 @@ class PeakWatch:
         with lock:
             return self._by_site[self._site].shares if self._bytes else None
 
-    def peak(self, fit: Lowest | None = None, chunk: Lowest | None = None) -> Peak | None:
+    def _offloaded(self) -> Offloaded | None:
+        if not (self._weights_bytes and self._model and (before := self._offloaded_before)):
+            return None
+        now = self._model.offloaded()
+        read, spilled = (
+            now["read_bytes"] - before["read_bytes"],
+            now["spilled_bytes"] - before["spilled_bytes"],
+        )
+        return Offloaded(self._weights_bytes, read, spilled)
+
+    def peak(
+        self, fit: Lowest | None = None, chunk: Lowest | None = None, offload: Offload | None = None
+    ) -> Peak | None:
         """Return the highest peak so far, or None before anything was allocated."""
         with lock:
             if not self._bytes:
@@ -230,34 +266,44 @@ class PeakWatch:
                 )
             if not self._measured:
                 notes.append("This size is not measured: MLX's peak counter was already higher.")
+            if offloaded := self._offloaded():
+                steps = advice.once_offloaded(self._bytes, offload)
+            else:
+                lowest = fit, chunk, offload
+                steps = advice.choose(self._bytes, held_bytes, unused, used, found.advice, lowest)
             return Peak(
                 self._bytes,
                 self._site,
                 held,
                 found.temporaries,
                 round(min(1.0, total / self._bytes), 3),
-                advice.choose(self._bytes, held_bytes, unused, used, found.advice, fit, chunk),
+                steps,
                 self._measured,
                 notes,
                 fit_bytes=fit.bytes if fit else None,
                 fitted=self._fits.record(),
                 chunk_bytes=chunk.bytes if chunk else None,
+                offloaded=offloaded,
+                offload_bytes=offload.bytes if offload else None,
             )
 
     def final_peak(self) -> Peak | None:
-        """Return the highest peak, with what `--fit` and `--chunk` could do. That takes a while."""
+        """Return the highest peak, with the budgets that could be met. That takes a while."""
         with lock:
-            if not self._graphs:
+            if not (self._graphs and self._forecast):
                 return self.peak()
             # After a run that went over a soft budget, the user needs one that it would meet.
             use, share = self.budget, 1 - WORTHWHILE
             went_over = bool(use and use.soft and use.over_bytes)
+            if self._weights_bytes:
+                return self.peak(offload=self._forecast.lowest(below=math.inf if went_over else 0))
             below = math.inf if went_over else share * self._bytes
             fit = self._graphs.lowest(below=below, chunk=False)
             if fit and not (went_over and use and use.chunk):
                 below = share * fit.bytes
             chunk = self._graphs.lowest(below=below, chunk=True)
-            return self.peak(fit, chunk)
+            best = min([self._bytes, *(each.bytes for each in (fit, chunk) if each)])
+            return self.peak(fit, chunk, self._forecast.lowest(below=share * best))
 
 
 def _inputs(buffers: list[moment.Buffer]) -> list[HeldAtPeak]:

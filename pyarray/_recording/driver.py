@@ -15,7 +15,6 @@ from pyarray._inspection.holder_search import SearchCache
 from pyarray._inspection.lives import LiveRow
 from pyarray._inspection.sampler import Sampler
 from pyarray._inspection.stacks import Calls, Stacks
-from pyarray._peaks import evaluation as evaluations
 from pyarray._peaks.watch import PeakWatch
 from pyarray._probe import probe
 from pyarray._records.peak import Peak
@@ -71,12 +70,12 @@ class Driver:
         on_moment: Callable[[bool], int] | None = None,
         on_clearing: Callable[[bool], None] | None = None,
     ) -> None:
-        evaluations.watch(self, self.peaks.before)
+        self.peaks.watch()
         sites.start_recording(self, on_moment, on_clearing)
 
     def stop(self) -> None:
         probe.unwatch(self)
-        evaluations.unwatch(self)
+        self.peaks.stop()
         probe.log_births(None)
         if self._writer:
             self._writer.close()

@@ -18,7 +18,7 @@ class AdviceKind(enum.StrEnum):
     CURE = enum.auto()
     """The advice mends a mistake at no cost, and so comes first."""
     COMMAND = enum.auto()
-    """The advice is to run the program with `--fit` or `--chunk`."""
+    """The advice is to run the program with `--fit`, `--chunk` or `--offload`."""
     SMALLER_WEIGHTS = enum.auto()
     BY_HAND = enum.auto()
     """The advice is to do by hand what `--chunk` may be able to do."""

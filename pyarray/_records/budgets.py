@@ -1,6 +1,6 @@
 """What a report says of a budget: plain data that holds no array."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from pyarray._base.display import Fact, Line, Note, Title
 from pyarray._base.keyed import Record
@@ -19,7 +19,7 @@ class Limit(Record):
     soft: bool
     fit: bool
     chunk: bool
-    offload: bool = field(default=False, kw_only=True)
+    offload: bool
 
 
 @dataclass(slots=True)

@@ -221,6 +221,24 @@ class Fitted(Record):
         return [Fact("fitted", fitted), *(Fact("cut", text) for text in cuts)]
 
 
+@dataclass(slots=True)
+class Offloaded(Record):
+    """What a budget with `offload` did."""
+
+    weights_bytes: int
+    """The most that its weights would have taken, had they all been in memory."""
+    read_bytes: int
+    spilled_bytes: int
+    """The bytes of computed weights that were written to a temporary file."""
+
+    def _line(self) -> Line:
+        text = (
+            f"{format_bytes(self.weights_bytes)} of weights: read {format_bytes(self.read_bytes)}"
+        )
+        spilled = f", and spilled {format_bytes(self.spilled_bytes)}" if self.spilled_bytes else ""
+        return Fact("offload", text + spilled)
+
+
 @dataclass(slots=True, repr=False)
 class Peak(Record, Shown):
     """The most memory that was active, and what it was."""
@@ -242,6 +260,9 @@ class Peak(Record, Shown):
     fitted: Fitted | None = None
     chunk_bytes: int | None = None
     """The lowest budget that `--chunk` would meet, or None if `--fit` does nearly as well."""
+    offloaded: Offloaded | None = None
+    offload_bytes: int | None = None
+    """A budget that `--offload` would meet on this run, or None if that is not worth it."""
 
     def __post_init__(self) -> None:
         self.advice = as_alternatives(self._advice)
@@ -276,6 +297,7 @@ class Peak(Record, Shown):
             Note(f"  {self._sums}"),
             *largest_lines(rows, whole, most),
             *(self.fitted._lines(None if in_full else _CUTS) if self.fitted else []),
+            *([self.offloaded._line()] if self.offloaded else []),
             Fact("advice", self.advice),
             *(Note(f"  {note}") for note in self.notes),
         ]

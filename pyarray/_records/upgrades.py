@@ -13,6 +13,7 @@ from pyarray._base.paths import Path, Step, StepKind, spelled
 from . import storage
 from .advice import OR, AdviceKind
 from .array import HeldArray
+from .budgets import BudgetUse
 from .peak import Fitted, Peak, Temporary
 from .sample import MOST_STEPS, NO_CACHE_LIMIT, Compiled, Memory, Occasion, Row, Sample
 from .sums import Holder
@@ -21,7 +22,8 @@ Json = dict[str, Any]
 
 _IF_MISSING: dict[type, Json] = {
     Memory: {"in_flight_bytes": 0},
-    Row: {"spare_bytes": 0, "slices": 0},
+    Row: {"spare_bytes": 0, "slices": 0, "kept_weights": 0},
+    BudgetUse: {"offload": False},
     Fitted: {"cuts": []},
     Sample: {"occasion": Occasion.CLOCK.value, "in_flight": False, "requests": []}
     | {"ticks": 0, "evaluations": 0, "lost_captures": 0, "cache_limit": NO_CACHE_LIMIT},

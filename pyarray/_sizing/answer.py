@@ -57,6 +57,8 @@ class Sizing(Length, Shown):
     largest_batch: int | None = None
     largest_batch_with_fit: int | None = None
     bits_that_fit: int | None = None
+    offload_bytes: int | None = None
+    offload_token_bytes: int | None = None
     device: str
     rules: str
     unknown: list[str]
@@ -86,6 +88,7 @@ class Sizing(Length, Shown):
             "",
             *(self._training_verdict() if is_training else self._prompt_verdict()),
             *(self._why_nothing_fits() if self._nothing_fits else []),
+            *self._offload_advice(),
             self._smallest_mac(),
             *self.notes,
         ]
@@ -158,6 +161,20 @@ class Sizing(Length, Shown):
         return [
             f"It would fit with --bits {bits}, at a peak of {peak}. Use a model made by:",
             f"  mlx_lm.convert -q --q-bits {bits} ...",
+        ]
+
+    def _offload_advice(self) -> list[str]:
+        if not self.offload_bytes:
+            return []
+        budget, tokens = format_bytes(self.offload_bytes), counted(self.prompt_tokens, "token")
+        if self.offload_bytes > self.memory_bytes:
+            return [
+                f"Leaving its experts on disk is not enough: {tokens} would still take {budget}."
+            ]
+        read = format_bytes(self.offload_token_bytes or 0)
+        return [
+            f"With its experts on disk, {tokens} would fit. Each new token would read {read}:",
+            f'  pyarray run --offload --budget "{budget}" mlx_lm.generate ...',
         ]
 
     def _smallest_mac(self) -> str:

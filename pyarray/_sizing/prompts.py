@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from pyarray._model import loader
-from pyarray._model.interface import Graph, Kind, Largest
+from pyarray._model.interface import Graph, Kind, Largest, Needs
 from pyarray._peaks.moment import too_large
 
 from . import loops
@@ -60,6 +60,17 @@ class Prompts:
             too_large=too_large(max(buffers, key=lambda buffer: buffer["bytes"], default=None)),
             extrapolated=not all(loops.is_affordable(n, self._short) for n in lengths.values()),
         )
+
+    def offloaded(self, tokens: int) -> list[Needs]:
+        """Return what a step of this prompt, and then a new token, would need of the weights."""
+        found = []
+        for length in (min(tokens, self._short or self.step), 1):
+            with lazily(self._weights):
+                logits = self._forward(length, self._caches.make_prompt_cache(self._model))
+            outline = self._replay.outline([logits])
+            assert outline
+            found.append(self._replay.forecast(outline, [logits]))
+        return found
 
     def _step(self, start: int, length: int, *, samples: bool = False) -> _Step:
         if not self._short or loops.is_affordable(length, self._short):

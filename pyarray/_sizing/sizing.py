@@ -6,7 +6,7 @@ import functools
 import math
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,10 @@ import mlx.core as mx
 
 from pyarray._base.text import counted, rounded_up
 from pyarray._config import device
+from pyarray._inspection import loads
 from pyarray._model import loader
+from pyarray._peaks.forecast import room_for_weights
+from pyarray._peaks.lowest import with_spare
 from pyarray._peaks.moment import too_large
 from pyarray._records.peak import caveats
 
@@ -52,7 +55,9 @@ def answer(question: Question, progress: Callable[[str], None]) -> Sizing:
     def peak_at(bits: int) -> float:
         return sizer_at(bits).cost(sizing.prompt_tokens, sizing.batch_size)
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as watching:
+        loads.watch(answer, loader.load())
+        watching.callback(loads.unwatch, answer)
         progress("reading the model's config and headers")
         model_folder.gather(question.model, Path(folder))
         sizer = sizer_at(question.bits)
@@ -109,6 +114,8 @@ class _Sizer:
         start = prompts.quantized_from
         note = f"mlx-lm quantizes its cache only from {start:,} tokens on."
         sizing = self._sizing(needs, batch_size, [note] if question.kv_bits else [])
+        if not sizing.fits and not sizing.too_large:
+            self._add_offloading(sizing, prompts)
         # The search is coarse, and must not contradict a length that was sized.
         top = min((n - 1 for n, each in needs.items() if each.cost > self._memory), default=most)
         longest = max((tokens for tokens in needs if tokens <= top), default=0)
@@ -122,6 +129,20 @@ class _Sizer:
         if longest == most:
             sizing._longest_limit = ", the model's own limit" if most == context else " or more"
         return sizing
+
+    def _add_offloading(self, sizing: Sizing, prompts: Prompts) -> None:
+        """Say what `--offload` would take, if a token needs only a small part of the weights."""
+        model, weights = loader.load(), arrays_in(self._built.model.parameters())
+        outline = model.outline(weights)
+        converting = model.forecast(outline, weights)["converting"] if outline else 0
+        model.note_loaded(weights)
+        _, token = steps = prompts.offloaded(sizing.prompt_tokens)
+        if not token["has_experts"] or 2 * token["dense"] > self._weights_bytes:
+            return
+        beside = prompts.need(sizing.prompt_tokens).peak_bytes - self._weights_bytes
+        room = max(room_for_weights(step, self._weights_bytes) for step in steps)
+        sizing.offload_bytes = with_spare(max(converting, beside + room))
+        sizing.offload_token_bytes = token["rows"] + token["tables"]
 
     def of_training(self) -> Sizing:
         trainer = self._training()

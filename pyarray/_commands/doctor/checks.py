@@ -1,9 +1,12 @@
 """The checks of `pyarray doctor`. Run as a module, this file runs the one that it is given."""
 
+import functools
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -52,6 +55,14 @@ def _expect_values(found: mx.array, expected: NDArray[np.floating]) -> None:
     """Compare with NumPy, since two of MLX's results agree even if it computed nothing."""
     is_close = np.allclose(np.array(found), expected, rtol=_ROUNDING, atol=0)
     _expect(is_close and expected.any(), "It differs from NumPy's result.")
+
+
+def _expect_within(limit: int) -> None:
+    peak = mx.get_peak_memory()
+    _expect(
+        peak <= limit,
+        f"Its peak is {format_bytes(peak)}, over the budget of {format_bytes(limit)}.",
+    )
 
 
 def _matrix(value: float = 1.0) -> mx.array:
@@ -157,11 +168,7 @@ def _fitting() -> None:
     mx.reset_peak_memory()
     with budget(limit, fit=True):
         mx.eval(fitted := mx.grad(loss)(matrix))
-    peak = mx.get_peak_memory()
-    _expect(
-        peak <= limit,
-        f"Its peak is {format_bytes(peak)}, over the budget of {format_bytes(limit)}.",
-    )
+    _expect_within(limit)
     _expect(bytes(fitted) == bytes(plain), "It differs from the plain gradient.")
     row, expected = np.ones(_SIDE), np.ones(_SIDE)
     for layer in range(_LAYERS):
@@ -183,15 +190,32 @@ def _chunking() -> None:
     mx.reset_peak_memory()
     with budget(limit, chunk=True):
         mx.eval(chunked := loss())
-    peak = mx.get_peak_memory()
-    _expect(
-        peak <= limit,
-        f"Its peak is {format_bytes(peak)}, over the budget of {format_bytes(limit)}.",
-    )
+    _expect_within(limit)
     _expect(bool(mx.allclose(chunked, plain, _ROUNDING)), "It differs by more than rounding.")
     first = rows[:_COMPARED_ROWS]
     logits = first / np.sqrt(np.square(first).mean(1, keepdims=True)) @ matrix
     _expect_values(chunked[:_COMPARED_ROWS], np.log(np.exp(logits).sum(1)) - logits.diagonal())
+
+
+def _offloading() -> None:
+    draw, side = np.random.default_rng(0).standard_normal, _SIDE // 4
+    experts = np.abs(draw((_LAYERS, side, side), np.float32)) / side
+    layers = {str(i): mx.array(expert.T) for i, expert in enumerate(experts)}
+    picks, limit = [5, 2], _LAYERS // 3 * experts[0].nbytes
+    with tempfile.TemporaryDirectory() as folder:
+        file = f"{folder}/model.safetensors"
+        mx.save_safetensors(file, layers | {"experts": mx.array(experts)})
+        del layers
+        limit += _active()
+        mx.reset_peak_memory()
+        with budget(limit, offload=True):
+            weights: Any = mx.load(file)
+            x = mx.ones((1, side))
+            for i in range(_LAYERS):
+                x = x @ weights[str(i)].T
+            mx.eval(x := mx.gather_mm(x, weights["experts"], rhs_indices=mx.array(picks)))
+    _expect_within(limit)
+    _expect_values(x, functools.reduce(np.matmul, experts, np.ones((1, side))) @ experts[picks])
 
 
 def _process() -> None:
@@ -230,6 +254,7 @@ def for_this_machine() -> dict[str, Callable[[], None]]:
         ESTIMATES: _estimates,
         "a fitted gradient has the same bits, and meets its budget": _fitting,
         "a loss in pieces has the same values, and meets its budget": _chunking,
+        "an offloaded model has NumPy's values, and meets its budget": _offloading,
     }
 
 

@@ -64,7 +64,9 @@ def _budget(options: argparse.Namespace) -> Budget | None:
     size = parse_budget(options.budget) if has_size else vars(Config.load())
     if strict or fit:
         _check_the_model()
-    return Budget(size, strict=strict, fit=fit, chunk=options.chunk, offload=options.offload, soft=soft)
+    return Budget(
+        size, strict=strict, fit=fit, chunk=options.chunk, offload=options.offload, soft=soft
+    )
 
 
 def _check_the_model() -> None:

@@ -43,7 +43,7 @@ inline void prefetch(const Graph &graph, std::vector<Step> &steps, int64_t limit
         highs.push_back(replay.last_high);
         if (!is_read(graph.nodes[steps[i].node])) continue;
         size_t place = i;
-        for (; place > earliest && highs[place - 1] + steps[place].need <= limit; place--) {
+        for (; place > earliest && highs[place - 1] + steps[place].need < limit; place--) {
             highs[place] = highs[place - 1] + steps[place].need;
             std::swap(steps[place], steps[place - 1]);
         }

@@ -142,7 +142,7 @@ private:
 
     std::optional<Weight> row(int i, const Weight &table) const {
         const mx::array &whole = nodes[i].inputs()[0], &index = nodes[i].inputs()[1];
-        bool is_known = index.dtype() == mx::int32 && index.status() == mx::array::available;
+        bool is_known = index.itemsize() == 4 && index.status() == mx::array::available;
         int64_t place = is_known ? *index.data<int32_t>() : -1, bytes = nodes[i].nbytes();
         if (place < 0 || place >= whole.shape(0) || size_t(bytes * whole.shape(0)) != whole.nbytes()) {
             return {};

@@ -16,6 +16,7 @@ namespace offload {
 
 struct Needs {
     Outline work;            // The graph with its weights as leaves. It may have no roots.
+    int64_t weights = 0;  // All that it has, whether it uses them or only loads them.
     int64_t converting = 0;  // The most that computing one derived weight takes.
     int64_t dense = 0;       // The weights that it uses whole, but for tables.
     int64_t dense_reads = 0;  // The same, counted again for each operation that uses them.
@@ -24,6 +25,7 @@ struct Needs {
     int64_t rows = 0;        // What it reads of the other tables.
     int64_t together = 0, tables_together = 0;  // The most that one operation needs.
     double arithmetic = 0;
+    bool has_experts = false;  // Whether it picks some of a table of matrices to multiply by.
 };
 
 class Forecast {
@@ -57,6 +59,7 @@ public:
         Outline &work = needs.work;
         for (size_t i = 0; i < work.nodes.size(); i++) {
             if (known.contains(work.nodes[i].address)) make_weight(work, i);
+            if (work.nodes[i].is_weight) needs.weights += work.nodes[i].nbytes();
         }
         if (!work.has_weights) return needs;
         const Derived derived(work);
@@ -155,6 +158,7 @@ private:
             if (!together) continue;
             needs.together = std::max(needs.together, together);
             if (tables) needs.tables_together = std::max(needs.tables_together, together);
+            needs.has_experts |= tables && tables->first && tables->is_worth_narrowing();
             needs.arithmetic += products_of(work, node);
         }
         bool has_used = false;

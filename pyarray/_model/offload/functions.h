@@ -169,6 +169,7 @@ inline PyObject *forecast(Arguments arguments) {
     Needs needs = loaded.of(outline_in(outline), arrays_in(roots));
     bool has_work = !needs.work.roots.empty();
     return record({{"work", has_work ? dict_of(std::move(needs.work)) : Py_NewRef(Py_None)},
+                   {"weights", PyLong_FromLongLong(needs.weights)},
                    {"converting", PyLong_FromLongLong(needs.converting)},
                    {"dense", PyLong_FromLongLong(needs.dense)},
                    {"dense_reads", PyLong_FromLongLong(needs.dense_reads)},
@@ -177,6 +178,7 @@ inline PyObject *forecast(Arguments arguments) {
                    {"rows", PyLong_FromLongLong(needs.rows)},
                    {"together", PyLong_FromLongLong(needs.together)},
                    {"tables_together", PyLong_FromLongLong(needs.tables_together)},
+                   {"has_experts", PyBool_FromLong(needs.has_experts)},
                    {"arithmetic", PyFloat_FromDouble(needs.arithmetic)}});
 }
 

@@ -30,9 +30,6 @@ struct Rise {
     int64_t highest = 0;  // With no plan.
 };
 
-// Room to read one operation's weights while another's are in use.
-inline int64_t window_for(int64_t together) { return 2 * together; }
-
 inline void note_use(Tensor &tensor, Span span) {
     // Slices that move along a tensor never come back.
     constexpr size_t MOST_PARTS = 4096;
@@ -78,11 +75,16 @@ public:
             window = needed;
             // A weight that is idle is not worth the plan that keeping it would take.
             int64_t left = room - window, spare = window ? 0 : rise.highest - rise.least;
+            int64_t largest = 0, all = 0;  // Of what would be read.
             for (Candidate &each : candidates) {
                 each.stays = each.bytes + (each.wait > longest_wait ? spare : 0) <= left;
                 left -= each.stays ? each.bytes : 0;
-                if (!each.stays) needed = std::max(needed, window_for(each.together));
+                if (each.stays || !each.together) continue;
+                largest = std::max(largest, each.together);
+                all += each.bytes;
             }
+            // The window has room to read one operation's weights while another's are in use.
+            needed = std::min(2 * largest, all);
         }
         Spans wanted;
         for (const Candidate &each : candidates) {
