@@ -20,6 +20,7 @@ GROUPS = [
     "sizing",
     "fit",
     "chunk",
+    "offload",
     "batches",
     "serving",
     "report",

@@ -48,7 +48,13 @@ around = contextlib.nullcontext()
 if "fit" in sys.argv:
     import pyarray
     around = pyarray.budget("4 GiB", fit=True, soft="soft" in sys.argv)
+if "offload" in sys.argv:
+    import pyarray
+    model.save_weights(file := sys.argv[0] + ".safetensors")
+    around = pyarray.budget("4 GiB", offload=True)
 with around:
+    if "offload" in sys.argv:
+        model.load_weights(file)
     steps = generate_step(mx.arange(8), Timed(), max_tokens=-1)
     for _ in sys.stdin:
         start = clock()
@@ -61,6 +67,7 @@ RUN = ["-m", "pyarray", "run"]
 WAYS = [
     ("`fit`, with room", [], ["fit"], 0.4),
     ("a soft `fit`, with room", [], ["fit", "soft"], 0.4),
+    ("`offload`, with room", [], ["offload"], 0.7),
     ("`pyarray run`", RUN, [], 0.5),
     ("both", [*RUN, "--fit", "--budget", "4 GiB"], [], 0.7),
 ]

@@ -79,18 +79,19 @@ class Guard:
         self._admission = self._model and Admission(self._model, self._limit, self._pressure)
         probe.make_ready()
         get_logger()  # Its imports are better done before memory is short.
-        if (level := self._check_level(self.bytes)) >= self._known_peak and self._limit.soft:
-            self._warn_of(level)
+        try:
+            self._watch_weights()
+            if (level := self._check_level(self.bytes)) >= self._known_peak and self._limit.soft:
+                self._warn_of(level)
+        except BaseException:
+            self._unwatch_weights()
+            raise
         _armed.append(self)
         _armed.sort(key=Guard._rank)
         # Over its limit MLX spins while it waits, and a soft budget may well be exceeded.
         if not self._limit.soft:
             limits.cap(self, self.bytes)
         evaluations.watch(self, self._before)
-        if self._model and self._limit.offload:
-            offloading.begin(self, self._model)
-        elif self._model and self._limit.strict:  # So that a refusal can say what it would do.
-            loads.watch(self, self._model)
         if self._limit.strict:  # So that a refusal can name the lines of temporaries.
             start_recording(self, BufferWatch().on_moment)
         else:
@@ -106,9 +107,18 @@ class Guard:
             if kind is None:
                 self._check_level(self._tolerated)
         finally:
-            loads.unwatch(self)
-            if self._model and self._limit.offload:
-                offloading.end(self, self._model)
+            self._unwatch_weights()
+
+    def _watch_weights(self) -> None:
+        if self._model and self._limit.offload:
+            offloading.begin(self, self._model)
+        elif self._model:  # So that a refusal or a warning can say what offloading would do.
+            loads.watch(self, self._model)
+
+    def _unwatch_weights(self) -> None:
+        loads.unwatch(self)
+        if self._model and self._limit.offload:
+            offloading.end(self, self._model)
 
     def _rank(self) -> tuple[int, bool, bool, bool]:
         return self.bytes, self._limit.soft, not self._limit.fit, not self._limit.chunk

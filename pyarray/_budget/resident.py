@@ -33,7 +33,7 @@ def advice(needed: int, evaluation: Evaluation | None = None) -> str:
 
 def _not_offloaded(least: float) -> str:
     rows = [
-        replace(row, buffer_bytes=row.buffer_bytes - row.kept_weights)
+        replace(row, buffer_bytes=row.buffer_bytes - (row.kept_weights or 0))
         for row in take(in_flight=True).groups
     ]
     in_modules = [row for row in rows if row.is_weights]

@@ -76,6 +76,7 @@ def is_data_set(row: Row) -> bool:
         row.arrays >= _LEAST_IN_A_DATA_SET
         and row.buffer_bytes <= _SMALL_BYTES * row.arrays
         and not row.pending
+        and row.kept_weights is None
     )
 
 

@@ -95,7 +95,8 @@ class RowBuilder:
         for n, others in sharers.items():
             shown[n] += sum(nbytes[i] for i in others)
         row.spare_bytes = sum(a - b for a, b in zip(sizes, shown, strict=True) if a > b)
-        row.kept_weights = sum(compress(sizes, map(self._are_stubs.__getitem__, indices)))
+        if any(are_stubs := [self._are_stubs[i] for i in indices]):
+            row.kept_weights = sum(compress(sizes, are_stubs))
         row.pending = [buffers.sizes[i] for i in indices].count(None)
         if self._stacks:
             made = Counter[probe.Stack | None]()

@@ -328,5 +328,8 @@ class Model(Protocol):
     def resident_weights(self) -> int:
         """Return the active memory that offloading could give back."""
 
+    def key_of_weights(self, outline: Outline) -> int:
+        """Return a hash of which loaded arrays the graph has."""
+
     def forecast(self, outline: Outline, roots: list[mx.array]) -> Needs:
         """Call this before the evaluation. It remembers what that derives from loaded arrays."""

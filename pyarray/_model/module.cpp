@@ -595,6 +595,7 @@ PyMethodDef functions[] = {
     method<offload::functions::note_loaded>("note_loaded"),
     method<offload::functions::forget_loaded>("forget_loaded"),
     method<offload::functions::resident_weights>("resident_weights"),
+    method<offload::functions::key_of_weights>("key_of_weights"),
     method<offload::functions::forecast>("forecast"),
     {nullptr, nullptr, 0, nullptr},
 };

@@ -191,7 +191,7 @@ private:
         node.uses = node_of(array).use_count();
         mx::Primitive *primitive = array.primitive_ptr().get();
         if (const offload::Weight *weight = offload::is_active ? offload::weight_of(array) : nullptr) {
-            describe_weight(*weight, index, node);
+            describe_weight(*weight, array.primitive_ptr().use_count() == 1, index, node);
         } else if (is_pending(array) && primitive) {
             describe_operation(array, *primitive, index, node);
         } else {
@@ -255,11 +255,13 @@ private:
                        flags.col_contiguous};
     }
 
-    void describe_weight(const offload::Weight &weight, int index, Entry &node) {
+    void describe_weight(const offload::Weight &weight, bool is_only_stub, int index, Entry &node) {
         node.is_weight = outline.has_weights = true;
         outline.lacks_weights |= !weight.kept();
         node.buffer = outline.buffers.size();
-        outline.buffers.push_back({0, NEVER / 2, index, node.address});
+        bool is_alone = is_only_stub && weight.tensor.use_count() == 1 && node.uses == 1;
+        int64_t bytes = is_alone ? weight.tensor->kept_bytes() : 0;
+        outline.buffers.push_back({bytes, is_alone ? 1 : NEVER / 2, index, node.address});
         auto &[_, strides, flags, data_size] = weight.placement;
         node.details = write(strides);
         node.layout = {int64_t(data_size), flags.contiguous, flags.row_contiguous,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pyarray._base.paths import ANY_ITEM, is_within
 from pyarray._base.text import counted, format_bytes
 from pyarray._records.advice import WORTHWHILE, Advice, AdviceKind
-from pyarray._records.peak import Temporary
+from pyarray._records.peak import NEGLIGIBLE, Temporary
 from pyarray._records.sample import Row
 from pyarray._records.sums import HolderGroup, by_group
 
@@ -158,8 +158,10 @@ def _command(option: str, same: str, peak: int, lowest: Lowest) -> Advice:
 def _offload_command(peak: int, offload: Offload) -> Advice:
     usual, most = format_bytes(offload.usual_read), format_bytes(offload.most_read)
     reads = f"about {usual} for each evaluation"
-    if 2 * offload.usual_read < offload.most_read:
-        reads = f"about {usual} for most evaluations and {most} for the largest"
+    if offload.usual_read < NEGLIGIBLE * offload.most_read:
+        reads = f"up to {most} for an evaluation, and next to nothing for most"
+    elif 2 * offload.usual_read < offload.most_read:
+        reads = f"about {usual} for most evaluations, and up to {most}"
     if not offload.most_read:
         reads = "each weight only to convert it"
     gain = f"gives the same results, and reads {reads} (saves {format_bytes(peak - offload.bytes)})"

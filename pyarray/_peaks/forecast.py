@@ -12,7 +12,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from pyarray._inspection import loads
-from pyarray._model.interface import Model, Needs
+from pyarray._model.interface import Model, Needs, Outline
 
 from .evaluation import CallKind, Evaluation
 from .lowest import HighestGraphs, with_spare
@@ -23,6 +23,8 @@ _ARITHMETIC_FOR_A_BYTE = 500
 _FREE_READS = 4
 # The rows that one evaluation reads get room to be there together, up to this share of all weights.
 _ROWS_SHARE = 1 / 8
+# A step that repeats the one before is not studied until it has grown by this share of all weights.
+_SLACK = 1 / 64
 _REMEMBERED_READS = 1024
 
 
@@ -39,6 +41,13 @@ class Before(NamedTuple):
     needs: Needs | None
 
 
+class _Studied(NamedTuple):
+    key: tuple[int, int]
+    bytes: int
+    """A figure that grows at least as fast as the memory that the evaluation needs."""
+    needs: Needs
+
+
 def room_for_weights(needs: Needs, weights_bytes: int) -> int:
     """Return the memory in which an evaluation keeps all its weights but its tables."""
     rows = min(needs["rows"], int(_ROWS_SHARE * weights_bytes))
@@ -51,9 +60,12 @@ class Forecast:
         # A short step must fit with no plan: its weights would go before any work is repeated.
         self._short, self._long = HighestGraphs(model), HighestGraphs(model)
         self._floor = self._weights_bytes = self._most_read = 0
+        self.is_peak_a_conversion, self._peak = False, 0
+        """Whether the run was highest while it computed weights from other weights."""
         self._unhidden = 0.0
         """The bytes that would be read, less those that work could hide."""
         self._reads = deque[int](maxlen=_REMEMBERED_READS)
+        self._latest: _Studied | None = None
 
     def before(self, evaluation: Evaluation) -> Before | None:
         """Call this before a budget acts on the evaluation. It returns None until a load."""
@@ -63,11 +75,29 @@ class Forecast:
             self._model.forget_loaded(evaluation.arrays)
         resident, outline = self._model.resident_weights(), evaluation.outline
         self._weights_bytes = max(self._weights_bytes, resident)
-        needs = outline and self._model.forecast(outline, evaluation.arrays)
-        return Before(max(0, evaluation.level - resident), needs)
+        held = max(0, evaluation.level - resident)
+        return Before(held, outline and self._needs(outline, evaluation.arrays, held))
+
+    def _needs(self, outline: Outline, arrays: list[mx.array], held: int) -> Needs:
+        key = outline["form"], self._model.key_of_weights(outline)
+        size, latest = held + (outline["bound"] or outline["pending_bytes"]), self._latest
+        if (
+            latest
+            and latest.key == key
+            and abs(size - latest.bytes) <= _SLACK * self._weights_bytes
+        ):
+            return latest.needs
+        needs = self._model.forecast(outline, arrays)
+        if needs["together"]:
+            repeat = needs | {"work": None, "fresh": 0}
+            self._latest = None if needs["converting"] else _Studied(key, size, repeat)
+        return needs
 
     def add(self, before: Before | None, peak: int, *, is_offloaded: bool) -> None:
         """Count an evaluation that has ended. `peak` is the run's highest so far."""
+        if peak > self._peak:
+            self.is_peak_a_conversion = bool(before and before.needs and before.needs["converting"])
+            self._peak = peak
         if not before:
             self._floor = peak
             return
@@ -79,16 +109,17 @@ class Forecast:
         self._weights_bytes = max(self._weights_bytes, needs["weights"])
         hidden = needs["arithmetic"] / _ARITHMETIC_FOR_A_BYTE
         read = needs["tables"] + needs["rows"]
-        if not (work := needs["work"]):
-            return
+        work = needs["work"]
         if is_offloaded or hidden > needs["dense"] + needs["tables"]:
-            self._long.add_outline(work, held + 2 * needs["together"])
+            graphs, room = self._long, 2 * needs["together"]
             read += needs["dense_reads"]
         else:
-            self._short.add_outline(work, held + room_for_weights(needs, self._weights_bytes))
+            graphs, room = self._short, room_for_weights(needs, self._weights_bytes)
             read += needs["fresh"]
             # A new loop reads its weights at each of its first two steps.
             self._unhidden += max(0, 2 * needs["fresh"] + needs["tables"] - hidden)
+        if work:
+            graphs.add_outline(work, held + room + int(_SLACK * self._weights_bytes))
         if needs["together"]:
             self._reads.append(read)
             self._most_read = max(self._most_read, read)

@@ -302,7 +302,8 @@ class PeakWatch:
             if fit and not (went_over and use and use.chunk):
                 below = share * fit.bytes
             chunk = self._graphs.lowest(below=below, chunk=True)
-            best = min([self._bytes, *(each.bytes for each in (fit, chunk) if each)])
+            others = [] if self._forecast.is_peak_a_conversion else [fit, chunk]
+            best = min([self._bytes, *(each.bytes for each in others if each)])
             return self.peak(fit, chunk, self._forecast.lowest(below=share * best))
 
 

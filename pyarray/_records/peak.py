@@ -210,6 +210,10 @@ class Fitted(Record):
     cuts: list[Cut] = field(default_factory=list)
     """The temporaries that were cut, largest first. With none, every result had the same bits."""
 
+    @property
+    def _changes_nothing(self) -> bool:
+        return round(self.work, 2) == 1 and not self.cuts
+
     def _lines(self, most: int | None) -> list[Line]:
         fitted = (
             f"{counted(self.evaluations, 'evaluation')} that would have reached "
@@ -292,11 +296,14 @@ class Peak(Record, Shown):
         again = [row for row in large if any(are_related(row._path, path) for path in named)]
         rows = [(r.bytes, r._line(whole, is_named=again == [r], in_full=in_full)) for r in held]
         rows += [(row.bytes, row._line(whole)) for row in self.temporaries]
+        # Plans that only read weights in turn are part of offloading.
+        only_reads = self.offloaded and self.fitted and self.fitted._changes_nothing
+        fitted = None if only_reads else self.fitted
         return [
             Title(f"Peak {format_bytes(self.bytes)}" + (f", at {self.site}" if self.site else "")),
             Note(f"  {self._sums}"),
             *largest_lines(rows, whole, most),
-            *(self.fitted._lines(None if in_full else _CUTS) if self.fitted else []),
+            *(fitted._lines(None if in_full else _CUTS) if fitted else []),
             *([self.offloaded._line()] if self.offloaded else []),
             Fact("advice", self.advice),
             *(Note(f"  {note}") for note in self.notes),

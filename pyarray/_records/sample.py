@@ -144,8 +144,8 @@ class Row:
     """For the random state: whether the latest draw was made in an `__init__`, as a layer's is."""
     users_line: str | None = field(default=None, metadata=in_files("users_line"))
     """The line of the user's own code that led to `site`, if any did."""
-    kept_weights: int = field(default=0, metadata=in_files("kept_weights"))
-    """The part of `buffer_bytes` that is offloaded weights, kept while a budget has room."""
+    kept_weights: int | None = field(default=None, metadata=in_files("kept_weights"))
+    """The part of `buffer_bytes` that is offloaded weights, or None if the row has no such."""
 
     @property
     def key(self) -> Key:

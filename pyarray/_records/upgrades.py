@@ -22,7 +22,7 @@ Json = dict[str, Any]
 
 _IF_MISSING: dict[type, Json] = {
     Memory: {"in_flight_bytes": 0},
-    Row: {"spare_bytes": 0, "slices": 0, "kept_weights": 0},
+    Row: {"spare_bytes": 0, "slices": 0},
     BudgetUse: {"offload": False},
     Fitted: {"cuts": []},
     Sample: {"occasion": Occasion.CLOCK.value, "in_flight": False, "requests": []}

@@ -14,7 +14,9 @@ from mlx.utils import tree_flatten
 from support.backend import ON_GPU
 from support.memory import MIB, active
 from support.processes import ROOT, command, pyarray
+from support.weights import offloading
 
+from pyarray._base.text import parse_bytes
 from pyarray._peaks import moment
 from pyarray._sizing import macs, most_that_fits
 
@@ -386,3 +388,41 @@ def test_the_search_finds_the_most_that_fits_in_few_tries(cost, memory):
     found = most_that_fits.largest(lambda n: tried.append(n) or cost(n), 4096, memory, 4)
     assert found == max(n for n in range(4097) if cost(n) <= memory)
     assert len(tried) <= 3 * math.log2(4096)
+
+
+EXPERTS = {
+    "model_type": "qwen3_moe",
+    **{"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 128, "head_dim": 16},
+    **{"num_hidden_layers": 6, "num_attention_heads": 4, "num_key_value_heads": 1},
+    **{"num_experts": 32, "num_experts_per_tok": 2, "decoder_sparse_step": 1},
+    **{"mlp_only_layers": [], "norm_topk_prob": True, "tie_word_embeddings": False},
+    **{"vocab_size": 256, "rms_norm_eps": 1e-5, "rope_theta": 1e4, "max_position_embeddings": 512},
+}
+
+
+def test_a_mixture_of_experts_that_does_not_fit_gets_a_budget_that_offloading_meets(tmp_path):
+    question = saved(tmp_path, EXPERTS), "--prompt-tokens", 40, "--memory"
+    report = sized(*question, "8 MiB")
+    assert report["offload_bytes"] <= 8 * MIB < report["weights_bytes"] / 2
+    advice = re.search(
+        r'--offload --budget "(.*?)"', command("estimate", *question, "8 MiB").stdout
+    )
+    assert parse_bytes(advice[1]) == pytest.approx(report["offload_bytes"], abs=1)
+
+    def read_for(tokens):
+        from mlx_lm.generate import generate_step
+        from mlx_lm.utils import load_model
+
+        with offloading(report["offload_bytes"]) as done:
+            list(generate_step(mx.arange(40), load_model(tmp_path)[0], max_tokens=tokens))
+        return done.read
+
+    assert (read_for(12) - read_for(4)) / 8 == pytest.approx(report["offload_token_bytes"], rel=0.1)
+    assert "is not enough" in command("estimate", *question, "1 MiB").stdout
+    assert sized(*question, "1 GiB")["offload_bytes"] is None
+
+
+def test_a_dense_model_that_does_not_fit_is_not_told_to_offload(tmp_path):
+    question = saved(tmp_path, LLAMA), "--memory", weights_in(tmp_path) // 2
+    assert sized(*question)["offload_bytes"] is None
+    assert "--offload" not in command("estimate", *question).stdout

@@ -26,8 +26,8 @@ CONFIG = {
 }
 
 
-def write(folder):
-    """Write `folder/model`, and training texts in `folder/data`."""
+def write(folder, **sizes):
+    """Write `folder/model`, and training texts in `folder/data`. `sizes` change its config."""
     import tokenizers
     from mlx_lm.models import llama
 
@@ -39,9 +39,9 @@ def write(folder):
     tokenizer.save(str(model / "tokenizer.json"))
     special = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
     (model / "tokenizer_config.json").write_text(json.dumps(special))
-    (model / "config.json").write_text(json.dumps(CONFIG))
+    (model / "config.json").write_text(json.dumps(config := CONFIG | sizes))
     mx.random.seed(0)
-    weights = tree_flatten(llama.Model(llama.ModelArgs.from_dict(CONFIG)).parameters())
+    weights = tree_flatten(llama.Model(llama.ModelArgs.from_dict(config)).parameters())
     mx.save_safetensors(model / "model.safetensors", dict(weights), {"format": "mlx"})
     choices = random.Random(0)
     for name, rows in (("train", 100), ("valid", 4)):

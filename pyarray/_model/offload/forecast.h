@@ -53,6 +53,16 @@ public:
         return total;
     }
 
+    // The same for two graphs that have the same weights.
+    uint64_t key_of(const Outline &outline) const {
+        uint64_t key = 0;
+        for (const Entry &node : outline.nodes) {
+            if (node.inputs.length || size_t(node.nbytes()) < SMALL_BYTES) continue;
+            if (node.is_weight || known.contains(node.address)) key = 31 * key + uintptr_t(node.address);
+        }
+        return key;
+    }
+
     // Call this before the evaluation. What it derives from weights counts as weights from then on.
     Needs of(const Outline &outline, const Arrays &roots) {
         Needs needs = {outline};

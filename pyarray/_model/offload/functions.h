@@ -163,6 +163,12 @@ inline PyObject *forget_loaded(Arguments arguments) {
 
 inline PyObject *resident_weights(Arguments) { return PyLong_FromLongLong(loaded.resident_bytes()); }
 
+inline PyObject *key_of_weights(Arguments arguments) {
+    PyObject *outline;
+    arguments.parse("O!", {"outline", nullptr}, &PyDict_Type, &outline);
+    return PyLong_FromUnsignedLongLong(loaded.key_of(outline_in(outline)));
+}
+
 inline PyObject *forecast(Arguments arguments) {
     PyObject *outline, *roots;
     arguments.parse("O!O", {"outline", "roots", nullptr}, &PyDict_Type, &outline, &roots);
