@@ -118,7 +118,7 @@ def experts_by_hand(file: object, path: str) -> object:
     return lambda x, picks: mx.stack([expert(x, n) for n in picks.flatten().tolist()], -2)
 
 
-def expert_token(folder: Path) -> Row:
+def expert_token(folder: Path) -> Iterator[Row]:
     model = qwen3_moe.Model(qwen3_moe.ModelArgs.from_dict(EXPERTS))
     model.set_dtype(mx.float16)
     nn.quantize(model)
@@ -141,7 +141,10 @@ def expert_token(folder: Path) -> Row:
             return decode(load_model(folder)[0])
 
     work = "A token of 4 experts in 128, against reading those by hand"
-    return compare(work, offloaded, lambda: decode(by_hand), 0.9, rounds=9)
+    yield compare(work, offloaded, lambda: decode(by_hand), 0.9, rounds=9)
+    whole = load_model(folder)[0]
+    work = "The same, against the whole model in memory"
+    yield compare(work, offloaded, lambda: decode(whole), None, rounds=9)
 
 
 def step_times(file: str) -> None:
@@ -180,6 +183,9 @@ def slow_disk(folder: Path) -> Row:
 
 def rows() -> Iterator[Row]:
     yield dense_token()
-    for measure in (pipeline, expert_token, *[slow_disk] * (sys.platform == "linux")):
-        with tempfile.TemporaryDirectory() as folder:
-            yield measure(Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        yield pipeline(Path(folder))
+        if sys.platform == "linux":
+            yield slow_disk(Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        yield from expert_token(Path(folder))

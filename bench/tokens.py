@@ -21,7 +21,8 @@ model = llama.Model(llama.ModelArgs(
     "llama", hidden_size=64, num_hidden_layers=16, intermediate_size=128, num_attention_heads=4,
     num_key_value_heads=2, rms_norm_eps=1e-5, vocab_size=256,
 ))
-mx.eval(model.parameters())
+model.save_weights(file := f"{sys.argv[0]}.{os.getpid()}.safetensors")
+mx.eval(model.load_weights(file).parameters())
 clock = time.perf_counter
 """
 REAL = f"""
@@ -32,7 +33,7 @@ model, clock = load({MODEL!r})[0], time.thread_time
 # A real model's arithmetic is so slow here that its noise would hide the rest, so for one of those
 # the clock counts only this thread's time.
 DECODE = """
-import contextlib, sys, time, mlx.core as mx
+import contextlib, os, sys, time, mlx.core as mx
 from mlx_lm.generate import generate_step, generation_stream
 {model}
 class Timed:
@@ -50,7 +51,7 @@ if "fit" in sys.argv:
     around = pyarray.budget("4 GiB", fit=True, soft="soft" in sys.argv)
 if "offload" in sys.argv:
     import pyarray
-    model.save_weights(file := sys.argv[0] + ".safetensors")
+    model.save_weights(file := f"{{sys.argv[0]}}.offloaded.safetensors")
     around = pyarray.budget("4 GiB", offload=True)
 with around:
     if "offload" in sys.argv:

@@ -54,7 +54,10 @@ class Admission:
             return True
         outline = evaluation.read(self._model)
         if outline and (outline["has_weights"] or offloading.is_active()):
-            if self._runs_on_kept_weights(evaluation, reservation, outline, allowed):
+            if outline["lacks_weights"] and self._model.offloaded()["weights_bytes"] > self._budget:
+                self._model.narrow(evaluation.arrays)
+                outline = evaluation.read_again()
+            if outline and self._runs_on_kept_weights(evaluation, reservation, outline, allowed):
                 return True
             outline = self._bind_weights(evaluation, reservation)
         if not outline:

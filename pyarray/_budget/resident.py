@@ -38,10 +38,15 @@ def _not_offloaded(least: float) -> str:
     ]
     in_modules = [row for row in rows if row.is_weights]
     is_a_model = sum(row.kept_bytes for row in in_modules) >= least
-    causes = [f"{name} was not loaded as safetensors, by its path" for name in loads.unfit_files]
+    causes = [
+        f"{name} was not loaded as safetensors, by its path"
+        for name, size in loads.unfit_files.copy().items()
+        if is_a_model or size >= least
+    ]
     if offloading.held_at_start >= least:
         causes.append(f"{format_bytes(offloading.held_at_start)} was there before the budget")
-    if offloading.copied_bytes >= least:
+    # Batches of data are copied in too, but those come to far more than is ever held.
+    if least <= offloading.copied_bytes <= 2 * sum(row.kept_bytes for row in rows):
         causes.append("arrays were copied in, as from NumPy")
     if not (is_a_model or causes):
         return ""

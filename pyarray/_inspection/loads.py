@@ -4,6 +4,7 @@ import json
 import os
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
@@ -20,8 +21,8 @@ _watchers: dict[object, tuple[Model, bool]] = {}
 _inside = threading.local()
 count = 0
 """How many files have been loaded in a way that offloading covers."""
-unfit_files = dict[str, None]()
-"""The first files that were loaded in a way that offloading does not cover."""
+unfit_files = dict[str, int]()
+"""The sizes of the largest files that were loaded in a way that offloading does not cover."""
 
 
 def watch(token: object, model: Model, *, offload: bool = False) -> None:
@@ -51,8 +52,10 @@ def _on_load(*args: Any, **kwargs: Any) -> object:
     name = str(file if is_path else getattr(file, "name", "a file object"))
     kind = (args[1] if args[1:] else kwargs.get("format")) or name.rpartition(".")[2]
     if not (is_path and kind == "safetensors" and os.path.isfile(name)):
-        if len(unfit_files) < _MOST_REMEMBERED:
-            unfit_files[os.path.basename(name)] = None
+        with suppress(OSError, ValueError):  # MLX says what is wrong with the name.
+            unfit_files[os.path.basename(name)] = os.path.getsize(name)
+        for smallest in sorted(unfit_files, key=unfit_files.__getitem__)[:-_MOST_REMEMBERED]:
+            unfit_files.pop(smallest, None)
         return NotImplemented
     before = os.stat(name)
     try:

@@ -307,6 +307,9 @@ class Model(Protocol):
     def bind_kept(self, outline: Outline, roots: list[mx.array]) -> bool:
         """Point the graph at the kept copies of its weights, if all have one."""
 
+    def narrow(self, roots: list[mx.array]) -> None:
+        """Have the graph read only the rows and slices that it needs of weights not in memory."""
+
     def bind(self, roots: list[mx.array], budget: int, may_go_over: bool) -> int:
         """Evict and read weights for an evaluation, and point its graph at copies or at reads.
 

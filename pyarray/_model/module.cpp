@@ -589,6 +589,7 @@ PyMethodDef functions[] = {
     method<offload::functions::twins_of>("twins_of"),
     method<offload::functions::adopt>("adopt"),
     method<offload::functions::bind_kept>("bind_kept"),
+    method<offload::functions::narrow>("narrow"),
     method<offload::functions::bind>("bind"),
     method<offload::functions::evict_to>("evict_to"),
     method<offload::functions::with_constants>("with_constants"),

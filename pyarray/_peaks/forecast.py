@@ -12,7 +12,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from pyarray._inspection import loads
-from pyarray._model.interface import Model, Needs, Outline
+from pyarray._model.interface import Model, Needs
 
 from .evaluation import CallKind, Evaluation
 from .lowest import HighestGraphs, with_spare
@@ -45,7 +45,7 @@ class _Studied(NamedTuple):
     key: tuple[int, int]
     bytes: int
     """A figure that grows at least as fast as the memory that the evaluation needs."""
-    needs: Needs
+    repeat: Before
 
 
 def room_for_weights(needs: Needs, weights_bytes: int) -> int:
@@ -73,27 +73,25 @@ class Forecast:
             return None
         if evaluation.kind in (CallKind.BUFFER, CallKind.VIEW):  # Those stay in memory.
             self._model.forget_loaded(evaluation.arrays)
-        resident, outline = self._model.resident_weights(), evaluation.outline
-        self._weights_bytes = max(self._weights_bytes, resident)
-        held = max(0, evaluation.level - resident)
-        return Before(held, outline and self._needs(outline, evaluation.arrays, held))
-
-    def _needs(self, outline: Outline, arrays: list[mx.array], held: int) -> Needs:
-        key = outline["form"], self._model.key_of_weights(outline)
-        size, latest = held + (outline["bound"] or outline["pending_bytes"]), self._latest
-        if (
-            latest
-            and latest.key == key
-            and abs(size - latest.bytes) <= _SLACK * self._weights_bytes
-        ):
-            return latest.needs
-        needs = self._model.forecast(outline, arrays)
+        if not (outline := evaluation.outline):
+            return Before(0, None)
+        key, latest = (outline["form"], self._model.key_of_weights(outline)), self._latest
+        size = evaluation.level + (outline["bound"] or outline["pending_bytes"])
+        if latest and latest.key == key and abs(size - latest.bytes) <= self._slack:
+            return latest.repeat
+        resident = self._model.resident_weights()
+        held, needs = evaluation.level - resident, self._model.forecast(outline, evaluation.arrays)
+        self._weights_bytes = max(self._weights_bytes, resident, needs["weights"])
         if needs["together"]:
-            repeat = needs | {"work": None, "fresh": 0}
+            repeat = Before(held, needs | {"work": None, "fresh": 0})
             self._latest = None if needs["converting"] else _Studied(key, size, repeat)
-        return needs
+        return Before(held, needs)
 
-    def add(self, before: Before | None, peak: int, *, is_offloaded: bool) -> None:
+    @property
+    def _slack(self) -> int:
+        return int(_SLACK * self._weights_bytes)
+
+    def add(self, evaluation: Evaluation, before: Before | None, peak: int) -> None:
         """Count an evaluation that has ended. `peak` is the run's highest so far."""
         if peak > self._peak:
             self.is_peak_a_conversion = bool(before and before.needs and before.needs["converting"])
@@ -103,14 +101,17 @@ class Forecast:
             return
         held, needs = before
         if not needs:
-            self._floor = max(self._floor, mx.get_active_memory() - self._model.resident_weights())
+            if evaluation.is_copy:
+                held = mx.get_active_memory() - self._model.resident_weights()
+                self._floor = max(self._floor, held)
             return
         self._floor = max(self._floor, held + needs["converting"])
-        self._weights_bytes = max(self._weights_bytes, needs["weights"])
         hidden = needs["arithmetic"] / _ARITHMETIC_FOR_A_BYTE
         read = needs["tables"] + needs["rows"]
         work = needs["work"]
-        if is_offloaded or hidden > needs["dense"] + needs["tables"]:
+        if (evaluation.limit and evaluation.limit.offload) or hidden > needs["dense"] + needs[
+            "tables"
+        ]:
             graphs, room = self._long, 2 * needs["together"]
             read += needs["dense_reads"]
         else:
@@ -119,7 +120,7 @@ class Forecast:
             # A new loop reads its weights at each of its first two steps.
             self._unhidden += max(0, 2 * needs["fresh"] + needs["tables"] - hidden)
         if work:
-            graphs.add_outline(work, held + room + int(_SLACK * self._weights_bytes))
+            graphs.add_outline(work, held + room + self._slack)
         if needs["together"]:
             self._reads.append(read)
             self._most_read = max(self._most_read, read)

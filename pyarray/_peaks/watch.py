@@ -143,18 +143,17 @@ class PeakWatch:
     def _after(self, evaluation: Evaluation, before: Before | None, succeeded: bool) -> None:
         self._was_refused |= not succeeded
         peak = evaluation.peak_above(self._bytes) if succeeded else None
-        is_offloaded = bool(self._weights_bytes)
         with lock:
             self._note_budget(evaluation, succeeded)
             if self._model and self._graphs:
-                if not is_offloaded:
+                if not self._weights_bytes:
                     self._graphs.add(evaluation, mx.get_active_memory())
                 if succeeded and evaluation.plans:
                     self._fits.add(self._model, evaluation.plans)
             if peak:
                 self._note_peak(evaluation, peak)
             if self._forecast:
-                self._forecast.add(before, self._bytes, is_offloaded=is_offloaded)
+                self._forecast.add(evaluation, before, self._bytes)
         if not evaluation.is_copy and succeeded and (evaluation.outline or not self._model):
             self._previous = probe.counters()
 

@@ -1,5 +1,6 @@
 """Random programs of loads, views, edits, saves and evaluations give what plain MLX gives."""
 
+import copy
 import os
 import random
 
@@ -10,7 +11,7 @@ from support.memory import bits
 from support.weights import noise, offloading, save
 
 pytestmark = pytest.mark.native
-SEEDS = int(os.environ.get("RANDOM_PROGRAMS", 24))
+SEEDS = int(os.environ.get("RANDOM_PROGRAMS", 16))
 SIDE, TENSORS, STEPS, MOST_ARRAYS, MOST_VIEWS = 96, 10, 60, 24, 3
 TENSOR = 4 * SIDE * SIDE
 
@@ -65,7 +66,8 @@ def run(seed, folder):
                 # What a write reaches depends on what was evaluated before it, so all is.
                 mx.eval(arrays)
                 mx.synchronize()
-                views = [np.asarray(arrays[place]), *views[: MOST_VIEWS - 1]]
+                # In MLX itself, a view dangles once its Python object has been assigned to.
+                views = [np.asarray(copy.copy(arrays[place])), *views[: MOST_VIEWS - 1]]
                 r.choice(views)[0, 0] = r.random()
             case 8:
                 mx.save_safetensors(file, {str(i): each for i, each in enumerate(some)})

@@ -29,7 +29,6 @@ from support.weights import (
 
 import pyarray as pa
 
-pytestmark = pytest.mark.native
 HALF, QUARTER = MODEL // 2, MODEL // 4
 
 
@@ -193,6 +192,7 @@ def fused_experts(experts, x, picks):
         (quantized_experts, MATRIX // 8 + MATRIX // 32),
     ],
 )
+@pytest.mark.native
 def test_only_the_experts_that_a_token_is_routed_to_are_read(tmp_path, layer, each):
     whole = mx.array(noise(32, SIDE, SIDE))
     parts = dict(zip("qsb", mx.quantize(whole), strict=True))
@@ -233,6 +233,7 @@ def test_it_holds_under_compile(model, is_captured, shapeless):
 
 @pytest.mark.parametrize("block", [forward, mx.checkpoint(forward)], ids=["plain", "checkpoint"])
 @pytest.mark.parametrize("wrap", [lambda step: step, mx.compile], ids=["eager", "compiled"])
+@pytest.mark.native
 def test_it_holds_under_gradients_and_with_weights_as_arguments(model, block, wrap):
     def loss(x, layers):
         for start in (0, LAYERS // 2):  # Each block has more than the budget.
@@ -289,6 +290,7 @@ def test_it_combines_with_chunk(model):
 
 
 @pytest.mark.parametrize("room", [QUARTER, MODEL + 4 * MATRIX])
+@pytest.mark.native
 def test_threads_share_weights_and_the_budget(model, tmp_path, room):
     other, start = save_layers(tmp_path / "other.safetensors", seed=50), threading.Barrier(4)
 
@@ -386,7 +388,6 @@ def test_modules_load_and_run_as_usual(tmp_path):
     same_within(QUARTER, program)
 
 
-@pytest.mark.once
 def test_the_process_is_really_smaller(tmp_path):
     file = save(tmp_path / "large.safetensors", **{str(i): noise(1024, 1024) for i in range(24)})
     code = f"""

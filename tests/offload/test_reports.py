@@ -244,3 +244,14 @@ def test_weights_from_before_the_block_are_named_by_an_error_or_a_warning(model)
     with capture_logs() as logs, pa.budget(limit, offload=True, soft=True):
         steps(network.layers)
     assert re.search(text, logs[0]["fix"])
+
+
+def test_batches_and_temporaries_are_not_taken_for_weights_that_stay(model, tmp_path):
+    np.save(tmp_path / "labels.npy", np.arange(10))
+    with offloading(MODEL // 2):
+        layers, _ = load_layers(model), mx.load(tmp_path / "labels.npy")
+        for _ in range(8):
+            mx.eval(forward(layers[:1], tokens(SIDE)).sum())
+        with pytest.raises(pa.MemoryBudgetError) as caught:
+            mx.eval(forward(layers, mx.ones((1 << 12, SIDE))))
+    assert "cannot be offloaded" not in str(caught.value)

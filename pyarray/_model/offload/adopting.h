@@ -1,5 +1,5 @@
-// Adopting: making weights of the derived arrays that the program holds. Evaluating such an array as
-// usual would leave it in memory for good.
+// Adopting: making weights of the derived arrays that the program holds. Evaluating such an array
+// as usual would leave it in memory for good.
 #pragma once
 
 #include <algorithm>
@@ -12,9 +12,11 @@
 
 namespace offload {
 
-// Folds what it can, and returns the nodes to compute next: one for each group of siblings, and none
-// that needs another. Once those are adopted, call it again. It returns nothing if all is done.
-inline std::optional<std::vector<mx::array>> fold_held(const Outline &outline, const Arrays &roots) {
+// Folds what it can, and returns the nodes to compute next: one for each group of siblings, and
+// none that needs another. Once those are adopted, call it again. It returns nothing if all is
+// done.
+inline std::optional<std::vector<mx::array>> fold_held(const Outline &outline,
+                                                       const Arrays &roots) {
     const Derived derived(outline);
     const std::vector<int> &order = derived.order;
     std::vector<bool> is_wanted(order.size()), is_computed(order.size());
@@ -29,7 +31,8 @@ inline std::optional<std::vector<mx::array>> fold_held(const Outline &outline, c
         const Entry &node = outline.nodes[*i];
         auto inputs = outline[node.inputs];
         // Views must share the tensor of what they look at, so that is adopted in their place.
-        int source = may_be_view(node) ? inputs[std::min(position_of(outline, *i), inputs.size() - 1)] : -1;
+        int source =
+            may_be_view(node) ? inputs[std::min(position_of(outline, *i), inputs.size() - 1)] : -1;
         if (folding.is_possible(*i)) {
             folding.fold(*i);
             has_changed = true;

@@ -1,6 +1,6 @@
-// Binding: just before an evaluation, pointing each edge from a stub at a kept copy or at a read. To
-// the planner the first is a leaf, and the second a temporary. The stub itself stays pending, so an
-// eviction takes data from no array.
+// Binding: just before an evaluation, pointing each edge from a stub at a kept copy or at a read.
+// To the planner the first is a leaf, and the second a temporary. The stub itself stays pending, so
+// an eviction takes data from no array.
 #pragma once
 
 #include <algorithm>
@@ -45,7 +45,8 @@ inline bool bind_kept(const Outline &outline, const Arrays &roots) {
     std::optional<Arrays> arrays = arrays_of(outline, roots);
     bool are_kept = arrays && std::ranges::none_of(roots, [](auto *a) { return weight_of(*a); });
     if (!are_kept) return false;
-    each_edge(outline, *arrays, [&](int, mx::array &edge) { are_kept &= !!weight_of(edge)->kept(); });
+    each_edge(outline, *arrays,
+              [&](int, mx::array &edge) { are_kept &= !!weight_of(edge)->kept(); });
     if (!are_kept) return false;
     each_edge(outline, *arrays, [&](int, mx::array &edge) {
         const Weight &weight = *weight_of(edge);
@@ -64,12 +65,22 @@ inline Rise rise_beside_weights(const Outline &outline) {
     return {waiting.peak, std::max(waiting.peak, highest_rise_of(graph))};
 }
 
-// Evicts for an evaluation, and binds it. No other thread may be evaluating, and no work in flight.
+// Evicts for an evaluation, and binds it.
 class Binding {
 public:
-    Binding(const Arrays &roots, int64_t budget) : roots(roots), limit(budget - budget / SPARE_PART) {}
+    explicit Binding(const Arrays &roots) : roots(roots) {}
 
-    void run() {
+    // Has the graph read only the slices and rows that it needs. Unlike `run`, this can be done
+    // beside work in flight, and often leaves only weights that are kept.
+    void narrow_only() {
+        read_graph();
+        fold();
+        if (narrow()) watch_reads();
+    }
+
+    // No other thread may be evaluating, and no work in flight.
+    void run(int64_t budget) {
+        const int64_t limit = budget - budget / SPARE_PART;
         read_graph();
         Rise rise;
         int64_t with_all = int64_t(mx::get_active_memory()) - evictable_bytes() + all_bytes;
@@ -90,7 +101,6 @@ public:
 
 private:
     const Arrays &roots;
-    const int64_t limit;
     Outline outline;
     Arrays arrays;
     Uses uses;
@@ -127,7 +137,7 @@ private:
         inputs.erase(std::remove_if(first, last, weight_of), last);
     }
 
-    void narrow() {
+    bool narrow() {
         std::vector<Narrowing> found;
         for (size_t i = 0; outline.has_weights && i < arrays.size(); i++) {
             std::optional<Tables> tables = tables_of(outline, outline.nodes[i]);
@@ -138,6 +148,7 @@ private:
         for (Narrowing &each : found) has_changed |= each.apply();
         found.clear();
         if (has_changed) read_graph();
+        return has_changed;
     }
 
     // A lookup may use a table that is kept, but is no reason to keep it.
@@ -149,7 +160,8 @@ private:
     }
 
     bool has_lost_a_table() const {
-        return std::ranges::any_of(kept_tables, [](auto &it) { return !it.first->kept(it.second); });
+        return std::ranges::any_of(kept_tables,
+                                   [](auto &it) { return !it.first->kept(it.second); });
     }
 
     void find_uses(bool all_fits) {
@@ -199,8 +211,7 @@ private:
         if (all_fits && reads.empty()) return;
         reads.clear();
         read_graph();
-        check_files_of_reads();
-        results->find(outline, arrays);
+        watch_reads();
     }
 
     mx::array read_of(const mx::array &stub, const mx::array &reader) const {
@@ -215,12 +226,14 @@ private:
     static mx::array alias_of(const mx::array &read, const mx::array &stub, const mx::array &wanted,
                               const mx::array &reader) {
         Placement placement = weight_of(wanted)->placement.from(weight_of(stub)->placement.offset);
-        auto alias = std::make_shared<Alias>(reader.primitive().stream(), wanted.shape(), placement);
+        auto alias =
+            std::make_shared<Alias>(reader.primitive().stream(), wanted.shape(), placement);
         return {wanted.shape(), wanted.dtype(), alias, {read}};
     }
 
-    // So that a changed file raises before anything is computed from it.
-    void check_files_of_reads() const {
+    // A file that has already changed raises here, before anything is computed from it.
+    void watch_reads() const {
+        results->find(outline, arrays);
         std::set<File *> files;
         for (const mx::array *array : arrays) {
             const FromFiles *read = pending_as<Read>(*array);

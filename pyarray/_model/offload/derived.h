@@ -1,5 +1,6 @@
 // Telling which nodes of a graph are *derived*: computed from weights, as a cast, a quantized copy
-// or a merged adapter is, and not from the program's data. A wrong answer costs only time or memory.
+// or a merged adapter is, and not from the program's data. A wrong answer costs only time or
+// memory.
 #pragma once
 
 #include <cstddef>
@@ -64,7 +65,9 @@ public:
     const std::vector<int> order;
 
     explicit Derived(const Outline &outline)
-        : order(inputs_first(outline)), outline(outline), sources(order.size()),
+        : order(inputs_first(outline)),
+          outline(outline),
+          sources(order.size()),
           readers(order.size()) {
         for (int i : order) {
             for (int64_t input : outline[outline.nodes[i].inputs]) readers[input]++;
@@ -100,7 +103,8 @@ private:
             return {0, INFINITY};
         }
         auto inputs = outline[node.inputs];
-        if (operation.on_cpu == rules::first_inputs) return sources[inputs[position_of(outline, i)]];
+        if (operation.on_cpu == rules::first_inputs)
+            return sources[inputs[position_of(outline, i)]];
         Sources sum;
         for (int64_t input : inputs) {
             sum.weights += sources[input].weights;

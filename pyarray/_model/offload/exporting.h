@@ -59,12 +59,14 @@ inline Handles with_constants(const Arrays &results, bool to_file) {
             nodes[i].detach();
         } else if (std::vector<int> from(inputs.begin(), inputs.end()); !reads(node, nodes, from)) {
             Handles copies = again(node, handles_at(nodes, from));
-            for (size_t k = 0; k < copies.size(); k++) nodes[outputs.empty() ? i : outputs[k]] = copies[k];
+            for (size_t k = 0; k < copies.size(); k++)
+                nodes[outputs.empty() ? i : outputs[k]] = copies[k];
         }
     }
     Handles found;
     auto root = outline.roots.begin();
-    for (const mx::array *each : results) found.push_back(is_pending(*each) ? nodes[*root++] : *each);
+    for (const mx::array *each : results)
+        found.push_back(is_pending(*each) ? nodes[*root++] : *each);
     return found;
 }
 

@@ -139,7 +139,9 @@ public:
         for (size_t start = 0; start < bytes; start += each) {
             Extents part = part_of(extents, start, std::min(each, bytes - start));
             // A finished task is destroyed late, and must not hold a file open until then.
-            auto task = [to = to + start, part]() mutable { read_now(to, std::exchange(part, {})); };
+            auto task = [to = to + start, part]() mutable {
+                read_now(to, std::exchange(part, {}));
+            };
             tasks.push_back(pool().enqueue(std::move(task)));
         }
     }

@@ -92,14 +92,18 @@ private:
         const Weight &first = *weights[inputs[0]];
         bool is_in_rows = first.placement.flags.row_contiguous;
         // Only for such an input is it sure that the other rules copy nothing.
-        bool is_view = is_in_rows || rule == rules::transpose || rule == rules::slice ||
-                       rule == rules::split || rule == rules::broadcast ||
-                       node.operation->name == "Squeeze" || node.operation->name == "ExpandDims";
+        bool is_view =
+            is_in_rows || rule == rules::transpose || rule == rules::slice ||
+            rule == rules::split || rule == rules::broadcast || node.operation->name == "Squeeze" ||
+            node.operation->name == "ExpandDims" ||
+            (rule == rules::reinterpret && node.itemsize == input_of(outline, node, 0).itemsize);
         if (rule == rules::contiguous) {
             bool is_whole = first.tensor->bytes <= size_t(node.nbytes() + DONATION_SLACK);
             if (is_in_rows) weights[i] = is_whole || !for_good ? first : joined(i);
         } else if (may_be_view(node) && is_view) {
             view(i, first);
+        } else if (rule == rules::reshape) {
+            weights[i] = reshaped(i, first);
         } else if (rule == rules::concatenate && node.has_settings && !outline[node.details][0]) {
             if (for_good) weights[i] = joined(i);
         } else if (is_fixed_row(outline, node) && is_in_rows) {
@@ -111,7 +115,8 @@ private:
     void view(int i, const Weight &source) {
         const mx::array &input = nodes[i].inputs()[0];
         mx::array nothing({mx::allocator::Buffer(nullptr), nullptr}, {}, mx::uint8);
-        std::vector<mx::array> inputs = {mx::array(input.shape(), input.dtype(), nullptr, {})}, made;
+        std::vector<mx::array> inputs = {mx::array(input.shape(), input.dtype(), nullptr, {})},
+                               made;
         source.placement.apply(inputs[0], nothing);
         for (const mx::array &each : nodes[i].outputs()) {
             if (!each.size()) return;
@@ -120,11 +125,23 @@ private:
         nodes[i].primitive().eval_cpu(inputs, made);
         for (size_t k = 0; k < made.size(); k++) {
             Span span = Placement::of(made[k]).span(made[k]);
-            if (span.start > source.tensor->bytes || span.bytes > source.tensor->bytes - span.start) {
+            if (span.start > source.tensor->bytes ||
+                span.bytes > source.tensor->bytes - span.start) {
                 return;  // Only `as_strided` can reach past its input.
             }
             weights[output(i, k)].emplace(source.tensor, Placement::of(made[k]), made[k]);
         }
+    }
+
+    // Of a weight that does not lie in rows. MLX might copy that, so it cannot be asked.
+    std::optional<Weight> reshaped(int i, const Weight &source) const {
+        using settings::dims;
+        Placement placement = source.placement;
+        auto strides = rules::reshaped(dims(nodes[i].inputs()[0].shape()), dims(placement.strides),
+                                       dims(nodes[i].shape()));
+        if (!strides) return {};
+        placement.strides = mx::Strides(strides->begin(), strides->end());
+        return Weight(source.tensor, placement, nodes[i]);
     }
 
     // The inputs, one after the other.
@@ -144,7 +161,8 @@ private:
         const mx::array &whole = nodes[i].inputs()[0], &index = nodes[i].inputs()[1];
         bool is_known = index.itemsize() == 4 && index.status() == mx::array::available;
         int64_t place = is_known ? *index.data<int32_t>() : -1, bytes = nodes[i].nbytes();
-        if (place < 0 || place >= whole.shape(0) || size_t(bytes * whole.shape(0)) != whole.nbytes()) {
+        if (place < 0 || place >= whole.shape(0) ||
+            size_t(bytes * whole.shape(0)) != whole.nbytes()) {
             return {};
         }
         Placement placement = Placement::dense(nodes[i]);

@@ -15,14 +15,14 @@
 namespace offload {
 
 struct Needs {
-    Outline work;            // The graph with its weights as leaves. It may have no roots.
-    int64_t weights = 0;  // All that it has, whether it uses them or only loads them.
-    int64_t converting = 0;  // The most that computing one derived weight takes.
-    int64_t dense = 0;       // The weights that it uses whole, but for tables.
+    Outline work;             // The graph with its weights as leaves. It may have no roots.
+    int64_t weights = 0;      // All that it has, whether it uses them or only loads them.
+    int64_t converting = 0;   // The most that computing one derived weight takes.
+    int64_t dense = 0;        // The weights that it uses whole, but for tables.
     int64_t dense_reads = 0;  // The same, counted again for each operation that uses them.
-    int64_t fresh = 0;       // Those of them that the evaluation before did not use.
-    int64_t tables = 0;      // What it reads of the tables that it needs most of.
-    int64_t rows = 0;        // What it reads of the other tables.
+    int64_t fresh = 0;        // Those of them that the evaluation before did not use.
+    int64_t tables = 0;       // What it reads of the tables that it needs most of.
+    int64_t rows = 0;         // What it reads of the other tables.
     int64_t together = 0, tables_together = 0;  // The most that one operation needs.
     double arithmetic = 0;
     bool has_experts = false;  // Whether it picks some of a table of matrices to multiply by.
@@ -43,7 +43,8 @@ public:
         int count = 0;
         std::erase_if(known, [&](const auto &each) {
             std::optional<mx::array> array = array_of(each.second.node);
-            const void *data = array && !is_pending(*array) ? array->data_shared_ptr().get() : nullptr;
+            const void *data =
+                array && !is_pending(*array) ? array->data_shared_ptr().get() : nullptr;
             if (data && buffers.find_or_add(data, count) == count) {
                 total += array->buffer_size();
                 count++;
@@ -58,7 +59,8 @@ public:
         uint64_t key = 0;
         for (const Entry &node : outline.nodes) {
             if (node.inputs.length || size_t(node.nbytes()) < SMALL_BYTES) continue;
-            if (node.is_weight || known.contains(node.address)) key = 31 * key + uintptr_t(node.address);
+            if (node.is_weight || known.contains(node.address))
+                key = 31 * key + uintptr_t(node.address);
         }
         return key;
     }
@@ -94,7 +96,8 @@ public:
 
 private:
     struct Known {
-        std::weak_ptr<void> node;  // It keeps no data alive, and keeps its address from being reused.
+        std::weak_ptr<void>
+            node;  // It keeps no data alive, and keeps its address from being reused.
         int64_t last_use = -1;
     };
 
@@ -156,12 +159,14 @@ private:
             }
             std::optional<Tables> tables = tables_of(work, node);
             int64_t together = 0;
-            for (size_t k = 0; k < inputs.size() && node.operation->on_cpu != rules::last_inputs; k++) {
+            for (size_t k = 0; k < inputs.size() && node.operation->on_cpu != rules::last_inputs;
+                 k++) {
                 int weight = under[inputs[k]];
                 if (weight < 0) continue;
                 int64_t bytes = work.nodes[weight].nbytes();
                 bool is_table = tables && tables->first <= k && k < tables->end;
-                if (is_table && tables->is_worth_narrowing()) bytes = bytes / tables->rows * tables->picks;
+                if (is_table && tables->is_worth_narrowing())
+                    bytes = bytes / tables->rows * tables->picks;
                 (is_table ? uses[weight].rows : uses[weight].whole) += bytes;
                 together += allocated_for(bytes);
             }

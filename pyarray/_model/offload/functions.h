@@ -67,7 +67,8 @@ inline PyObject *check_stubs(Arguments arguments) {
     for (const mx::array *array : arrays_in(list)) {
         const Weight *weight = weight_of(*array);
         if (!weight || weight->kept()) continue;
-        extents.insert(extents.end(), weight->tensor->extents.begin(), weight->tensor->extents.end());
+        extents.insert(extents.end(), weight->tensor->extents.begin(),
+                       weight->tensor->extents.end());
     }
     check_files(extents);
     Py_RETURN_NONE;
@@ -119,14 +120,23 @@ inline PyObject *bind_kept(Arguments arguments) {
     return PyBool_FromLong(offload::bind_kept(outline_in(outline), arrays_in(roots)));
 }
 
+inline PyObject *narrow(Arguments arguments) {
+    PyObject *list;
+    arguments.parse("O", {"roots", nullptr}, &list);
+    Arrays roots = arrays_in(list);
+    Binding(roots).narrow_only();
+    Py_RETURN_NONE;
+}
+
 inline PyObject *bind(Arguments arguments) {
     PyObject *list;
     long long budget;
     int may_go_over;
-    arguments.parse("OLp", {"roots", "budget", "may_go_over", nullptr}, &list, &budget, &may_go_over);
+    arguments.parse("OLp", {"roots", "budget", "may_go_over", nullptr}, &list, &budget,
+                    &may_go_over);
     Arrays roots = arrays_in(list);
     int64_t needed = expose_roots(roots, budget, may_go_over);
-    if (!needed) Binding(roots, budget).run();
+    if (!needed) Binding(roots).run(budget);
     return PyLong_FromLongLong(needed);
 }
 
@@ -161,7 +171,9 @@ inline PyObject *forget_loaded(Arguments arguments) {
     Py_RETURN_NONE;
 }
 
-inline PyObject *resident_weights(Arguments) { return PyLong_FromLongLong(loaded.resident_bytes()); }
+inline PyObject *resident_weights(Arguments) {
+    return PyLong_FromLongLong(loaded.resident_bytes());
+}
 
 inline PyObject *key_of_weights(Arguments arguments) {
     PyObject *outline;

@@ -1,5 +1,6 @@
 // Reading only the rows that are picked: an embedding's tokens, or the experts that a token is
-// routed to. `gather(table, picks)` becomes `gather(those rows, 0 1 2...)`, with the same primitive.
+// routed to. `gather(table, picks)` becomes `gather(those rows, 0 1 2...)`, with the same
+// primitive.
 #pragma once
 
 #include <cstddef>
@@ -80,7 +81,8 @@ private:
                table.primitive().name() == std::string_view("AsType");
     }
 
-    // The bytes from a row's first element to its last, or 0 if the table is not to be read by rows.
+    // The bytes from a row's first element to its last, or 0 if the table is not to be read by
+    // rows.
     static size_t row_bytes(const mx::array &table) {
         const Weight *weight = weight_of(is_cast(table) ? table.inputs()[0] : table);
         if (!weight || weight->kept() || weight->tensor->bytes < SMALL_BYTES) return 0;
@@ -93,14 +95,16 @@ private:
         // A cast lays out a table with gaps in another way than its rows, which have none.
         bool is_alike = !is_cast(table) || placement.flags.contiguous;
         size_t itemsize = (is_cast(table) ? table.inputs()[0] : table).itemsize();
-        return is_alike && table.size() && elements <= placement.strides[0] ? elements * itemsize : 0;
+        return is_alike && table.size() && elements <= placement.strides[0] ? elements * itemsize
+                                                                            : 0;
     }
 
     mx::array rows_of(const mx::array &table, const mx::array &picks) const {
         mx::Shape shape = table.shape();
         shape[0] = tables.picks;
         if (is_cast(table)) {
-            return {shape, table.dtype(), table.primitive_ptr(), {rows_of(table.inputs()[0], picks)}};
+            return {
+                shape, table.dtype(), table.primitive_ptr(), {rows_of(table.inputs()[0], picks)}};
         }
         const Weight &weight = *weight_of(table);
         Dims strides(weight.placement.strides.begin(), weight.placement.strides.end());

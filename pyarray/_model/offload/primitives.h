@@ -124,8 +124,10 @@ public:
 
     FromFiles(mx::Stream stream, mx::Shape shape, Placement placement, Extents extents,
               size_t bytes, OnFailure on_failure)
-        : Placed(stream, std::move(shape), std::move(placement)), extents(std::move(extents)),
-          bytes(bytes), on_failure(std::move(on_failure)) {}
+        : Placed(stream, std::move(shape), std::move(placement)),
+          extents(std::move(extents)),
+          bytes(bytes),
+          on_failure(std::move(on_failure)) {}
 
     void give(mx::array &out, const mx::array &buffer) const { placement.apply(out, buffer); }
 

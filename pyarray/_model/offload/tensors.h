@@ -63,7 +63,9 @@ struct Placement {
         return {0, like.strides(), {true, true, is_line}, array.size()};
     }
 
-    Placement from(size_t start) const { return {offset - int64_t(start), strides, flags, data_size}; }
+    Placement from(size_t start) const {
+        return {offset - int64_t(start), strides, flags, data_size};
+    }
 
     // Makes `array` look at the buffer that `owner` has.
     void apply(mx::array &array, const mx::array &owner) const {
@@ -183,7 +185,8 @@ struct Weight {
     const mx::array *kept() const { return tensor->kept(source()); }
 
     bool was_just_used() const {
-        return std::ranges::any_of(tensor->parts, [](auto &it) { return it.second.last_use >= now - 1; });
+        return std::ranges::any_of(tensor->parts,
+                                   [](auto &it) { return it.second.last_use >= now - 1; });
     }
 };
 

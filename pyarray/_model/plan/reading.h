@@ -1,6 +1,6 @@
-// The reads of a plan. They begin stages before their weights are needed, and go on beside the work.
-// A node gets its data only once that is whole, so after a failed read it is still pending. And no
-// GPU waits for a disk, which macOS would take for a hang.
+// The reads of a plan. They begin stages before their weights are needed, and go on beside the
+// work. A node gets its data only once that is whole, so after a failed read it is still pending.
+// And no GPU waits for a disk, which macOS would take for a hang.
 #pragma once
 
 #include <algorithm>

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
+#include <optional>
 #include <utility>
 
 #include "../replay.h"
@@ -99,24 +100,22 @@ inline void as_strided(Replay &r) {
     r.out().layout = strided(r.out()->shape, r.settings());
 }
 
-// A view if strides can express the new shape, and otherwise a copy.
-inline void reshape(Replay &r) {
-    Value &x = r.in();
-    if (x.layout.row || !x->size) return view(r, dense(r.out()->shape));
+// The strides that give an array a new shape, if any can.
+inline std::optional<Dims> reshaped(const Dims &shape, const Dims &own, const Dims &new_shape) {
     Dims runs, steps;  // The axes, with those joined that follow each other in memory.
-    for (size_t i = 0; i < x->shape.size(); i++) {
-        if (x->shape[i] == 1) continue;
-        if (!runs.empty() && steps.back() == x.layout.strides[i] * x->shape[i]) {
-            runs.back() *= x->shape[i];
-            steps.back() = x.layout.strides[i];
+    for (size_t i = 0; i < shape.size(); i++) {
+        if (shape[i] == 1) continue;
+        if (!runs.empty() && steps.back() == own[i] * shape[i]) {
+            runs.back() *= shape[i];
+            steps.back() = own[i];
         } else {
-            runs.push_back(x->shape[i]);
-            steps.push_back(x.layout.strides[i]);
+            runs.push_back(shape[i]);
+            steps.push_back(own[i]);
         }
     }
     Dims strides;
     size_t run = 0;
-    for (int64_t length : r.out()->shape) {
+    for (int64_t length : new_shape) {
         if (run < runs.size() && runs[run] % length == 0) {
             runs[run] /= length;
             strides.push_back(runs[run] * steps[run]);
@@ -124,10 +123,19 @@ inline void reshape(Replay &r) {
         } else if (length == 1) {
             strides.push_back(strides.empty() ? 0 : strides.back());
         } else {
-            return;
+            return {};
         }
     }
-    view_with(r, std::move(strides));
+    return strides;
+}
+
+// A view if strides can express the new shape, and otherwise a copy.
+inline void reshape(Replay &r) {
+    Value &x = r.in();
+    if (x.layout.row || !x->size) return view(r, dense(r.out()->shape));
+    if (auto strides = reshaped(x->shape, x.layout.strides, r.out()->shape)) {
+        view_with(r, std::move(*strides));
+    }
 }
 
 inline void reinterpret(Replay &r) {
