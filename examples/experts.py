@@ -1,16 +1,16 @@
-"""A mixture of experts. Each token needs 2 of the 32 experts in each of 8 layers."""
+"""A mixture of experts. Each token needs 2 of the 32 experts in each of 32 layers."""
 
 import tempfile
 
 import mlx.core as mx
 
-LAYERS, EXPERTS, WIDTH = 8, 32, 256
+LAYERS, EXPERTS, WIDTH = 32, 32, 128
 
 
 def download(folder: str) -> None:
     for layer in range(LAYERS):
         router = mx.random.normal((WIDTH, EXPERTS))
-        expert = mx.random.normal((WIDTH, WIDTH), scale=0.1)
+        expert = mx.random.normal((WIDTH, WIDTH), scale=0.15)
         experts = expert * mx.random.normal((EXPERTS, 1, WIDTH))
         mx.save_safetensors(f"{folder}/{layer}", {"router": router, "experts": experts})
 

@@ -21,6 +21,7 @@ from .reservations import Reservation
 
 # A copy into MLX can turn each byte into a float32.
 _MOST_WIDENING = 4
+_MOST_AXES, _MOST_ITEMSIZE = 32, 8
 
 
 class Admission:
@@ -211,9 +212,12 @@ def _is_worth_it(lowered_peak: int, plain_peak: int, ceiling: float) -> bool:
 
 
 def _most_copied(source: object) -> int:
-    """Return the most bytes that copying `source` into MLX can take.
-
-    A list counts as 0, since it is many times larger in Python than in MLX.
-    """
-    with_size = hasattr(type(source), "nbytes")
-    return _MOST_WIDENING * int(source.nbytes) if with_size else 0  # type: ignore[attr-defined]
+    """Return the most bytes that copying `source` into MLX can take."""
+    if hasattr(type(source), "nbytes"):
+        return _MOST_WIDENING * int(source.nbytes)  # type: ignore[attr-defined]
+    elements = 1
+    for _ in range(_MOST_AXES):
+        if not (isinstance(source, list | tuple) and source):
+            break
+        elements, source = elements * len(source), source[0]
+    return _MOST_ITEMSIZE * elements

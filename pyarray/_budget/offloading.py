@@ -8,11 +8,13 @@ rest, when `admission.py` asks it to.
 import os
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import compress
 
 import mlx.core as mx
 
+from pyarray._base.errors import WeightError
 from pyarray._inspection import loads
 from pyarray._model import loader
 from pyarray._model.interface import Model
@@ -25,6 +27,8 @@ from . import saving
 _budgets = set[object]()
 _twins = set[int]()
 """The ids of the arrays that are being evaluated in order to become weights."""
+_withdrawn = 0
+"""How many failed reads have had their results withdrawn."""
 held_at_start = copied_bytes = 0
 """What was active when offloading began, and what has been copied into MLX since."""
 
@@ -50,6 +54,7 @@ def end(budget: object, model: Model) -> None:
     if not _budgets:
         evaluations.unwatch(_before)
         model.set_offloading(False)
+        _raise_if_reads_failed(model, _withdrawn)
 
 
 def evict_to(limit: int) -> None:
@@ -62,7 +67,7 @@ def _before(model: Model, evaluation: Evaluation) -> Ending:
     global copied_bytes
     if evaluation.is_copy:
         copied_bytes += getattr(evaluation.source, "nbytes", 0)
-    model.withdraw_failed()
+    _raise_if_reads_failed(model, known := _withdrawn)
     outline = evaluation.read(model)
     if outline and outline["has_weights"] and id(evaluation.arrays[0]) not in _twins:
         while outline and (ready := _fold(model, evaluation)) is not None:
@@ -70,7 +75,18 @@ def _before(model: Model, evaluation: Evaluation) -> Ending:
                 _compute(model, ready.pop())
             outline = evaluation.read_again(after_other_calls=True)
         _spare_stubs(model, evaluation)
-    return lambda succeeded: model.withdraw_failed()
+    return lambda succeeded: _raise_if_reads_failed(model, known)
+
+
+def _raise_if_reads_failed(model: Model, known: int) -> None:
+    """Raise if more reads than `known` have failed on a stream. The call may depend on any."""
+    global _withdrawn
+    count, message = model.failed_reads()
+    if count > known:
+        with suppress(BlockingIOError):  # The thread that is evaluating will come here too.
+            probe.call_unless_evaluating(model.withdraw_failed)
+            _withdrawn = count
+        raise WeightError(message)
 
 
 def _fold(model: Model, evaluation: Evaluation) -> list[mx.array] | None:

@@ -286,6 +286,9 @@ class Model(Protocol):
     def check_stubs(self, arrays: list[mx.array]) -> None:
         """Raise if one of the stubs needs a file that has changed."""
 
+    def failed_reads(self) -> tuple[int, str]:
+        """Return how many reads have failed on a stream, and the message of the last."""
+
     def withdraw_failed(self) -> None:
         """Make each array that was computed from a failed read raise at every use."""
 

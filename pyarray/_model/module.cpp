@@ -583,6 +583,7 @@ PyMethodDef functions[] = {
     method<offload::functions::offloaded>("offloaded"),
     method<offload::functions::are_stubs>("are_stubs"),
     method<offload::functions::check_stubs>("check_stubs"),
+    method<offload::functions::failed_reads>("failed_reads"),
     method<offload::functions::withdraw_failed>("withdraw_failed"),
     method<offload::functions::stand_in>("stand_in"),
     method<offload::functions::fold_held>("fold_held"),

@@ -11,7 +11,7 @@ from support.memory import bits
 from support.weights import noise, offloading, save
 
 pytestmark = pytest.mark.native
-SEEDS = int(os.environ.get("RANDOM_PROGRAMS", 16))
+SEEDS = int(os.environ.get("RANDOM_PROGRAMS", 24))
 SIDE, TENSORS, STEPS, MOST_ARRAYS, MOST_VIEWS = 96, 10, 60, 24, 3
 TENSOR = 4 * SIDE * SIDE
 
@@ -23,6 +23,7 @@ CHANGES = [
     lambda a, r: a[:: r.choice([-2, -1, 2])],
     lambda a, r: a[r.randrange(len(a))][None],
     lambda a, r: a[mx.array([r.randrange(len(a)) for _ in range(r.randint(1, 20))])],
+    lambda a, r: a[mx.array([0, -1]), mx.array([-1, 0])][None],
     lambda a, r: a.reshape(a.shape[::-1]),
     lambda a, r: a[None].reshape(a.shape),
     lambda a, r: r.choice(mx.split(a, 2, axis)) if a.shape[axis := r.randrange(2)] % 2 == 0 else a,
@@ -45,11 +46,10 @@ def product(array):
 
 def run(seed, folder):
     r, seen, views, functions = random.Random(seed), [], [], []
-    file = save(folder / "0.safetensors", first=noise(SIDE, SIDE))
-    arrays = [mx.load(file)["first"]]
-    for name in range(TENSORS):
-        file = save(folder / f"{name % 3}.safetensors", w=noise(SIDE, SIDE, seed=name))
-        arrays.append(mx.load(file)["w"])
+    file = save(
+        folder / "all.safetensors", **{str(i): noise(SIDE, SIDE, seed=i) for i in range(TENSORS)}
+    )
+    arrays = [array for _, array in sorted(mx.load(file).items())]
     for _ in range(STEPS):
         place = r.randrange(len(arrays))
         some = r.sample(arrays, r.randint(1, len(arrays)))
@@ -70,6 +70,7 @@ def run(seed, folder):
                 views = [np.asarray(copy.copy(arrays[place])), *views[: MOST_VIEWS - 1]]
                 r.choice(views)[0, 0] = r.random()
             case 8:
+                os.remove(file)  # Or else MLX 0.32.4 would write over what it has yet to load.
                 mx.save_safetensors(file, {str(i): each for i, each in enumerate(some)})
                 with open(file, "rb") as saved:
                     seen.append(saved.read())

@@ -74,6 +74,14 @@ def test_growing_arrays_and_copies_from_numpy_push_weights_out(model):
     same_within(MODEL + 2 * MATRIX, program)
 
 
+def test_a_long_list_pushes_weights_out_before_it_is_copied(model):
+    def program():
+        steps(layers := load_layers(model))
+        return forward(layers, mx.array([[1.0] * SIDE] * (2 * SIDE))[:2])
+
+    same_within(MODEL + MATRIX, program)
+
+
 def merged(weight):
     a, b = mx.array(noise(4, SIDE)), mx.array(noise(SIDE, 4))
     return weight + (2 * b @ a).astype(weight.dtype)
@@ -164,6 +172,22 @@ def test_only_the_rows_that_are_looked_up_are_read(tmp_path, dtype):
         return table[mx.array(rows, dtype)], mx.take(table, mx.array([9], dtype), axis=0)
 
     assert same_within(MATRIX, program).read == 7 * 4 * SIDE
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("look_up", "rows"),
+    [
+        (lambda tables: tables[mx.array([[-1], [2]]), mx.array([5, -3, 0])], 6),
+        (lambda tables: tables[3, mx.array([7, 8])], 2),
+        (lambda tables: tables[3][mx.array([7, 8])], 2),
+        (lambda tables: tables[1:2][0, :, ::2][mx.array([7, 8])], 2),
+    ],
+)
+def test_tables_that_lie_in_one_tensor_are_read_by_rows_too(tmp_path, look_up, rows):
+    file = save(tmp_path / "tables.safetensors", tables=noise(4, 1024, SIDE))
+    done = same_within(MATRIX, lambda: look_up(mx.load(file)["tables"]))
+    assert done.read == pytest.approx(rows * 4 * SIDE, rel=0.01)
 
 
 def dense_experts(experts, x, picks):

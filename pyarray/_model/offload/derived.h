@@ -46,16 +46,20 @@ inline size_t position_of(const Outline &outline, int i) {
     return std::ranges::find(outputs, i) - outputs.begin();
 }
 
-// Whether it is `table[indices]`.
+// Whether it is `table[rows]` or `tables[which, rows]`: a gather along the first axes.
 inline bool is_lookup(const Outline &outline, const Entry &node) {
-    return node.operation && node.operation->cut == cuts::gather && node.inputs.length == 2 &&
-           node.has_settings && outline[node.details][0] == 0 &&
-           outline[node.shape][input_of(outline, node, 1).shape.length] == 1;
+    if (!node.operation || node.operation->cut != cuts::gather || !node.has_settings) return false;
+    auto axes = outline[node.details];
+    for (size_t k = 0; k < axes.size(); k++) {
+        size_t place = input_of(outline, node, 1).shape.length + k;
+        if (size_t(axes[k]) != k || outline[node.shape][place] != 1) return false;
+    }
+    return !axes.empty();
 }
 
 // Whether it is `table[3]`, as when the layers of a model lie in one tensor.
 inline bool is_fixed_row(const Outline &outline, const Entry &node) {
-    if (!is_lookup(outline, node)) return false;
+    if (node.inputs.length != 2 || !is_lookup(outline, node)) return false;
     const Entry &index = input_of(outline, node, 1);
     return !index.operation && !index.is_weight && !index.shape.length;
 }

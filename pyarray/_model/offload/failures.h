@@ -1,9 +1,14 @@
-// What a failed read leaves behind. If it fails on a stream, MLX still marks all that follows as
-// evaluated. Those results are made stubs of the file that failed, so that each later use raises.
+// What a read leaves behind if it fails on a stream. MLX marks all that follows as evaluated, so
+// those results are made stubs of the file that failed, and each later use raises.
+//
+// Python raises the first error. One that is thrown on a stream can make MLX lose count of its
+// tasks, and then wait for ever the next time that memory is over its limit.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -15,9 +20,10 @@ namespace offload {
 class Results : public std::enable_shared_from_this<Results> {
 public:
     OnFailure on_failure() {
-        return [self = shared_from_this()](std::shared_ptr<File> file) {
+        return [self = shared_from_this()](std::shared_ptr<File> file, const char *message) {
             std::lock_guard lock(mutex);
             failed.emplace_back(self, std::move(file));
+            latest = {latest.first + 1, message};
         };
     }
 
@@ -33,6 +39,12 @@ public:
         }
     }
 
+    // How many reads have failed, and the message of the last.
+    static std::pair<int64_t, std::string> failures() {
+        std::lock_guard lock(mutex);
+        return latest;
+    }
+
     static void withdraw_failed() {
         std::unique_lock lock(mutex);
         auto found = std::exchange(failed, {});
@@ -45,6 +57,7 @@ private:
 
     static inline auto &mutex = *new std::mutex;
     static inline auto &failed = *new std::vector<Failure>;
+    static inline auto &latest = *new std::pair<int64_t, std::string>;
     std::vector<std::weak_ptr<void>> nodes;
 
     // An array keeps its buffer, so that no view of it dangles.

@@ -74,6 +74,11 @@ inline PyObject *check_stubs(Arguments arguments) {
     Py_RETURN_NONE;
 }
 
+inline PyObject *failed_reads(Arguments) {
+    auto [count, message] = Results::failures();
+    return Py_BuildValue("LN", (long long)count, PyUnicode_DecodeFSDefault(message.c_str()));
+}
+
 inline PyObject *withdraw_failed(Arguments) {
     Results::withdraw_failed();
     Py_RETURN_NONE;

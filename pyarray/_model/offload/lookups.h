@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <numeric>
 #include <optional>
@@ -16,13 +17,14 @@
 
 namespace offload {
 
-// A node's inputs from `first` up to `end` are tables, and its last input picks rows of them.
+// A node's inputs from `first` up to `end` are tables, and its last input picks rows of them. A
+// lookup along several axes has an input for each, and its rows are all their combinations.
 struct Tables {
     size_t first, end;
     int64_t rows, picks;
 
     // With no more picks than that, Metal chooses the same kernel for the rows as for the table.
-    bool is_worth_narrowing() const { return 0 < picks && picks < rows; }
+    bool is_worth_narrowing() const { return 0 < picks && picks < rows && rows <= INT32_MAX; }
 };
 
 inline std::optional<Tables> tables_of(const Outline &outline, const Entry &node) {
@@ -30,7 +32,11 @@ inline std::optional<Tables> tables_of(const Outline &outline, const Entry &node
     size_t count = node.inputs.length;
     auto input = [&](size_t place) -> const Entry & { return input_of(outline, node, place); };
     auto rows = [&](size_t k) { return input(k).shape.length ? outline[input(k).shape][0] : 0; };
-    if (is_lookup(outline, node)) return Tables{0, 1, rows(0), input(1).size};
+    if (is_lookup(outline, node)) {
+        auto axes = outline[input(0).shape].first(count - 1);
+        int64_t all = std::accumulate(axes.begin(), axes.end(), int64_t(1), std::multiplies());
+        return Tables{0, 1, all, input(1).size};
+    }
     Rule rule = node.operation->on_metal;
     if (rule != rules::metal::gather_matmul && rule != rules::metal::gather_quantized) return {};
     // The inputs are the tokens, the tables, the picks among the first and those among the second.
@@ -58,9 +64,10 @@ public:
         std::vector<mx::array> &inputs = node.inputs();
         std::span wholes = std::span(inputs).subspan(tables.first, tables.end - tables.first);
         if (!tables.is_worth_narrowing() || std::ranges::none_of(wholes, row_bytes)) return false;
+        if (!tables.first && read_in_its_place()) return true;
+        if (!tables.first && inputs.size() > 2) return false;
         mx::Stream stream = node.primitive().stream();
-        mx::array picks = mx::astype(mx::flatten(inputs.back(), stream), mx::int32, stream);
-        picks = mx::contiguous(picks, false, stream);
+        mx::array picks = as_list(inputs.back());
         for (mx::array &whole : wholes) {
             whole = row_bytes(whole) ? rows_of(whole, picks) : mx::take(whole, picks, 0, stream);
         }
@@ -74,6 +81,46 @@ private:
     mx::array node;
     Tables tables;
     OnFailure on_failure;
+
+    mx::array as_list(const mx::array &picks) const {
+        mx::Stream stream = node.primitive().stream();
+        return mx::contiguous(mx::astype(mx::flatten(picks, stream), mx::int32, stream), false,
+                              stream);
+    }
+
+    // A lookup of whole rows that have no gaps needs nothing but the read.
+    bool read_in_its_place() {
+        const mx::array table = node.inputs()[0];
+        const Weight *weight = weight_of(table);
+        size_t bytes = table.nbytes() / tables.rows;
+        if (!weight || !weight->placement.flags.row_contiguous ||
+            node.nbytes() != tables.picks * bytes) {
+            return false;
+        }
+        mx::Stream s = node.primitive().stream();
+        mx::array picks = as_list(node.inputs()[1]);
+        for (size_t k = 2; k < node.inputs().size(); k++) {
+            mx::array length(table.shape(k - 1));
+            mx::array within = mx::remainder(as_list(node.inputs()[k]), length, s);
+            picks = mx::add(mx::multiply(picks, length, s), within, s);
+        }
+        node.primitive_ptr() = read_of(table, node.shape(), Placement::dense(node), bytes, bytes);
+        node.inputs() = {picks};
+        return true;
+    }
+
+    std::shared_ptr<ReadRows> read_of(const mx::array &table, const mx::Shape &shape,
+                                      const Placement &placement, size_t row_bytes,
+                                      size_t stride) const {
+        const Weight &weight = *weight_of(table);
+        Span span = weight.placement.span(table);
+        Extents extents = part_of(weight.tensor->extents, span.start, span.bytes);
+        auto read = std::make_shared<ReadRows>(stream_to_read_for(node), shape, placement, extents,
+                                               tables.picks * row_bytes, on_failure);
+        read->rows = tables.rows;
+        read->stride = stride;
+        return read;
+    }
 
     // MLX casts a table to the dtype of the tokens.
     static bool is_cast(const mx::array &table) {
@@ -114,12 +161,8 @@ private:
                                {strides.begin(), strides.end()},
                                {layout.contiguous, layout.row, layout.column},
                                size_t(layout.data_size)};
-        Span span = weight.placement.span(table);
-        Extents extents = part_of(weight.tensor->extents, span.start, span.bytes);
-        auto read = std::make_shared<ReadRows>(stream_to_read_for(node), shape, placement, extents,
-                                               tables.picks * row_bytes(table), on_failure);
-        read->rows = tables.rows;
-        read->stride = weight.placement.strides[0] * table.itemsize();
+        size_t stride = weight.placement.strides[0] * table.itemsize();
+        auto read = read_of(table, shape, placement, row_bytes(table), stride);
         return {shape, table.dtype(), read, {picks}};
     }
 };

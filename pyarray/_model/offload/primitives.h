@@ -114,7 +114,7 @@ public:
 };
 
 // Called on a stream's thread when a read fails there, with the file that it failed on.
-using OnFailure = std::function<void(std::shared_ptr<File>)>;
+using OnFailure = std::function<void(std::shared_ptr<File>, const char *message)>;
 
 // Fills a new buffer from files, when its stream gets there.
 class FromFiles : public Placed {
@@ -143,10 +143,12 @@ protected:
             try {
                 if (bytes <= Reading::LEAST_IN_A_TASK) return read_now(to, chosen);
                 Reading(to, chosen, bytes).finish();
-            } catch (const WeightError &) {
+            } catch (const WeightError &error) {
+                std::memset(to, 0,
+                            bytes);  // What follows still runs, and may use these as indices.
+                if (!is_active) throw;
                 auto has_failed = [](const Extent &each) { return each.file->has_failed(); };
-                on_failure(std::ranges::find_if(chosen, has_failed)->file);
-                throw;
+                on_failure(std::ranges::find_if(chosen, has_failed)->file, error.what());
             }
         };
         mx::cpu::get_command_encoder(stream()).dispatch(std::move(task));

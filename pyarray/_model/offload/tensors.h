@@ -27,7 +27,7 @@ namespace offload {
 constexpr size_t SMALL_BYTES = 4 << 10;
 
 // Whether a budget is offloading. At other times a weight is an operation like any other.
-inline bool is_active;
+inline std::atomic<bool> is_active;
 // It ticks at each evaluation that uses weights.
 inline int64_t now = 1;
 // What all tensors would take in memory.
