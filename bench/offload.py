@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -118,9 +119,9 @@ def experts_by_hand(file: object, path: str) -> object:
     return lambda x, picks: mx.stack([expert(x, n) for n in picks.flatten().tolist()], -2)
 
 
-def expert_token(folder: Path) -> Iterator[Row]:
+def expert_token(folder: Path, dtype: str) -> Iterator[Row]:
     model = qwen3_moe.Model(qwen3_moe.ModelArgs.from_dict(EXPERTS))
-    model.set_dtype(mx.float16)
+    model.set_dtype(getattr(mx, dtype))
     nn.quantize(model)
     model.save_weights(str(folder / "model.safetensors"))
     (folder / "config.json").write_text(json.dumps(EXPERTS))
@@ -137,10 +138,11 @@ def expert_token(folder: Path) -> Iterator[Row]:
         return timed(lambda: [next(steps) for _ in range(16)], 16)()
 
     def offloaded() -> float:
+        mx.reset_peak_memory()  # Below an earlier peak, a budget has to model each of its own.
         with pa.budget(mx.get_active_memory() + 16 * MIB, offload=True):
             return decode(load_model(folder)[0])
 
-    work = "A token of 4 experts in 128, against reading those by hand"
+    work = f"A token of 4 experts in 128, in {dtype}, against reading those by hand"
     yield compare(work, offloaded, lambda: decode(by_hand), 0.9, rounds=9)
     whole = load_model(folder)[0]
     work = "The same, against the whole model in memory"
@@ -152,17 +154,19 @@ def step_times(file: str) -> None:
     x = mx.random.normal((512, 512))
 
     def seconds(model: nn.Module) -> float:
-        return min(timed(lambda: mx.eval(model(x)))() for _ in range(5))
+        return timed(lambda: mx.eval(model(x)))()
 
-    computing = seconds(blocks(16).load_weights(file))
-    with pa.budget(os.path.getsize(file) // 2, offload=True):
+    mx.eval(in_memory := blocks(16).load_weights(file))
+    with pa.budget(mx.get_active_memory() + os.path.getsize(file) // 2, offload=True):
         model = blocks(16).load_weights(file)
-        seconds(model)
+        alone = min(map(seconds, [model] * 3))
         before = bytes_read()
         mx.eval(model(x))
         read = bytes_read() - before
-        os.environ["DISK_RATE"] = str(read / (0.7 * computing))
-        both = seconds(model)
+        os.environ["DISK_RATE"] = str(read / (0.7 * alone))
+        pairs = [(seconds(in_memory), seconds(model)) for _ in range(9)]
+    computing = statistics.median(plain for plain, _ in pairs)
+    both = computing + statistics.median(slow - plain for plain, slow in pairs)
     start = time.perf_counter()
     mx.eval(mx.load(file))
     print(computing, both, (time.perf_counter() - start) * read / os.path.getsize(file))
@@ -187,5 +191,6 @@ def rows() -> Iterator[Row]:
         yield pipeline(Path(folder))
         if sys.platform == "linux":
             yield slow_disk(Path(folder))
-    with tempfile.TemporaryDirectory() as folder:
-        yield from expert_token(Path(folder))
+    for dtype in ("float16", "float32"):  # The CPU's quantized kernels are far slower in the first.
+        with tempfile.TemporaryDirectory() as folder:
+            yield from expert_token(Path(folder), dtype)

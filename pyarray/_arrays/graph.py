@@ -23,7 +23,7 @@ def buffer_size(array: mx.array) -> int | None:
     try:
         return mx.get_array_buffer_size(array)
     except ValueError:
-        return loader.load().buffers([array])[0][0] if loader.has_stubs else None
+        return None
 
 
 def _safely(read: Callable[[], T], beside_unseen: Callable[[], T] | None = None) -> T:

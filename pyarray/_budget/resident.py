@@ -21,8 +21,8 @@ def advice(needed: int, evaluation: Evaluation | None = None) -> str:
     if not (model := loads.watching_model()):
         return ""
     weights = model.resident_weights()
-    if evaluation and (outline := model.outline(evaluation.arrays)):  # It may be loading them.
-        weights = max(weights, model.forecast(outline, evaluation.arrays)["weights"])
+    if evaluation:  # It may be loading them.
+        weights = max(weights, evaluation.needs["weights"])
     if weights < WORTHWHILE * needed:
         return ""
     return (

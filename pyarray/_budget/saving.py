@@ -2,10 +2,10 @@
 
 import io
 import json
-import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import mlx.core as mx
@@ -17,21 +17,21 @@ from pyarray._model.interface import Model
 from pyarray._probe import probe
 
 _SUFFIX = ".safetensors"
-_save = mx.save_safetensors
+_save = probe.originals["save_safetensors"]
 
 
 def begin(model: Model) -> None:
     """Intercept these calls from now on, since stubs outlive their budget."""
     dependents.guard()  # Or else exporting has a hook only while the probe is armed.
     probe.intercept(_save, partial(_on_save, model))
-    for export in (mx.export_function, mx.exporter):
+    for export in (probe.originals["export_function"], probe.originals["exporter"]):
         probe.intercept(export, partial(_on_export, model, export))
 
 
 def _on_save(model: Model, *args: Any, **kwargs: Any) -> object:
     given = dict(zip(("file", "arrays", "metadata"), args, strict=False)) | kwargs
     file, arrays = given.pop("file", None), given.pop("arrays", None)
-    is_path = isinstance(file, str | os.PathLike)
+    is_path = isinstance(file, str | Path)
     is_usual = isinstance(arrays, dict) and all(map(probe.is_array, arrays.values()))
     if not (is_usual and (is_path or hasattr(file, "write")) and model.offloaded()["is_active"]):
         return NotImplemented

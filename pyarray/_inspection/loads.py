@@ -16,7 +16,7 @@ from pyarray._probe import probe
 _TICK_SECONDS = 0.02
 _MOST_REMEMBERED = 3
 
-_load = mx.load
+_load = probe.originals["load"]
 _watchers: dict[object, tuple[Model, bool]] = {}
 _inside = threading.local()
 count = 0

@@ -39,6 +39,7 @@ inline const Most TABLE[] = {
     {first_inputs, false},
     {last_inputs, false},
     {fresh},
+    {placed, false},
     {full},
     {concatenate},
     {pad},
@@ -127,6 +128,7 @@ inline std::optional<int64_t> of(const Outline &outline) {
         bool lacks_settings = node.operation->read_settings && !node.has_settings;
         if (most == std::end(TABLE) || lacks_settings) return {};
         if (most->allocates_outputs) total += padded(node.nbytes());
+        if (rule == placed) total += padded(outline[node.details][0]);
         if (most->copies != Copies::none) total += of_copies(outline, node, most->copies);
         total += most->partial_results * padded(4.0 * node.size);
         if (node.on_gpu) total += of_long_sums(outline, node, rule);

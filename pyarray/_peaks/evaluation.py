@@ -13,7 +13,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from pyarray._cpython.locking import is_held_here
-from pyarray._model.interface import Graph, Model, Outline, Plan
+from pyarray._model.interface import Graph, Model, Needs, Outline, Plan
 from pyarray._probe import probe
 from pyarray._records.budgets import Limit, Refusal
 
@@ -118,6 +118,12 @@ class Evaluation:
     def graph(self) -> Graph | None:
         """The graph that was evaluated, or None if nothing was pending or no watcher read it."""
         return self.model.expand(self.outline) if self.model and self.outline else None
+
+    @cached_property
+    def needs(self) -> Needs:
+        """What it would need with its weights offloaded. Ask before the work starts."""
+        assert self.model and self.outline
+        return self.model.forecast(self.outline, self.arrays)
 
     def graph_as_run(self) -> Graph | None:
         if self.model and self.plans:

@@ -80,7 +80,7 @@ class Forecast:
         if latest and latest.key == key and abs(size - latest.bytes) <= self._slack:
             return latest.repeat
         resident = self._model.resident_weights()
-        held, needs = evaluation.level - resident, self._model.forecast(outline, evaluation.arrays)
+        held, needs = evaluation.level - resident, evaluation.needs
         self._weights_bytes = max(self._weights_bytes, resident, needs["weights"])
         if needs["together"]:
             repeat = Before(held, needs | {"work": None, "fresh": 0})

@@ -23,6 +23,8 @@ MlxFunction: type = type(mx.exp)
 Transform: type = type(mx.grad(mx.exp))
 """The class of what `compile`, `grad` and `vmap` return."""
 _MlxMethod = type(vars(mx.array)["__add__"])
+originals: dict[str, Any] = dict(vars(mx))
+"""The members of `mlx.core`, of which a library may later replace some."""
 _BoundMethod = type(mx.array.tolist.__get__(0))
 
 _IN_PLACE = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"

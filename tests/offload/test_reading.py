@@ -10,7 +10,7 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 from support.memory import MIB, active, bits, is_pending
-from support.processes import run_code
+from support.processes import pyarray, run_code
 from support.weights import (
     LAYERS,
     MATRIX,
@@ -427,3 +427,14 @@ def test_the_process_is_really_smaller(tmp_path):
             print(probe.process_bytes() - before)
         """
     assert int(run_code(code).stdout) < 40 * MIB
+
+
+def test_the_command_offloads_for_a_program_that_wraps_load_and_loads_first(model, tmp_path):
+    (program := tmp_path / "program.py").write_text(
+        "import mlx.core as mx\n"
+        "mx.load = lambda *arguments, load=mx.load: load(*arguments)\n"
+        f"print(sum(w.sum() for w in mx.load({model!r}).values()).item(), mx.get_peak_memory())\n"
+    )
+    total, peak = pyarray("run", "--offload", "--budget", QUARTER, program).stdout.split()
+    assert float(total) == pytest.approx(sum(w.sum() for w in load_layers(model)).item(), abs=0.01)
+    assert int(peak) <= QUARTER

@@ -255,3 +255,10 @@ def test_batches_and_temporaries_are_not_taken_for_weights_that_stay(model, tmp_
         with pytest.raises(pa.MemoryBudgetError) as caught:
             mx.eval(forward(layers, mx.ones((1 << 12, SIDE))))
     assert "cannot be offloaded" not in str(caught.value)
+
+
+@pytest.mark.parametrize("case", [converting, lambda model: lambda: block_by_block(model)])
+def test_two_recordings_at_once_give_the_same_advice(model, case):
+    with pa.record() as outer, pa.record() as inner:
+        case(model)()
+    assert outer.report.peak.offload_bytes == inner.report.peak.offload_bytes

@@ -115,7 +115,13 @@ private:
     // Then a slice reads only its own bytes, and a layer that `mx.checkpoint` passes its weights to
     // need not have them all at once.
     void fold() {
-        if (!outline.has_weights) return;
+        bool may_fold = false;
+        each_edge(outline, arrays, [&](int i, mx::array &) {
+            const Entry &reader = outline.nodes[i];
+            may_fold |= may_be_view(reader) || is_fixed_row(outline, reader) ||
+                        reader.operation->on_cpu == rules::last_inputs;
+        });
+        if (!may_fold) return;
         {
             const Derived derived(outline);
             Folding folding(outline, arrays, derived.order, false);

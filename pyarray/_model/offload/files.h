@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -131,11 +132,11 @@ inline void read_now(char *to, const Extents &extents) {
 // A read that goes on in the background, on several threads if it is large. Its end waits for them.
 class Reading {
 public:
-    // A smaller read takes less time than waking a thread for it.
+    // From the page cache, a smaller read takes less time than waking a thread for it.
     static constexpr size_t LEAST_IN_A_TASK = 512 << 10;
 
-    Reading(char *to, const Extents &extents, size_t bytes) {
-        size_t each = std::clamp(bytes / THREADS, LEAST_IN_A_TASK, MOST_IN_A_TASK);
+    Reading(char *to, const Extents &extents, size_t bytes, size_t least = LEAST_IN_A_TASK) {
+        size_t each = std::clamp((bytes + THREADS - 1) / THREADS, least, MOST_IN_A_TASK);
         for (size_t start = 0; start < bytes; start += each) {
             Extents part = part_of(extents, start, std::min(each, bytes - start));
             // A finished task is destroyed late, and must not hold a file open until then.
@@ -174,5 +175,21 @@ private:
         return *threads;
     }
 };
+
+// Reads and waits. Small extents are read on this thread, until one proves to come from the disk.
+// The rest then go to it together.
+inline void read_soonest(char *to, const Extents &extents, size_t bytes) {
+    using Clock = std::chrono::steady_clock;
+    constexpr std::chrono::microseconds FROM_DISK(80);
+    size_t done = 0;
+    for (size_t i = 0; i < extents.size() && bytes <= Reading::LEAST_IN_A_TASK; i++) {
+        Clock::time_point start = Clock::now();
+        extents[i].file->read(to + done, extents[i].offset, extents[i].bytes);
+        done += extents[i].bytes;
+        if (Clock::now() - start > FROM_DISK) break;
+    }
+    Reading(to + done, part_of(extents, done, bytes - done), bytes - done, 1).finish();
+    check_files(extents);
+}
 
 }  // namespace offload

@@ -37,20 +37,23 @@ public:
 
     void forget(const mx::array &array) { known.erase(node_of(array).get()); }
 
+    void forget_dead() {
+        std::erase_if(known, [](const auto &each) { return each.second.node.expired(); });
+    }
+
     int64_t resident_bytes() {
+        forget_dead();
         int64_t total = evictable_bytes();
         AddressTable buffers;
         int count = 0;
-        std::erase_if(known, [&](const auto &each) {
-            std::optional<mx::array> array = array_of(each.second.node);
+        for (auto &[_, each] : known) {
+            std::optional<mx::array> array = array_of(each.node);
             const void *data =
                 array && !is_pending(*array) ? array->data_shared_ptr().get() : nullptr;
-            if (data && buffers.find_or_add(data, count) == count) {
-                total += array->buffer_size();
-                count++;
-            }
-            return !array;
-        });
+            if (!data || buffers.find_or_add(data, count) != count) continue;
+            total += array->buffer_size();
+            count++;
+        }
         return total;
     }
 

@@ -165,6 +165,7 @@ inline PyObject *note_loaded(Arguments arguments) {
     PyObject *list;
     arguments.parse("O", {"arrays", nullptr}, &list);
     for (const mx::array *array : arrays_in(list)) loaded.note(*array);
+    loaded.forget_dead();
     Py_RETURN_NONE;
 }
 

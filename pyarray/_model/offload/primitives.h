@@ -141,8 +141,7 @@ protected:
         auto task = [choose, to = buffer.data<char>(), bytes = bytes, on_failure = on_failure] {
             Extents chosen = choose();
             try {
-                if (bytes <= Reading::LEAST_IN_A_TASK) return read_now(to, chosen);
-                Reading(to, chosen, bytes).finish();
+                read_soonest(to, chosen, bytes);
             } catch (const WeightError &error) {
                 std::memset(to, 0,
                             bytes);  // What follows still runs, and may use these as indices.

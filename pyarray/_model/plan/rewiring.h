@@ -25,7 +25,7 @@ inline std::optional<Handles> handles_of(const Graph &graph, const Arrays &roots
     auto matches = [&](int i, const mx::array &array) {
         arrays[i] = &array;
         return node_of(array).get() == graph.nodes[i].address &&
-               is_pending(array) == bool(graph.nodes[i].operation);
+               is_pending(array) == (graph.nodes[i].operation || graph.nodes[i].is_weight);
     };
     auto is_root = [&](int i, const mx::array *root) { return matches(i, *root); };
     if (!std::ranges::equal(graph.roots, roots, is_root)) return {};
