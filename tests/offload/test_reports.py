@@ -148,7 +148,7 @@ def test_kept_weights_go_under_their_holder_and_the_report_says_what_was_read(mo
     peak = recording.report.peak
     assert peak.explained > 0.95 and not any(row.unused for row in peak.held[:1])
     assert (peak.offloaded.read_bytes, peak.offloaded.spilled_bytes) == (done.read, done.spilled)
-    assert MODEL <= peak.offloaded.weights_bytes and recording.report.budget.offload
+    assert peak.offloaded.weights_bytes >= MODEL and recording.report.budget.offload
     assert peak.fit_bytes is peak.offload_bytes is None
     assert f"read {format_bytes(done.read)}, and spilled" in str(peak)
     shown = json.loads(command("show", "--json", tmp_path / "run.jsonl").stdout)
