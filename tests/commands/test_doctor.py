@@ -56,6 +56,9 @@ result.level = sweep.level = lambda: result.Level(0, False)
     assert "C++ compiler" in failed.pop(
         "a loss in pieces has the same values, and meets its budget"
     )
+    assert "C++ compiler" in failed.pop(
+        "an offloaded model has NumPy's values, and meets its budget"
+    )
     assert list(failed) == ["the guards hold"]
 
 
