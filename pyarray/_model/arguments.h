@@ -3,7 +3,10 @@
 
 #include <Python.h>
 
+#include <cstdint>
+#include <optional>
 #include <stdexcept>
+#include <utility>
 
 #include "bound.h"
 #include "calls.h"

@@ -344,3 +344,15 @@ def test_an_exporting_callback_gets_real_arrays(model):
         mx.export_function(records.append, lambda x: forward(layers[:1], x), tokens())
     (constants,) = (each["constants"] for each in records if each["type"] == "constants")
     assert np.array_equal(constants[0][1] + 0, noise(SIDE, SIDE))
+
+
+def test_a_file_from_the_safetensors_library_is_read_like_one_of_mlx():
+    """Its header is padded, and has metadata. Its tensors are not in the order of their names."""
+
+    def program():
+        return [
+            array * 1
+            for array in sorted_values(mx.load(ROOT / "tests/samples/weights.safetensors"))
+        ]
+
+    assert same_within(MATRIX, program).read == 3 * 4096

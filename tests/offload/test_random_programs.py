@@ -10,6 +10,8 @@ import pytest
 from support.memory import bits
 from support.weights import noise, offloading, save
 
+from pyarray._budget import resident
+
 pytestmark = pytest.mark.native
 SEEDS = int(os.environ.get("RANDOM_PROGRAMS", 24))
 SIDE, TENSORS, STEPS, MOST_ARRAYS, MOST_VIEWS = 96, 10, 60, 24, 3
@@ -88,7 +90,8 @@ def run(seed, folder):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_a_random_program_gives_the_same_bits_in_a_random_budget(seed, tmp_path):
+def test_a_random_program_gives_the_same_bits_in_a_random_budget(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(resident, "advice", lambda *_: "")  # Each would search the whole heap.
     expected = run(seed, tmp_path)
     # A view keeps its tensor in memory for good, so the lowest budgets can only be soft.
     room = random.Random(seed).choice([1, 3, 6, 20, 24, 100]) * TENSOR

@@ -3,8 +3,11 @@
 // memory.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "../reader.h"
@@ -104,7 +107,7 @@ private:
         if (!node.operation) return {0, bytes};
         const Operation &operation = *node.operation;
         if (node.is_traced || operation.traits.repeats == Repeats::communicates) {
-            return {0, INFINITY};
+            return {0, HUGE_VAL};
         }
         auto inputs = outline[node.inputs];
         if (operation.on_cpu == rules::first_inputs)

@@ -4,8 +4,10 @@
 #include <Python.h>
 #include <fcntl.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "../arguments.h"
