@@ -38,11 +38,8 @@ def _on_save(model: Model, *args: Any, **kwargs: Any) -> object:
     header, order = probe.quietly(partial(_header, arrays, given))
     mx.eval(arrays)
     # A file is replaced and never written over, since weights may still be read from it.
-    with (
-        replacing(str(file).removesuffix(_SUFFIX) + _SUFFIX)
-        if is_path
-        else nullcontext(file) as out
-    ):
+    path = str(file).removesuffix(_SUFFIX) + _SUFFIX
+    with replacing(path) if is_path else nullcontext(file) as out:
         out.write(header)
         for name in order:
             _write(model, arrays[name], out)

@@ -108,10 +108,8 @@ class Forecast:
         self._floor = max(self._floor, held + needs["converting"])
         hidden = needs["arithmetic"] / _ARITHMETIC_FOR_A_BYTE
         read = needs["tables"] + needs["rows"]
-        work = needs["work"]
-        if (evaluation.limit and evaluation.limit.offload) or hidden > needs["dense"] + needs[
-            "tables"
-        ]:
+        is_offloading = evaluation.limit and evaluation.limit.offload
+        if is_offloading or hidden > needs["dense"] + needs["tables"]:
             graphs, room = self._long, 2 * needs["together"]
             read += needs["dense_reads"]
         else:
@@ -119,7 +117,7 @@ class Forecast:
             read += needs["fresh"]
             # A new loop reads its weights at each of its first two steps.
             self._unhidden += max(0, 2 * needs["fresh"] + needs["tables"] - hidden)
-        if work:
+        if work := needs["work"]:
             graphs.add_outline(work, held + room + self._slack)
         if needs["together"]:
             self._reads.append(read)
