@@ -12,6 +12,7 @@ __all__ = [
     "Config",
     "Finding",
     "FreedArrayError",
+    "InUseError",
     "LeakKind",
     "LeakReport",
     "MemoryBudgetError",

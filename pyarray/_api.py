@@ -6,6 +6,7 @@ from ._arrays.constructors import from_value as from_value
 from ._arrays.constructors import from_values as from_values
 from ._arrays.track import track as track
 from ._base.errors import FreedArrayError as FreedArrayError
+from ._base.errors import InUseError as InUseError
 from ._base.errors import PinError as PinError
 from ._base.errors import PyArrayError as PyArrayError
 from ._budget.batches import iter_batches as iter_batches

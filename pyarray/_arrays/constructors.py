@@ -44,8 +44,13 @@ def from_values(
 
     One size in `shape` may be -1.
     """
-    from .convert import convert
+    from .convert import convert, is_dtype
 
+    if is_dtype(shape):
+        raise BadTypeError(
+            f"The second argument of from_values is the shape, and {shape!r} is a dtype. Write "
+            "from_values(values, dtype=...)."
+        )
     return named(convert(values, dtype, shape), name)
 
 

@@ -43,6 +43,11 @@ def to_dtype(dtype: Any) -> mx.Dtype:
     return DTYPES[name]
 
 
+def is_dtype(value: object) -> bool:
+    """Whether the value has one of the forms that `to_dtype` takes."""
+    return isinstance(value, mx.Dtype | np.dtype | type | str)
+
+
 def to_shape(shape: Any, *, wildcard: bool = False) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))

@@ -18,6 +18,8 @@ class Pin(NamedTuple):
 names: Table[str] = Table()
 tracked_holders: Table[str] = Table()
 pins: Table[Pin] = Table()
+postponed: Table[bool] = Table()
+"""The arrays that a budget has left pending, since the program would not read them."""
 
 
 def set_name(array: mx.array, name: str | None) -> None:

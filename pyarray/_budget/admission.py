@@ -8,7 +8,7 @@ import mlx.core as mx
 from pyarray._holders import in_flight
 from pyarray._inspection.sites import running_site
 from pyarray._model.interface import Graph, Model, Outline, Plan, Progress
-from pyarray._peaks import moment
+from pyarray._peaks import dead_locals, moment
 from pyarray._peaks.evaluation import Evaluation
 from pyarray._probe import probe
 from pyarray._records.budgets import Limit
@@ -156,6 +156,9 @@ class Admission:
         rest = fitter.evaluate(evaluation, reservation, graph)
         if rest and (interrupted := fitter.unfinished()):  # Their temporaries are in the way.
             rest = self._after_finishing(interrupted, evaluation, reservation, ceiling)
+        if rest and self._postpone_dead_locals(evaluation, rest):
+            rest = model.read(evaluation.arrays)
+            rest = rest and fitter.evaluate(evaluation, reservation, rest)
         if not rest:
             return True
         level = mx.get_active_memory()
@@ -169,6 +172,29 @@ class Admission:
         if not self.limit.soft:
             raise refusals.with_a_plan(model, evaluation, self.limit, rest, lowest)
         return self._go_over(evaluation, reservation, rest, lowest, ceiling)
+
+    def _postpone_dead_locals(self, evaluation: Evaluation, graph: Graph) -> bool:
+        """Leave pending as few arrays of dead locals as make the graph fit, or else come nearest.
+
+        Return whether there were any that are worth it.
+        """
+        model, level = self._model, mx.get_active_memory()
+        if not self.limit.chunk or evaluation.plans:
+            return False
+        outline, room = model.outline(evaluation.arrays), self._budget - level
+        dead = dead_locals.for_a_budget(model, outline) if outline else []
+        chosen, lowest = [], model.plan(graph, chunk=True)["rise"] if dead else 0
+        for count in range(1, len(dead) + 1):
+            changed = outline and model.as_if_postponed(outline, dead[:count])
+            assert changed
+            rise = model.plan(model.expand(changed), room=room, chunk=True)["rise"]
+            if rise <= room or _is_worth_it(level + rise, level + lowest, math.inf):
+                chosen, lowest = dead[:count], rise
+            if rise <= room:
+                break
+        if chosen:
+            dead_locals.postpone(model, evaluation.arrays, chosen)
+        return bool(chosen)
 
     def _go_over(
         self,

@@ -9,6 +9,7 @@ import mlx.core as mx
 
 from pyarray._base.errors import BadTypeError, BadValueError
 from pyarray._base.logger import get_logger
+from pyarray._base.notebook import shell
 from pyarray._base.text import format_bytes
 from pyarray._config import limits, settings
 from pyarray._config.config import is_soft, parse_budget
@@ -99,12 +100,16 @@ class Guard:
         return self
 
     def __exit__(self, kind: object, *exc_info: object) -> None:
+        self._disarm(checks=kind is None)
+
+    def _disarm(self, *, checks: bool) -> None:
+        """End the budget. With `checks`, raise if memory is over it now."""
         probe.unwatch(self)
         evaluations.unwatch(self)
         _armed.remove(self)
         limits.cap(self, None)
         try:
-            if kind is None:
+            if checks:
                 self._check_level(self._tolerated)
         finally:
             self._unwatch_weights()
@@ -175,12 +180,13 @@ class Guard:
                 self._ceiling = self._tolerated
             self._known_peak = max(self._known_peak, self._tolerated)
         on_weights = probe.quietly(partial(resident.advice, level))
+        watching = "`%%leaks`" if shell() else "`pyarray run`"
         raise over_budget(
             f"MLX holds {format_bytes(level)}, over the budget of {format_bytes(self.bytes)}. "
             "Nothing was freed.",
             self.bytes,
             "Hold less, split the work with pa.map_batches, or raise the budget. With --soft, a "
-            f"budget only warns. `pyarray run` explains growth. {on_weights}".rstrip(),
+            f"budget only warns. {watching} explains growth. {on_weights}".rstrip(),
             log=not may_be_ignored,
         )
 

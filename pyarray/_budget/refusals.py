@@ -4,11 +4,14 @@ from functools import partial
 
 import mlx.core as mx
 
+from pyarray._arrays.live import everything
 from pyarray._base.display import as_text
 from pyarray._base.text import format_bytes
+from pyarray._cpython.locking import lock
+from pyarray._holders.namer import holder_of
 from pyarray._inspection.sites import running_site
 from pyarray._model.interface import Graph, Model, Plan
-from pyarray._peaks import moment
+from pyarray._peaks import dead_locals, moment
 from pyarray._peaks.evaluation import Evaluation
 from pyarray._peaks.lowest import with_spare
 from pyarray._probe import probe
@@ -18,6 +21,8 @@ from pyarray._records.peak import MOST_ROWS, temporary_lines
 
 from . import resident
 from .overrun import MemoryBudgetError, over_budget
+
+_MOST_NAMES = 3
 
 
 def without_a_plan(
@@ -38,15 +43,37 @@ def with_a_plan(
     advice = f'Hold less, or make its temporaries smaller. It would fit a budget of "{enough}".'
     made = moment.highest(model, planned, 0, "longest").made
     if limit.chunk:
-        if any(buffer.is_result and buffer.bytes >= least for buffer in made):
-            advice += (
-                " An array that a variable refers to is always made whole: `del` any large one "
-                "that you do not need before you evaluate."
-            )
-    elif rise - (cut := model.plan(graph, chunk=True)["rise"]) >= least:
+        advice += probe.quietly(partial(_on_variables, model, evaluation, graph, least))
+    elif rise - (cut := _rise_with_chunk(model, evaluation, graph)) >= least:
         enough = format_bytes(with_spare(level + cut))
         advice += f" With `chunk`, which can change rounding, it would fit {enough}."
     return _error(evaluation, limit, made, rise, level, advice)
+
+
+def _on_variables(model: Model, evaluation: Evaluation, graph: Graph, least: float) -> str:
+    """Return a sentence on the arrays that `chunk` must make whole only for their holders."""
+    asked = set(map(id, evaluation.arrays))
+    with lock:
+        arrays = [a for a in everything() if a.nbytes >= least and id(a) not in asked]
+        roles = model.roles(graph, arrays)
+        whole = [array for array, role in zip(arrays, roles, strict=True) if role == "result"]
+        whole.sort(key=lambda array: -array.nbytes)
+        names = [f"`{name}`" for array in whole[:_MOST_NAMES] if (name := holder_of(array, []))]
+    if not whole:
+        return ""
+    which = " and ".join(names) or "any large one"
+    return (
+        f" An array that a variable refers to is made whole: `del` {which} before you evaluate, "
+        "unless you need it afterwards."
+    )
+
+
+def _rise_with_chunk(model: Model, evaluation: Evaluation, graph: Graph) -> int:
+    if outline := model.outline(evaluation.arrays):
+        dead = dead_locals.for_a_budget(model, outline)
+        changed = model.as_if_postponed(outline, dead) if dead else None
+        graph = model.expand(changed) if changed else graph
+    return model.plan(graph, chunk=True)["rise"]
 
 
 def _error(

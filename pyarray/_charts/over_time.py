@@ -11,7 +11,9 @@ from .style import BLUE, GREEN, GREY, ORANGE, PALETTE, UNOWNED, figure, label, r
 
 Trace = dict[str, Any]
 
-_MARKS, _LABELS, _LABEL_LETTERS = 100, 8, 14
+_MARKS, _STEPS, _LABELS, _LABEL_LETTERS = 100, 1000, 8, 14
+# A budget of this many times the highest memory would flatten the chart.
+_FAR_ABOVE = 4
 _BRIGHT = PALETTE[1:]
 _MUTED = ["#6f97c9", "#a3bbd9", "#8f93b8", "#86a8b0", "#b5b2a8"]
 # Heights in pixels.
@@ -35,7 +37,7 @@ def _areas(bands: list[tuple[Band, str]], times: list[float], scale: int, axis: 
     ]
 
 
-def timeline(line: Timeline, bands: Bands, peak_bytes: int | None) -> Any:
+def timeline(line: Timeline, bands: Bands, peak_bytes: int | None, budget: int | None) -> Any:
     """Draw memory over time. If the rest would flatten what grows, that gets a panel of its own."""
     times, other = bands.times, bands.other
     unowned, cache = Band(UNOWNED, bands.unowned), Band("cache", bands.cache)
@@ -44,6 +46,8 @@ def timeline(line: Timeline, bands: Bands, peak_bytes: int | None) -> Any:
     scale, unit = unit_for(top)
     stacked = [*zip(other, cycle(_MUTED)), *rising, (unowned, ORANGE), (cache, GREY)]
     traces = [*_areas(stacked, times, scale, "y"), _active(line, scale)]
+    traces += [_step_peaks(line, scale)] if line.step_peaks else []
+    traces += [_budget(line, budget, top, scale)] if budget else []
     peak = {} if peak_bytes is None else _peak(line, peak_bytes, scale)
     lanes = _lanes(line)
     # From the bottom up, each with its height.
@@ -101,6 +105,21 @@ def _active(line: Timeline, scale: int) -> Trace:
     """
     times, active = zip(*((p.seconds, p.totals.active_bytes) for p in line.points), strict=True)
     return _line("active", [*times], [*active], scale) | {"line": {"color": GREY, "width": 1}}
+
+
+def _step_peaks(line: Timeline, scale: int) -> Trace:
+    steps = [max(same, key=lambda s: s.step_peak) for same in buckets(line.step_peaks, _STEPS)]
+    times, peaks = [step.seconds for step in steps], [step.step_peak for step in steps]
+    style = {"mode": "markers", "marker": {"color": ORANGE, "size": 5}}
+    return _line("each step's peak", times, peaks, scale) | style
+
+
+def _budget(line: Timeline, budget: int, top: int, scale: int) -> Trace:
+    """Return a line across the chart at the budget. One far above the rest starts hidden."""
+    ends = [line.points[0].seconds, line.points[-1].seconds]
+    trace = _line(f"budget {format_bytes(budget)}", ends, [budget] * 2, scale)
+    visible = True if budget <= _FAR_ABOVE * top else "legendonly"
+    return trace | {"line": {"color": GREEN, "dash": "dash"}, "visible": visible}
 
 
 def _peak(line: Timeline, peak: int, scale: int) -> Trace:

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pyarray._base.paths import Via, are_related
 from pyarray._base.text import ONLY_SCALARS, counted
 from pyarray._records import sums
-from pyarray._records.advice import WORTHWHILE, Advice, AdviceKind
-from pyarray._records.peak import HeldAtPeak, Peak
+from pyarray._records.advice import LEAST_SAVING, WORTHWHILE, Advice, AdviceKind
+from pyarray._records.peak import HeldAtPeak, Peak, Role
 from pyarray._records.recording import Recording, RecordingKind
 from pyarray._records.sample import Memory, Sample, unread_notes
-from pyarray._records.sums import Holder
+from pyarray._records.sums import Holder, Idle
 
 from . import trend
 from .bands import bands_of
@@ -40,6 +40,8 @@ RULES: list[Rule] = [
 ]
 # This advice on a peak still helps once a finding has been fixed.
 _BESIDE_A_FIX = AdviceKind.COMMAND, AdviceKind.SMALLER_WEIGHTS
+# This advice costs no quality, and so may stand beside the fix for idle memory.
+_BESIDE_IDLE = AdviceKind.CURE, AdviceKind.COMMAND
 
 
 def _claims(series: Series) -> Iterator[Claim]:
@@ -74,7 +76,8 @@ def judge(recording: Recording, ignore: Iterable[str] = ()) -> LeakReport:
     findings = sorted((finding for finding, _ in found), key=lambda finding: -finding.bytes)
     shown, end = recording.latest_work, None if recording.running else recording.end
     notes = [claim.verdict for claim in claims if isinstance(claim.verdict, str)]
-    peak = recording.peak and _agreeing(recording.peak, findings)
+    idle = [held for held in recording.idle if not names_any(ignored, held.holder)]
+    peak = recording.peak and _beside_idle(_agreeing(recording.peak, findings), idle)
     budget, refusal = recording.budget, recording.refusal
     if peak and refusal and refusal._needed > peak.bytes:  # A lower peak would not have helped.
         peak = replace(peak, _advice=[Advice(AdviceKind.OTHER, refusal.advice)])
@@ -92,7 +95,7 @@ def judge(recording: Recording, ignore: Iterable[str] = ()) -> LeakReport:
         at_exit=[h for h in sums.by_container(end.rows if end else []) if h.bytes >= ONLY_SCALARS],
         peak=peak,
         running=recording.running,
-        idle=[held for held in recording.idle if not names_any(ignored, held.holder)],
+        idle=idle,
         budget=budget,
         refusal=refusal,
         _recording=recording,
@@ -146,10 +149,17 @@ def _agreeing(peak: Peak, findings: list[Finding]) -> Peak:
         # What no array holds, or what it gained after the parts were listed, is not explained.
         if finding.kind in WITH_NO_ARRAY or (rows and finding.kind != LeakKind.BUFFER_CACHE):
             amount += round((1 - peak.explained) * peak.bytes)
-        if (amount := min(amount, finding.bytes)) >= WORTHWHILE * peak.bytes:
+        if (amount := min(amount, finding.bytes)) >= max(LEAST_SAVING, WORTHWHILE * peak.bytes):
             others = [each for each in peak._advice if each.kind in _BESIDE_A_FIX]
             return replace(peak, _advice=[_as_advice(finding, rows, amount), *others])
     return peak
+
+
+def _beside_idle(peak: Peak, idle: list[Idle]) -> Peak:
+    """Return the peak without the advice to do less, if idle memory is the greater fault."""
+    if sum(held.bytes for held in idle) < WORTHWHILE * peak.bytes:
+        return peak
+    return replace(peak, _advice=[each for each in peak._advice if each.kind in _BESIDE_IDLE])
 
 
 def _as_advice(finding: Finding, rows: list[HeldAtPeak], saving: int) -> Advice:
@@ -167,7 +177,7 @@ def _is_part_of(finding: Finding, row: HeldAtPeak) -> bool:
     is_input, is_same_line = row._is_graph_input, bool(row.site) and row.site == finding.site
     if finding.kind == LeakKind.BUFFER_CACHE:
         # The cache is no part of a peak, but an array that its larger copy replaces is.
-        return is_input and is_same_line
+        return (is_input or row.role is Role.CACHE) and is_same_line
     if is_same_line or (is_input and finding.kind == LeakKind.PENDING_GRAPH):
         return True
     return bool(finding._path) and are_related(row._path, finding._path)

@@ -18,7 +18,7 @@ from pyarray._records.calls import Call, chain
 from pyarray._records.peak import NEGLIGIBLE, ROWS, Peak
 from pyarray._records.recording import Recording
 from pyarray._records.sample import Figures, Memory
-from pyarray._records.sums import Holder, HolderAtSite, by_group, holder_lines
+from pyarray._records.sums import Holder, HolderAtSite, Idle, by_group, holder_lines
 
 # A terminal has 24 lines, and `pyarray run` prints an empty one first. Each further finding may add
 # its own.
@@ -115,7 +115,7 @@ class LeakReport(Shown):
     """Whether this is the report so far, of a program that goes on."""
     child: int | None = None
     """The process id, in the report of a child under `pyarray run --children`."""
-    idle: list[HolderAtSite] = field(default_factory=list)
+    idle: list[Idle] = field(default_factory=list)
     """What was never used again, after an unload or while the program went on."""
     budget: BudgetUse | None = None
     """None if no budget was in force."""
@@ -134,7 +134,8 @@ class LeakReport(Shown):
 
     def _timeline(self) -> Any:
         peak_bytes = self.peak.bytes if self.peak else None
-        return timeline(self._recording.timeline, self._bands, peak_bytes)
+        budget = self.budget.bytes if self.budget else None
+        return timeline(self._recording.timeline, self._bands, peak_bytes, budget)
 
     @property
     def _summary(self) -> str:
@@ -148,7 +149,8 @@ class LeakReport(Shown):
         clean = Section([Note(f"No lasting growth in {self.period}.")], "div.pa-finding.pa-clean")
         named = [f._path for f in self.findings if f.holder and most is not None]
         idle = [held for held in self.idle if not _is_among(held, named)]
-        rows = holder_lines(idle, _few(most), counts=False)
+        # A failed unload matters more than the peak, so these rows never give way to it.
+        rows = _idle_lines(idle, None if most is None else _FEW_ROWS)
         title = Title("Idle: still held, and never used again")
         return (lines or [clean]) + ([Section([title, *rows], "div.pa-finding")] if idle else [])
 
@@ -215,6 +217,16 @@ class LeakReport(Shown):
             if text.count("\n") < room:
                 break
         return text
+
+
+def _idle_lines(idle: list[Idle], most: int | None) -> list[Line]:
+    """Return a line for each holder. A fix follows the last of the neighbours that share it."""
+    rows, shown = holder_lines(idle, most, counts=False), idle[:most]
+    lines: list[Line] = []
+    for row, held, after in zip(rows, shown, [*shown[1:], None], strict=False):
+        is_shared = after is not None and after.fix == held.fix
+        lines += [row, Fact("fix", held.fix)] if held.fix and not is_shared else [row]
+    return lines + rows[len(shown) :]
 
 
 def _few(most: int | None) -> int | None:

@@ -97,15 +97,15 @@ def _usual_roots(first: Roots) -> Iterator[Roots]:
     yield roots.mlx_frames()
 
 
-def paths_to_modules(ids: set[int]) -> dict[int, Path]:
-    """Return the path to each `nn.Module` that is still at one of these addresses."""
+def paths_to(ids: set[int], cls: type = object) -> dict[int, Path]:
+    """Return the path from a variable to each instance of `cls` that has one of these ids."""
     namer = Namer(ids)
     for group in _usual_roots([]):
         if not namer.missing:
             break
         namer.visit(group)
-    found = (obj for obj in namer.walk.visited() if id(obj) in ids and issubclass(type(obj), dict))
-    return {id(module): brief(namer.paths.to(module)) for module in found}
+    found = (obj for obj in namer.walk.visited() if id(obj) in ids and issubclass(type(obj), cls))
+    return {id(obj): brief(namer.paths.to(obj)) for obj in found}
 
 
 def holder_of(target: object, first: Roots) -> str | None:

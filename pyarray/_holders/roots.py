@@ -23,6 +23,9 @@ from .pathfinder import class_name, type_name, variable
 
 Roots = list[tuple[Path, object]]
 
+# The usual search reads this many frames at each end of a stack. Only a recursion is deeper.
+_FRAMES_AT_AN_END = 128
+
 
 def _named(space: Any) -> list[tuple[str, object]]:
     return [
@@ -56,12 +59,16 @@ def of_callable(function: Any) -> Roots:
     return _namespace(found | {name: function.__globals__.get(name) for name in code.co_names})
 
 
-def _frames(wanted: Callable[[FrameType], bool]) -> Iterator[Roots]:
-    """Yield the variables of each wanted frame, outermost first."""
+def _frames(wanted: Callable[[FrameType], bool], *, every: bool = False) -> Iterator[Roots]:
+    """Yield the variables of each wanted frame, outermost first.
+
+    Unless `every` is given, this leaves out the middle of a very deep stack.
+    """
     threads = {thread.ident: thread.name for thread in threading.enumerate()}
     main = threading.main_thread().ident
     # Sorted, so that a name does not depend on which thread is looking.
     stacks = {ident: list(stack(top)) for ident, top in other_threads().items()}
+    # With pyarray's own frames in it, this list would be in a cycle that keeps their arrays alive.
     stacks[threading.get_ident()] = [
         f for f in stack(sys._getframe(1)) if not is_ours(f.f_code.co_filename)
     ]
@@ -69,6 +76,8 @@ def _frames(wanted: Callable[[FrameType], bool]) -> Iterator[Roots]:
         name = repr(threads.get(ident, str(ident)))
         thread = Step(StepKind.THREAD, name, via=Via.THREAD, is_one_of_many=True)
         before = () if ident == main else (thread,)
+        if not every:
+            del stacks[ident][_FRAMES_AT_AN_END:-_FRAMES_AT_AN_END]
         for frame in reversed(stacks[ident]):
             code = frame.f_code
             if wanted(frame) and code.co_name != "<module>":
@@ -88,11 +97,10 @@ def _loops_last(found: Roots, names: Container[str]) -> Iterator[Roots]:
 
 def _being_built() -> Roots:
     """Return the lists and dicts that have no variable yet, such as a running comprehension's."""
-    frames = [f for f in stack(sys._getframe(1)) if not is_plumbing(f.f_code.co_filename)]
     return [
-        (unnamed(f"{type_name(obj)} being built at {cite(f.f_code.co_filename, f.f_lineno)}"), obj)
-        for f in frames
-        for obj in being_built(f)
+        (unnamed(f"{type_name(obj)} being built at {cite(code.co_filename, line)}"), obj)
+        for code, line, obj in being_built()
+        if not is_plumbing(code.co_filename)
     ]
 
 
@@ -134,7 +142,8 @@ def mlx_frames() -> Roots:
 def library_frames() -> Roots:
     """Return the variables of all running code, but for pyarray's and the program's launcher."""
     groups = _frames(
-        lambda frame: not is_ours(frame.f_code.co_filename) and package_of(frame) != "runpy"
+        lambda frame: not is_ours(frame.f_code.co_filename) and package_of(frame) != "runpy",
+        every=True,
     )
     return list(chain.from_iterable(groups))
 

@@ -1,5 +1,6 @@
 """A holder for every array: where to look, and for how long."""
 
+import copy
 import datetime
 import sys
 import threading
@@ -21,9 +22,9 @@ from pyarray._holders import roots
 from pyarray._holders.namer import Namer
 from pyarray._holders.pathfinder import module_class, type_name
 from pyarray._holders.roots import Roots
-from pyarray._holders.walk import frame_of, is_numpy
+from pyarray._holders.walk import frame_of, is_numpy, known_class
 from pyarray._lifetime import pins
-from pyarray._probe.probe import any_has_a_holder, counters, held_by, is_array, is_globals, order
+from pyarray._probe.probe import containers_of, counters, held_by, is_array, is_globals, order
 from pyarray._records.sample import RANDOM_STATE
 
 _UNSEEN = "C code or an unfinished expression"
@@ -35,6 +36,8 @@ _CAPSULE = type(datetime.datetime_CAPI)
 # Fewer strays, and smaller ones, could not be a finding.
 _STRAYS_THAT_MATTER, _BYTES_THAT_MATTER = 64, 64 << 10
 _TICKS_OF_AN_EXPRESSION = 16
+# Each level takes a scan of the heap, and this many take about as long as a walk of it.
+_MOST_LEVELS = 8
 
 
 def _matter(arrays: list[mx.array]) -> bool:
@@ -59,9 +62,16 @@ class SearchCache:
         self.paths = Table[Path]()
         """The path of each array that no root reached, or a mark that it was not searched for."""
         self._walks = self._searches_to_skip = 0
+        self._stays_near = False
+
+    def staying_near(self) -> "SearchCache":
+        """Return a cache that shares what this one knows, and never looks anywhere new."""
+        other = copy.copy(self)
+        other._stays_near = True
+        return other
 
     def cares_for(self, strays: list[mx.array]) -> bool:
-        return bool(strays) if self._for_any_size else _matter(strays)
+        return not self._stays_near and (bool(strays) if self._for_any_size else _matter(strays))
 
     def allows_a_walk(self, strays: list[mx.array]) -> bool:
         """Whether to walk the whole heap now for these arrays, which the usual roots do not reach.
@@ -101,6 +111,7 @@ class Search(Namer):
         """Objects that keep a buffer alive with no array object in between."""
         self.in_modules: set[int] = set()
         """The ids of the objects that an `nn.Module` on the walk holds directly."""
+        self.optimizers: list[object] = []
         self._capsules: list[object] = []
         self._keys = [a for a in arrays if a.dtype == mx.uint32 and a.shape == (2,)]
         self._young, self._ours = young, [arrays, self._keys, *others]
@@ -142,7 +153,7 @@ class Search(Namer):
 
     def _go_on_if_worth_it(self, search_cache: SearchCache, unwanted: Set[int]) -> None:
         for place in search_cache.places:
-            if not self.missing <= unwanted:
+            if self.missing:
                 self.visit(place())
         self._pair_dlpack()
 
@@ -154,8 +165,8 @@ class Search(Namer):
             self._pair_dlpack()
             if strays():
                 self._name_garbage(young=True)
-        is_searching = search_cache.allows_a_walk(strays()) and self._may_be_found()
         left = set(self.missing)  # A list of the arrays would pass for their holder.
+        is_searching = search_cache.allows_a_walk(strays()) and self._needs_a_walk()
         if is_searching:
             self._is_thorough = True
             self._search_far(search_cache.places)
@@ -164,20 +175,36 @@ class Search(Namer):
                 self.visit([(search_cache.paths.get(array) or _UNSEARCHED, array)])
             search_cache.paths.set(array, self.paths.to(array))
 
-    def _may_be_found(self) -> bool:
+    def _needs_a_walk(self) -> bool:
         """Whether a walk of the heap could name a missing array. This is far quicker than the walk.
 
-        A view can hold an array out of the collector's sight, so large arrays get the walk anyway,
-        unless they were only just made.
+        It names those that are in the lists and dicts of an unfinished expression. A view can hold
+        an array out of the collector's sight, so other large arrays get the walk anyway, unless
+        they were only just made.
         """
-        strays = self._left()
-        long_ago = counters().ticks - _TICKS_OF_AN_EXPRESSION
         # What is missing and no array is a compiled function.
-        if len(self.missing) > len(strays) or _matter([a for a in strays if order(a) < long_ago]):
+        if len(self.missing) > len(self._left()) or (outermost := self._outermost()) is None:
             return True
-        if any(id(obj) in self.missing for _, obj in roots.library_frames()):
-            return True
-        return any_has_a_holder(strays, [self._young, *self._ours])
+        self.visit([(_held_by_c(obj), obj) for obj in outermost])
+        long_ago = counters().ticks - _TICKS_OF_AN_EXPRESSION
+        return _matter([array for array in self._left() if order(array) < long_ago])
+
+    def _outermost(self) -> list[Any] | None:
+        """Return the outermost lists and dicts around the missing arrays.
+
+        It is None if a variable or any other object may lead to one of those arrays.
+        """
+        variables = {id(obj) for _, obj in roots.library_frames()}
+        levels: list[list[Any]] = [self._left()]
+        while variables.isdisjoint(map(id, levels[-1])) and len(levels) < _MOST_LEVELS:
+            around = containers_of(levels[-1], [self._young, *self._ours, *levels])
+            if around is None:
+                break
+            if not around:
+                inner = {id(obj) for level in levels[2:] for c in level for obj in held_by(c)}
+                return [obj for level in levels[1:] for obj in level if id(obj) not in inner]
+            levels.append(around)
+        return None
 
     def _visit_classes(self) -> None:
         while classes := list(filter(roots.is_users_class, self._namespaces)):
@@ -236,6 +263,7 @@ class Search(Namer):
 
     def follow(self, objects: Iterable[Any]) -> None:
         missing, module = self.missing, module_class()
+        optimizer = known_class("mlx.optimizers.optimizers", "Optimizer")
         for obj in objects:
             cls = type(obj)
             if id(obj) in missing:
@@ -246,6 +274,8 @@ class Search(Namer):
                 self._namespaces.append(obj)
             elif issubclass(cls, module):
                 self.in_modules.update(map(id, dict.values(obj)))
+            elif issubclass(cls, optimizer):
+                self.optimizers.append(obj)
             elif cls is mx.ArrayAt or cls is mx.ArrayIterator:
                 self.opaque.append(obj)
             elif cls is _CAPSULE and "dltensor" in repr(obj):
@@ -268,11 +298,15 @@ class Search(Namer):
         held, dead = garbage.split(self._young, self.walk.parents, self._ours, old_too=not young)
         if not young:
             holders = (obj for obj in held if not is_array(obj))
-            self.visit([(unnamed(f"{type_name(obj)} in {_UNSEEN}"), obj) for obj in holders])
+            self.visit([(_held_by_c(obj), obj) for obj in holders])
         heads = [min(cycle, key=_rank) for cycle in garbage.cycles_above(self.arrays, dead)]
         self.visit([(_cycle(_title(head)), head) for head in heads])
         dead_ids = set(map(id, dead))
         self.visit([(_cycle(""), a) for a in self._left() if id(a) in dead_ids])
+
+
+def _held_by_c(obj: object) -> Path:
+    return unnamed(f"{type_name(obj)} in {_UNSEEN}")
 
 
 def _cycle(title: str) -> Path:

@@ -7,13 +7,17 @@ from operator import attrgetter
 
 import mlx.core as mx
 
+from pyarray._base.paths import Via
 from pyarray._probe import probe
 from pyarray._records.sample import Key, Row
+from pyarray._records.sums import grouped, whole
 
 # How many of a row's arrays stand for it in its `lives`.
 _MOST_SAMPLED_LIVES = 16
 # A holder with this many arrays, each this small, is a data set, and slow to sample.
 _LEAST_IN_A_DATA_SET, _SMALL_BYTES = 256, 16 << 10
+# What a model gained in this many rounds of work is no part of its loading.
+_ROUNDS_OF_A_CACHE = 3
 _numbers = itertools.count(1)
 
 
@@ -69,6 +73,31 @@ def sampled_lives(lives: Iterable[probe.Life | None], arrays: int) -> list[probe
             for i in range(_MOST_SAMPLED_LIVES)
         ]
     return seen if len(seen) >= min(2, arrays) else []
+
+
+def caches_in_models(rows: list[LiveRow], since: int) -> set[Key]:
+    """Return the holders inside a model that were filled as it ran, if it ran from `since` on.
+
+    Such a cache has old entries, and those are neither weights nor forgotten.
+    """
+    found = set()
+    in_one_model = (each for each in rows if _is_in_one_model(each.row))
+    for model in grouped(in_one_model, lambda each: whole(each.row)).values():
+        lives = [life for each in model for life in each.lives]
+        if not any(life is None or life.used >= since for life in lives):
+            continue
+        for key, same in grouped(model, lambda each: each.row.key).items():
+            entries = [life for each in same for life in each.sampled_lives]
+            first_use = min((life.used for life in entries if life.used > life.born), default=0)
+            is_filled_later = 0 < first_use < max((life.born for life in entries), default=0)
+            has_rounds = len({life.round for life in entries}) >= _ROUNDS_OF_A_CACHE
+            if has_rounds and (is_filled_later or not same[0].row.in_module):
+                found.add(key)
+    return found
+
+
+def _is_in_one_model(row: Row) -> bool:
+    return Via.MODULE in row.via and max(row.fanout[: len(whole(row))]) == 1
 
 
 def is_data_set(row: Row) -> bool:

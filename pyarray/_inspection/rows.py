@@ -31,6 +31,10 @@ class LiveSample(NamedTuple):
     census: Census
     paths: list[Path]
     """The path to each array of the census."""
+    members: list[tuple[LiveRow, list[mx.array]]]
+    """The arrays of each row that was not carried over from an earlier sample."""
+    optimizers: list[object]
+    """The optimizers of `mlx.optimizers` that the search for holders met."""
 
 
 class RowBuilder:
@@ -44,7 +48,7 @@ class RowBuilder:
         self._are_stubs = (
             loader.load().are_stubs(arrays) if loader.has_stubs else [False] * len(arrays)
         )
-        self._births = list(map(probe.birth_stack, arrays))
+        self._births = _birth_stacks(arrays) if stacks else list(map(probe.birth_stack, arrays))
         self._lives = list(map(probe.life, arrays)) if stacks else [None] * len(arrays)
         self._unless_read = [
             None if role in ("input", "result") else life
@@ -114,6 +118,16 @@ class RowBuilder:
             sampled_lives((self._lives[i] for i in indices), len(indices)),
             self._roles[indices[0]] == "result",
         )
+
+
+def _birth_stacks(arrays: list[mx.array]) -> list[probe.Stack | None]:
+    """Return the stack that made each array, even if `compile` has since given it a new object."""
+    stacks = list(map(probe.birth_stack, arrays))
+    unknown = [i for i, stack in enumerate(stacks) if not stack and probe.order(arrays[i])]
+    if unknown and (model := loader.load_if_possible()):
+        for i, stack in zip(unknown, model.first_stacks([arrays[i] for i in unknown]), strict=True):
+            stacks[i] = stack
+    return stacks
 
 
 def _is_in_constructor(stack: probe.Stack | None) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pyarray._arrays import graph
+from pyarray._arrays import graph, registry
 from pyarray._arrays.live import is_live
 from pyarray._base.paths import Via
 from pyarray._cpython import collector, garbage, process
@@ -99,9 +99,10 @@ class Sampler:
             garbage_bytes=sum(size for size, path in owned if path[0].via is Via.CYCLE),
             host_bytes=host,
         )
-        live = LiveSample(Sample(totals, []), [], counted, paths)
+        live = LiveSample(Sample(totals, []), [], counted, paths, [], search.optimizers)
         if rows:
             made = RowBuilder(live, self._stacks, [role.get(id(array)) for array in found]).all()
+            live.members.extend(made)
             for each, members in made:
                 each.row.in_module = id(members[0]) in search.in_modules
             self._read_graphs(made, after and after.graph)
@@ -161,13 +162,15 @@ class Sampler:
             return
         groups = [arrays for _, arrays in pending]
         sizes = [None] * len(groups) if self._too_deep else graph.sizes(groups, evaluated)
-        for (each, _), size in zip(pending, sizes, strict=True):
+        for (each, arrays), size in zip(pending, sizes, strict=True):
             row = each.row
             if not size:
                 row.pending_nodes, row.graph_bytes, row.unread = None, None, loader.problem()
                 continue
             row.pending_nodes, row.slices = size["operations"], size["slices"]
             row.graph_bytes = size["bytes"]
+            if any(registry.postponed.get_all(arrays)):  # That graph is no fault of the program's.
+                row.pending_nodes = row.slices = 0
             empty = [i for i, amount in enumerate(each.sizes) if not amount]
             for n, i in enumerate(empty):
                 each.sizes[i] = (size["bytes"] + n) // len(empty)

@@ -1,7 +1,8 @@
 """Where arrays are made, from the calls that the probe recorded."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from types import CodeType
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -49,17 +50,18 @@ def start_recording(
     probe.watch(token, recording=True, callback=callback, cleared=cleared)
 
 
-def site_of_calls(calls: Calls) -> Site:
-    lines = [(code.co_filename, line) for code, line in calls if not is_plumbing(code.co_filename)]
-    if not lines:
-        return Site()
-    users = next((line for line in lines if is_users(line[0])), None)
-    return Site(cite(*lines[0]), users and cite(*users))
+def site_of_calls(calls: Iterable[tuple[CodeType, int]]) -> Site:
+    innermost = None
+    for code, line in calls:
+        if not is_plumbing(file := code.co_filename):
+            innermost = innermost or cite(file, line)
+            if is_users(file):
+                return Site(innermost, cite(file, line))
+    return Site(innermost)
 
 
 def running_site() -> str | None:
-    calls = [(frame.f_code, frame.f_lineno) for frame in frames.stack(sys._getframe())]
-    return site_of_calls(calls).text
+    return site_of_calls((f.f_code, f.f_lineno) for f in frames.stack(sys._getframe(1))).text
 
 
 def site_of_stack(stack: probe.Stack | None) -> Site:

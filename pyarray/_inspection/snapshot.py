@@ -24,7 +24,7 @@ def snapshot() -> Snapshot:
 def take(*, in_flight: bool, first: Roots | None = None, with_rows: bool = True) -> Snapshot:
     """Return a snapshot without waiting. What the `first` roots reach is named after them."""
     with lock, collector.paused():
-        sample, _, counted, paths = Sampler().take(first, with_rows=with_rows)
+        sample, _, counted, paths, *_ = Sampler().take(first, with_rows=with_rows)
         garbage = [path[0].via is Via.CYCLE for path in paths]
         held = list(map(HeldArray, *counted.columns(), paths, garbage))
         del counted

@@ -146,11 +146,15 @@ class PyArrayMagics(Magics):
         word = line.strip().lower()
         if word not in ("on", "off"):
             raise UsageError("Write %memwatch on, or %memwatch off.")
+        self.end()
+        if word == "on":
+            self._seen = _counters()
+            self.shell.events.register("post_run_cell", self._after_cell)
+
+    def end(self) -> None:
         if self._seen is not None:
             self.shell.events.unregister("post_run_cell", self._after_cell)
-        self._seen = _counters() if word == "on" else None
-        if self._seen is not None:
-            self.shell.events.register("post_run_cell", self._after_cell)
+        self._seen = None
 
     def _after_cell(self, result: object) -> None:
         before, self._seen = self._seen, _counters()

@@ -46,7 +46,7 @@ def release(shell: Any) -> SweepResult:
 
 def _strays() -> dict[int, tuple[weakref.ref[mx.array], Swept]]:
     """Return the arrays that none of the user's variables reaches, by id."""
-    _, _, (arrays, _), paths = Sampler().take(with_rows=False)
+    _, _, (arrays, _), paths, *_ = Sampler().take(with_rows=False)
     return {
         id(array): (weakref.ref(array), record._replace(name=spelled(path)))
         for array, record, path in zip(arrays, records(arrays), paths, strict=True)

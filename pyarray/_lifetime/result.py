@@ -17,6 +17,8 @@ from pyarray._base.text import Bytes, counted, format_bytes, format_shape
 from pyarray._base.wrapping import wrapped
 from pyarray._probe import probe
 
+from .leftovers import Leftovers
+
 _ROWS = 40
 
 
@@ -42,17 +44,7 @@ class SweepResult(Shown):
     in_flight: bool = False
     """Whether MLX may have been at work, which moves its counters and lets go of inputs late."""
     _verb: str = field(default="freed", compare=False, kw_only=True)
-    _plain_bytes: int = field(default=0, compare=False, kw_only=True)
-
-    @property
-    def _left(self) -> list[str]:
-        if not self._plain_bytes:
-            return []
-        return [
-            f"left: {Bytes(self._plain_bytes)!r} in plain MLX arrays, such as the results of "
-            "mlx.nn, or in pending graphs; to free plain arrays, pass include_untracked=True or "
-            "pa.track() them"
-        ]
+    _leftovers: Leftovers | None = field(default=None, compare=False, kw_only=True)
 
     @property
     def _headline(self) -> str:
@@ -68,7 +60,7 @@ class SweepResult(Shown):
         for reason in dict.fromkeys(array.reason for array in self.skipped):
             same = [array for array in self.skipped if array.reason == reason]
             lines += [Note(f"skipped: {reason}"), *_listed(same)]
-        return [*lines, *map(Note, self._left)]
+        return [*lines, Note(self._leftovers.hint())] if self._leftovers else lines
 
     def __repr__(self) -> str:
         lines = "\n  ".join(text for line in self._lines() for text in line.text())

@@ -6,20 +6,26 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
-from typing import Any, Self, TypeVar, cast, overload
+from typing import Any, Self, TypeVar, overload
 
 import mlx.core as mx
 
 from pyarray._arrays import freed, registry
+from pyarray._arrays.graph import buffer_size
 from pyarray._base import events
 from pyarray._base.errors import BadTypeError, BadValueError
 from pyarray._base.interrupt_safe import InterruptSafeContext
+from pyarray._base.logger import emit
+from pyarray._base.sources import cite, is_ours
 from pyarray._cpython.frames import call_site, stack
+from pyarray._holders.code import code_of
 from pyarray._holders.walk import namespaces_of
 from pyarray._probe import probe
 from pyarray._probe.probe import is_array
 
+from . import pins
 from .result import SweepResult
 from .sweep import release
 
@@ -29,6 +35,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 _PLAIN = "it is a plain MLX array; to free it, pass include_untracked=True or pa.track() it"
 _YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+# A scope that frees nothing warns if it leaves this much in plain arrays.
+_WORTH_A_WARNING = 1 << 20
+
+Line = tuple[str, int]
+"""A file's name and a line's number."""
+
+_warned = set[Line]()
 
 
 class Scope(InterruptSafeContext):
@@ -37,8 +50,9 @@ class Scope(InterruptSafeContext):
     result: SweepResult
     """What the scope freed. Empty until it ends."""
 
-    def __init__(self, name: str | None, include_untracked: bool) -> None:
-        self.name = registry.check_name(name)
+    def __init__(self, name: str | None, include_untracked: bool, line: Line | None) -> None:
+        """`line` is where the user asked for the scope. It is None for pyarray's own scopes."""
+        self.name, self._line = registry.check_name(name), line
         self.result = SweepResult()
         self._include_untracked = include_untracked
         self._owner: probe.Owner | None = None
@@ -78,6 +92,8 @@ class Scope(InterruptSafeContext):
         if self._owner:
             probe.check()  # If it was too early for that when the scope began.
             self.result = self._release(self._owner)
+            if self.result.skipped and not self.result.freed:
+                self._warn_of_plain_arrays()
             self._close()
             events.end(self._endings, self.result)
 
@@ -100,8 +116,29 @@ class Scope(InterruptSafeContext):
             f"was freed when {scope} ended at {call_site()}",
             "To use it afterwards, pass it to scope.keep() or pin what holds it.",
         )
-        kept = self._kept_holders + [array() for array in self._kept_arrays]
-        return release(arrays, cause, keep=kept, doubts=left)
+        return release(arrays, cause, keep=self._kept(), doubts=left)
+
+    def _kept(self) -> list[object]:
+        return self._kept_holders + [array() for array in self._kept_arrays]
+
+    def _warn_of_plain_arrays(self) -> None:
+        """Say, once for the scope's line, that it needs `include_untracked` to be of any use."""
+        skipped = sum(each.nbytes for each in self.result.skipped if each.reason == _PLAIN)
+        if not self._line or self._line in _warned or skipped < _WORTH_A_WARNING:
+            return
+        loose = probe.not_under(self._untracked(), [*pins.roots(), *self._kept()])
+        # A pending array has no buffer, and a broadcast has one that is smaller than it.
+        left = sum(min(array.nbytes, buffer_size(array) or 0) for array in loose)
+        if left < _WORTH_A_WARNING:
+            return
+        _warned.add(self._line)
+        fix = (
+            "this scope freed nothing, since the results of mlx.core and mlx.nn are plain arrays. "
+            "To free those too, pin what must survive, such as a model, an optimizer or a cache, "
+            "and pass include_untracked=True"
+        )
+        with suppress(Exception):  # If the program's logging fails, the scope still ends well.
+            emit("warning", "pyarray.untracked", site=cite(*self._line), bytes=left, fix=fix)
 
 
 def scope(name: str | None = None, *, include_untracked: bool = False) -> Scope:
@@ -109,14 +146,26 @@ def scope(name: str | None = None, *, include_untracked: bool = False) -> Scope:
 
     With `include_untracked` it frees the plain MLX arrays made in it too.
     """
-    return Scope(name, include_untracked)
+    caller = sys._getframe(1)
+    file = caller.f_code.co_filename
+    return Scope(name, include_untracked, None if is_ours(file) else (file, caller.f_lineno))
 
 
-def scoped(function: F) -> F:
-    """Run each call of a function, or `async def`, in a scope. What it returns survives."""
+@overload
+def scoped(function: F, *, include_untracked: bool = False) -> F: ...
+@overload
+def scoped(*, include_untracked: bool = False) -> Callable[[F], F]: ...
+def scoped(function: Any = None, *, include_untracked: bool = False) -> Any:
+    """Run each call of a function, or `async def`, in a scope. What it returns survives.
+
+    Write `@scoped`, or `@scoped(include_untracked=True)` to free plain MLX arrays too.
+    """
+    if function is None:
+        return functools.partial(scoped, include_untracked=include_untracked)
     if not callable(function):
         raise BadTypeError(
-            "Write @pa.scoped with no arguments. For options, use `with pa.scope()`."
+            "Write @pa.scoped, or @pa.scoped(include_untracked=True). The scope gets the "
+            "function's name."
         )
     name = getattr(function, "__qualname__", type(function).__name__)
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -125,17 +174,20 @@ def scoped(function: F) -> F:
             "`with pa.scope():` around each step inside it."
         )
 
+    code = code_of(function)
+    line = (code.co_filename, code.co_firstlineno) if code else None
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        with scope(name) as opened:
+        with Scope(name, include_untracked, line) as opened:
             return opened.keep(function(*args, **kwargs))
 
     @functools.wraps(function)
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        with scope(name) as opened:
+        with Scope(name, include_untracked, line) as opened:
             return opened.keep(await function(*args, **kwargs))
 
-    return cast(F, call_async if inspect.iscoroutinefunction(function) else call)
+    return call_async if inspect.iscoroutinefunction(function) else call
 
 
 def _anchor(caller: FrameType) -> FrameType | None:

@@ -10,13 +10,11 @@ import mlx.core as mx
 from pyarray._arrays import freed, track
 from pyarray._arrays.array import Array
 from pyarray._arrays.dtypes import DTYPES
-from pyarray._arrays.graph import buffer_size
 from pyarray._arrays.overwrite import overwrite
 from pyarray._arrays.placeholder import Placeholder, nothings
 from pyarray._arrays.wrappers import freed_class
 from pyarray._base import events
 from pyarray._base.errors import InUseError
-from pyarray._base.text import ONLY_SCALARS
 from pyarray._cpython import collector
 from pyarray._cpython.frames import call_site
 from pyarray._cpython.locking import lock
@@ -25,6 +23,7 @@ from pyarray._holders.arguments import holders_only
 from pyarray._probe import probe
 
 from . import pins
+from .leftovers import leftovers
 from .result import SweepResult, Swept, level, outcome, records
 
 
@@ -111,21 +110,10 @@ def sweep(
     )
     result = release(arrays, cause, keep=kept, doubts=doubts, dry_run=dry_run)
     if not include_untracked:
-        result = replace(result, _plain_bytes=_plain_bytes(kept))
+        result = replace(result, _leftovers=leftovers(kept))
     return (
         replace(result, dry_run=True) if dry_run else events.end(endings, _beside_threads(result))
     )
-
-
-def _plain_bytes(kept: list[object]) -> int:
-    """Return the active memory that no tracked, pinned or kept array accounts for."""
-    if (active := mx.get_active_memory()) < ONLY_SCALARS:
-        return 0
-    with lock:
-        known = probe.arrays_under([*pins.roots(), *kept])
-        known += [array for array in probe.recorded() if isinstance(array, Array) and array.valid]
-        left = active - mx.get_array_buffer_size([array for array in known if buffer_size(array)])
-    return left if left >= ONLY_SCALARS else 0
 
 
 def _ownerless(owners: list[probe.Owner], include_untracked: bool) -> list[mx.array]:

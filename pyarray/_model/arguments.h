@@ -44,6 +44,7 @@ inline PyObject *dict_of(Outline outline) {
                    {"pending_bytes", PyLong_FromLongLong(outline.pending_bytes)},
                    {"form", PyLong_FromUnsignedLongLong(form_of(outline))},
                    {"bound", most ? PyLong_FromLongLong(*most) : Py_NewRef(Py_None)},
+                   {"has_products", PyBool_FromLong(outline.has_products)},
                    {"has_weights", PyBool_FromLong(outline.has_weights)},
                    {"lacks_weights", PyBool_FromLong(outline.lacks_weights)},
                    {"needs_stages", PyBool_FromLong(needs_stages)},

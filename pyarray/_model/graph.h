@@ -111,6 +111,7 @@ struct GraphFacts {
     bool has_several_streams = false, is_in_transformation = false;
     bool has_weights = false, lacks_weights = false;  // The second if one of them is not kept.
     bool has_reads = false;                           // Of whole weights.
+    bool has_products = false;
     int64_t pending_bytes = 0;  // Of all its results, as if none were a view.
     int64_t row_bytes = 0;      // What it reads of tables.
 };

@@ -40,6 +40,8 @@ class Outline(TypedDict):
     """A hash that is the same for graphs that differ only in the lengths of their axes."""
     bound: int | None
     """The most that memory could rise, or None if an operation has no quick bound."""
+    has_products: bool
+    """Whether it has a matmul, a convolution or the like, as any use of a model does."""
     has_weights: bool
     """Whether it has stubs of offloaded weights. Those are leaves, until the graph is bound."""
     lacks_weights: bool
@@ -256,15 +258,33 @@ class Model(Protocol):
     def rest_of(self, graph: Graph, steps: Steps, roots: list[mx.array]) -> Graph | None:
         """Return the graph that is still pending after some of a plan's stages."""
 
-    def explain(self, graph: Graph, **pace: Unpack[Pace]) -> dict[str, Any]:
-        """Return the highest moment, as the fields of `Moment` in `_peaks/moment.py`."""
+    def explain(
+        self, graph: Graph, arrays: list[mx.array] = ..., **pace: Unpack[Pace]
+    ) -> dict[str, Any]:
+        """Return the highest moment, as the fields of `Moment` in `_peaks/moment.py`.
+
+        It also says what the graph does with the program's `arrays`.
+        """
+
+    def first_stacks(self, arrays: list[mx.array]) -> list[Any]:
+        """Return the stack that made each array, or None. Its Python object may be newer."""
+
+    def as_if_postponed(self, outline: Outline, arrays: list[mx.array]) -> Outline | None:
+        """Return the outline as `postpone` would leave it, or None if it would skip an array."""
+
+    def postpone(self, roots: list[mx.array], arrays: list[mx.array]) -> None:
+        """Give each array a pending copy of its node, so that evaluating the roots leaves it out.
+
+        It skips any that another array or graph holds too, or whose inputs are as large as it.
+        """
 
     def roles(
         self, graph: Graph | None, arrays: list[mx.array]
     ) -> list[Literal["result", "input", "idle"]]:
         """Return for each array whether the graph computes it, any graph reads it, or neither."""
 
-    def contains(self, graph: Graph | None, arrays: list[mx.array]) -> list[bool]: ...
+    def contains(self, graph: Graph | None, arrays: list[mx.array]) -> list[bool]:
+        """Return for each array whether the graph has it, or an input on the same buffer."""
 
     def buffers(self, arrays: list[mx.array]) -> tuple[list[int | None], list[int]]:
         """Return the `sizes` and `owners` of `Buffers` in `_arrays/buffers.py`."""

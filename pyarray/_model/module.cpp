@@ -12,7 +12,6 @@
 #include <new>
 #include <optional>
 #include <set>
-#include <span>
 #include <stdexcept>
 #include <string>
 #include <tuple>
@@ -24,10 +23,12 @@
 #include "bound.h"
 #include "explain.h"
 #include "mlx/memory.h"
+#include "moment.h"
 #include "offload/functions.h"
 #include "origins.h"
 #include "plan/cache.h"
 #include "plan/making.h"
+#include "plan/postponing.h"
 #include "resident.h"
 
 namespace {
@@ -220,17 +221,21 @@ PyObject *sizes(Arguments arguments) {
     });
 }
 
-Replay replay_from(Arguments arguments) {
-    PyObject *graph;
-    long long headroom = 0;
-    const char *name = "usual";
-    arguments.parse("O|$Ls", {"graph", "headroom", "lag", nullptr}, &graph, &headroom, &name);
+Replay replayed(PyObject *graph, int64_t headroom, const char *lag) {
     static const std::map<std::string, Lag> lags = {
         {"none", Lag::none}, {"usual", Lag::usual}, {"longest", Lag::longest}, {"late", Lag::late},
     };
-    Replay replay(graph_in(graph), {.headroom = headroom, .lag = lags.at(name)});
+    Replay replay(graph_in(graph), {.headroom = headroom, .lag = lags.at(lag)});
     replay.evaluate();
     return replay;
+}
+
+Replay replay_from(Arguments arguments) {
+    PyObject *graph;
+    long long headroom = 0;
+    const char *lag = "usual";
+    arguments.parse("O|$Ls", {"graph", "headroom", "lag", nullptr}, &graph, &headroom, &lag);
+    return replayed(graph, headroom, lag);
 }
 
 PyObject *rise(Arguments arguments) { return PyLong_FromLongLong(replay_from(arguments).peak); }
@@ -249,8 +254,6 @@ PyObject *highest_rise(Arguments arguments) {
     return PyLong_FromLongLong(highest_rise_of(only_graph(arguments)));
 }
 
-PyObject *text_of(const std::string &text) { return PyUnicode_FromString(text.c_str()); }
-
 PyObject *unknown(Arguments arguments) {
     std::set<std::string> names;
     for (const Node &node : only_graph(arguments).nodes) {
@@ -266,19 +269,6 @@ PyObject *has_rules(Arguments arguments) {
     return record({{"cpu", PyBool_FromLong(found.on_cpu != nullptr)},
                    {"gpu", PyBool_FromLong(found.on_metal != nullptr)},
                    {"settings", PyBool_FromLong(found.read_settings != nullptr)}});
-}
-
-// Of the buffers from the `first` on. None if there are none.
-PyObject *largest_buffer(const Replay &replay, size_t first) {
-    std::span made = std::span(replay.buffers).subspan(first);
-    if (made.empty()) Py_RETURN_NONE;
-    const Buffer &largest = *std::ranges::max_element(made, {}, &Buffer::bytes);
-    const Node &node = replay.graph.nodes[largest.node];
-    return record({{"bytes", PyLong_FromLongLong(largest.bytes)},
-                   {"operation", text_of(node.operation->name)},
-                   {"shape", list_of(node.shape, PyLong_FromLongLong)},
-                   {"dtype", PyUnicode_FromString(node.dtype)},
-                   {"is_workspace", PyBool_FromLong(largest.is_workspace)}});
 }
 
 PyObject *stages(Arguments arguments) {
@@ -407,7 +397,7 @@ PyObject *savings(Arguments arguments) {
     arguments.parse("OO", {"graph", "steps", nullptr}, &capsule, &steps);
     const Graph &graph = graph_in(capsule);
     const std::vector<int> order = Replay(graph, {}).order_for(graph.roots);
-    const std::vector<PyObject *> stacks = origins.of(graph, order);
+    const std::vector<Origin> made = origins.of(graph, order);
     int collecting = PyGC_Disable();  // A finalizer could drop the stacks, which are borrowed.
     PyObject *result = list_of(plan_in(steps)->cuts.savings, [&](const Saving &saving) {
         const Node &node = graph.nodes[saving.node];
@@ -416,7 +406,7 @@ PyObject *savings(Arguments arguments) {
             {"operation", text_of(node.operation->name)},
             {"shape", list_of(graph.nodes[saving.shown].shape, PyLong_FromLongLong)},
             {"dtype", PyUnicode_FromString(node.dtype)},
-            {"stack", Py_NewRef(stacks[saving.node] ? stacks[saving.node] : Py_None)},
+            {"stack", Py_NewRef(made[saving.node].stack ? made[saving.node].stack : Py_None)},
             {"axes", list_of(saving.axes, PyLong_FromLongLong)},
             {"is_sliced", PyBool_FromLong(saving.is_sliced)},
             {"pieces", PyLong_FromLongLong(saving.pieces)},
@@ -427,53 +417,53 @@ PyObject *savings(Arguments arguments) {
 }
 
 PyObject *explain(Arguments arguments) {
-    const Replay replay = replay_from(arguments);
-    const Graph &graph = replay.graph;
-    const Consumption consumption(replay);
-    const std::vector<bool> alone = held_by_graph_alone(graph);
-    std::vector<Buffer> inputs, temporaries;
-    for (int64_t i = 0; i < replay.buffers_at_peak; i++) {
-        if (!replay.is_alive_at_peak(i) || !replay.buffers[i].bytes) continue;
-        if (i >= replay.first_temporary) temporaries.push_back(replay.buffers[i]);
-        if (i < int64_t(alone.size()) && alone[i]) inputs.push_back(replay.buffers[i]);
-    }
-    bool has_checkpoints = std::any_of(graph.nodes.begin(), graph.nodes.end(), [](const Node &n) {
-        return n.operation && n.operation->name == "CustomTransforms";
-    });
-
-    const std::vector<PyObject *> stacks = origins.of(graph, replay.order);
-    auto describe = [&](const Buffer &buffer) {
-        const Node &node = graph.nodes[buffer.node];
-        const Dims &shape = graph.nodes[consumption.shown[buffer.node]].shape;
-        bool is_sliced = !buffer.is_workspace && 2 * consumption.taken[buffer.node] <= node.size;
-        int64_t wait = buffer.freed == NEVER ? -1 : buffer.last_step - buffer.first_step;
-        const char *operation = node.operation ? node.operation->name.c_str() : "";
-        return record({
-            {"bytes", PyLong_FromLongLong(buffer.bytes)},
-            {"operation", PyUnicode_FromString(operation)},
-            {"shape", list_of(shape, PyLong_FromLongLong)},
-            {"dtype", PyUnicode_FromString(node.dtype)},
-            {"stack", Py_NewRef(stacks[buffer.node] ? stacks[buffer.node] : Py_None)},
-            {"wait", PyLong_FromLongLong(wait)},
-            {"is_workspace", PyBool_FromLong(buffer.is_workspace)},
-            {"is_sliced", PyBool_FromLong(is_sliced)},
-        });
-    };
-    auto name = [](const auto &entry) { return text_of(entry.first); };
+    PyObject *graph, *arrays = nullptr;
+    long long headroom = 0;
+    const char *lag = "usual";
+    arguments.parse("O|O$Ls", {"graph", "arrays", "headroom", "lag", nullptr}, &graph, &arrays,
+                    &headroom, &lag);
+    const Replay replay = replayed(graph, headroom, lag);
+    const Moment moment(replay, origins, arrays ? arrays_in(arrays) : Arrays());
     int collecting = PyGC_Disable();  // A finalizer could drop the stacks, which are borrowed.
-    PyObject *result = record({
-        {"rise", PyLong_FromLongLong(replay.peak)},
-        {"resident_bytes", PyLong_FromLongLong(replay.resident_bytes)},
-        {"inputs", list_of(inputs, describe)},
-        {"made", list_of(temporaries, describe)},
-        {"unknown", list_of(replay.unknown, name)},
-        {"on_metal", PyBool_FromLong(graph.gpu.has_value())},
-        {"largest", largest_buffer(replay, graph.buffers.size())},
-        {"has_checkpoints", PyBool_FromLong(has_checkpoints)},
-        {"has_placeholder", PyBool_FromLong(graph.has_placeholder)},
-    });
+    PyObject *result = moment.as_dict();
     if (collecting) PyGC_Enable();
     return result;
+}
+
+PyObject *first_stacks(Arguments arguments) {
+    PyObject *arrays;
+    arguments.parse("O", {"arrays", nullptr}, &arrays);
+    const std::vector<PyObject *> stacks = origins.of(arrays_in(arrays));
+    int collecting = PyGC_Disable();  // A finalizer could drop the stacks, which are borrowed.
+    PyObject *result = list_of(stacks, [](PyObject *s) { return Py_NewRef(s ? s : Py_None); });
+    if (collecting) PyGC_Enable();
+    return result;
+}
+
+PyObject *as_if_postponed(Arguments arguments) {
+    PyObject *dict, *arrays;
+    arguments.parse("O!O", {"outline", "arrays", nullptr}, &PyDict_Type, &dict, &arrays);
+    Outline changed = outline_in(dict);
+    for (const mx::array *array : arrays_in(arrays)) {
+        std::optional<Postponed> postponed = Postponed::of(outline_in(dict), *array);
+        if (!postponed) Py_RETURN_NONE;
+        postponed->apply_to(changed);
+    }
+    return dict_of(std::move(changed));
+}
+
+PyObject *postpone(Arguments arguments) {
+    PyObject *roots, *list;
+    arguments.parse("OO", {"roots", "arrays", nullptr}, &roots, &list);
+    const Outline outline = outline_of(arrays_in(roots));
+    const Arrays nodes = arrays_of(outline, arrays_in(roots)).value();
+    std::vector<std::pair<const mx::array *, mx::array>> copies;
+    for (const mx::array *array : arrays_in(list)) {
+        std::optional<Postponed> postponed = Postponed::of(outline, *array);
+        if (postponed) copies.emplace_back(array, postponed->copy(nodes));
+    }
+    for (auto &[array, copy] : copies) const_cast<mx::array &>(*array) = copy;
+    Py_RETURN_NONE;
 }
 
 // A list of what `ask` returns for the graph and each of the arrays.
@@ -495,7 +485,7 @@ PyObject *role(const Graph &graph, const mx::array &array) {
 }
 
 PyObject *is_in(const Graph &graph, const mx::array &array) {
-    return PyBool_FromLong(graph.index.contains(node_of(array).get()));
+    return PyBool_FromLong(index_in(graph, array) >= 0);
 }
 
 // -1 for an array that has no data yet.
@@ -530,11 +520,13 @@ PyObject *buffers(Arguments arguments) {
     return Py_BuildValue("NN", list_of(sizes, size), list_of(owners, PyLong_FromLongLong));
 }
 
-void note_origin(PyObject *array, PyObject *stack, OriginKind kind) {
+bool note_origin(PyObject *array, PyObject *stack, OriginKind kind) {
+    if (array && is_passed_on(unwrap(array), kind)) return false;
     try {
-        array ? origins.note(array, stack, kind) : origins.forget(true);
+        array ? origins.note(unwrap(array), stack, kind) : origins.forget(true);
     } catch (const std::bad_alloc &) {  // Then this array has no origin.
     }
+    return true;
 }
 
 PyObject *set_up(Arguments arguments) {
@@ -575,6 +567,9 @@ PyMethodDef functions[] = {
     method<shares_work>("shares_work"),
     method<rest_of>("rest_of"),
     method<explain>("explain"),
+    method<first_stacks>("first_stacks"),
+    method<as_if_postponed>("as_if_postponed"),
+    method<postpone>("postpone"),
     method<for_each_array<role>>("roles"),
     method<for_each_array<is_in>>("contains"),
     method<buffers>("buffers"),

@@ -11,11 +11,22 @@
 #include "../_probe/origin.h"
 #include "reader.h"
 
+struct Origin {
+    PyObject *stack = nullptr;  // Borrowed.
+    bool is_backward = false;   // Whether `grad` made the node, to compute a gradient.
+    bool is_loaded = false;
+};
+
+// Whether a compiled function returned an array that it was given, as it does a frozen weight.
+inline bool is_passed_on(const mx::array &array, OriginKind kind) {
+    bool is_compiled = kind == ORIGIN_COMPILED || kind == ORIGIN_COMPILED_IN_MODULE;
+    return is_compiled && (!is_pending(array) || offload::weight_of(array));
+}
+
 class Origins {
 public:
     // Takes a reference to the stack.
-    void note(PyObject *array, PyObject *stack, OriginKind kind) {
-        const mx::array &result = unwrap(array);
+    void note(const mx::array &result, PyObject *stack, OriginKind kind) {
         bool is_traced = kind == ORIGIN_TRACED || kind == ORIGIN_TRACED_GRADIENT;
         std::shared_ptr<void> made = identity_of(result);
         if (is_traced && result.has_primitive()) made = result.primitive_ptr();
@@ -50,58 +61,62 @@ public:
         for (PyObject *stack : stacks) Py_DECREF(stack);  // Last, since it can run Python code.
     }
 
-    // A borrowed stack for each node, or null. A node that MLX made inside an operation has that
-    // operation's. One of a backward pass has that of the forward operation that it came from.
-    // Under `compile`, a replayed node has that of the trace, and a fused one that of a neighbour.
-    std::vector<PyObject *> of(const Graph &graph, const std::vector<int> &order) const {
-        std::unordered_map<const void *, const Entry *> first;
-        for (const Entry &entry : entries) first.try_emplace(entry.address, &entry);
+    // The borrowed stack that first made each array, or null.
+    std::vector<PyObject *> of(const Arrays &arrays) const {
+        const auto first = first_entries();
+        std::vector<PyObject *> stacks;
+        for (const mx::array *array : arrays) {
+            auto found = first.find(node_of(*array).get());
+            if (found == first.end()) found = first.find(identity_of(*array).get());
+            stacks.push_back(found == first.end() ? nullptr : found->second->stack);
+        }
+        return stacks;
+    }
+
+    // A node that MLX made inside an operation has that operation's stack. One of a backward pass has
+    // that of the forward operation that it came from. Under `compile`, a replayed node has that of
+    // the trace, and a fused one that of a neighbour.
+    std::vector<Origin> of(const Graph &graph, const std::vector<int> &order) const {
+        const auto first = first_entries();
         std::vector<const Entry *> own(graph.nodes.size());
         for (auto [address, i] : graph.index) {
-            auto found = first.find(address);
-            if (found != first.end() && (!own[i] || found->second < own[i])) own[i] = found->second;
-        }
-        std::vector<PyObject *> stacks(graph.nodes.size());
-        std::vector<bool> is_of_transform(stacks.size()), is_replayed(stacks.size());
-        for (size_t i = 0; i < stacks.size(); i++) {
-            auto traced = first.find(graph.nodes[i].primitive);
-            if ((is_replayed[i] = traced != first.end())) own[i] = traced->second;
-        }
-        bool has_replays = std::count(is_replayed.begin(), is_replayed.end(), true);
-        for (size_t i = 0; i < stacks.size(); i++) {
-            int original = graph.nodes[i].original;
-            const Entry *entry = own[original >= 0 ? original : i];
-            if (!entry) continue;
-            stacks[i] = entry->stack;
-            OriginKind kind = entry->kind;
-            bool is_gradient = kind == ORIGIN_GRADIENT || kind == ORIGIN_TRACED_GRADIENT;
-            is_of_transform[i] = is_gradient || (kind == ORIGIN_COMPILED && has_replays);
-        }
-        for (int i : order) {
-            if (!is_of_transform[i] || graph.nodes[i].operation->name != "Compiled") continue;
-            for (int input : graph.nodes[i].inputs) {
-                if (is_replayed[input]) stacks[i] = stacks[input];
+            if (auto found = first.find(address); found != first.end()) {
+                own[i] = earlier(own[i], found->second);
             }
         }
-        auto spread_to_inputs = [&](bool from_transforms) {
-            for (auto i = order.rbegin(); i != order.rend(); i++) {
-                const Node &node = graph.nodes[*i];
-                if (!stacks[*i] || (is_of_transform[*i] && !from_transforms)) continue;
-                for (const auto *group : {&node.inputs, &node.outputs}) {
-                    for (int j : *group) {
-                        if (!stacks[j] && graph.nodes[j].operation) stacks[j] = stacks[*i];
-                    }
+        bool has_replays = false;
+        for (size_t i = 0; i < own.size(); i++) {
+            auto traced = first.find(graph.nodes[i].primitive);
+            if (traced != first.end()) own[i] = traced->second;
+            has_replays |= traced != first.end();
+            if (graph.nodes[i].original >= 0) own[i] = own[graph.nodes[i].original];
+        }
+        const std::vector<const Entry *> calls = calls_of(graph, order, own);
+        std::vector<Origin> found(own.size());
+        for (size_t i = 0; i < found.size(); i++) {
+            if (!calls[i]) continue;
+            OriginKind kind = calls[i]->kind;
+            bool is_gradient = kind == ORIGIN_GRADIENT || kind == ORIGIN_TRACED_GRADIENT;
+            // The line of a transform's call says nothing of one node in it.
+            bool is_vague = is_gradient || (kind == ORIGIN_COMPILED && has_replays);
+            bool is_loaded = own[i] && kind == ORIGIN_LOADED;
+            found[i] = {is_vague && graph.nodes[i].operation ? nullptr : calls[i]->stack,
+                        is_gradient, is_loaded};
+        }
+        for (int first_output : order) {
+            for (int i : graph.outputs(first_output)) {
+                if (!found[i].stack) found[i].stack = stack_of_inputs(graph, i, found);
+            }
+        }
+        for (auto first_output = order.rbegin(); first_output != order.rend(); first_output++) {
+            for (int i : graph.outputs(*first_output)) {
+                if (!found[i].stack && calls[i]) found[i].stack = calls[i]->stack;
+                for (int j : graph.nodes[i].inputs) {
+                    if (!found[j].stack && graph.nodes[j].operation) found[j].stack = found[i].stack;
                 }
             }
-        };
-        spread_to_inputs(false);
-        std::vector<bool> is_backward(graph.nodes.size());
-        for (int i : order) {
-            is_backward[i] = !stacks[i];
-            if (is_backward[i]) stacks[i] = forward_of(graph, i, stacks, is_backward);
         }
-        spread_to_inputs(true);
-        return stacks;
+        return found;
     }
 
 private:
@@ -117,13 +132,43 @@ private:
     std::vector<Entry> entries;
     size_t tidy_at = LEAST, kept = 0;  // The second is how many the last tidying left.
 
-    static PyObject *forward_of(const Graph &graph, int node, const std::vector<PyObject *> &stacks,
-                                const std::vector<bool> &is_backward) {
+    std::unordered_map<const void *, const Entry *> first_entries() const {
+        std::unordered_map<const void *, const Entry *> first;
+        for (const Entry &entry : entries) first.try_emplace(entry.address, &entry);
+        return first;
+    }
+
+    // Entries are in the order of their births. Either can be null.
+    static const Entry *earlier(const Entry *one, const Entry *other) {
+        return !one || (other && other < one) ? other : one;
+    }
+
+    // The call that made each node. A node that Python never saw was made by the earliest call whose
+    // result needs it: an operation comes before the `grad` that also reads its inner nodes.
+    static std::vector<const Entry *> calls_of(const Graph &graph, const std::vector<int> &order,
+                                               const std::vector<const Entry *> &own) {
+        std::vector<const Entry *> calls = own;
+        for (auto i = order.rbegin(); i != order.rend(); i++) {
+            const Entry *call = nullptr;
+            for (int j : graph.outputs(*i)) call = earlier(call, calls[j]);
+            for (int j : graph.outputs(*i)) calls[j] = own[j] ? own[j] : call;
+            // A checkpoint's repeated work waits for the backward pass, and did not make it.
+            if (graph.nodes[*i].operation->name == "Depends") continue;
+            for (int j : graph.nodes[*i].inputs) {
+                if (!own[j] && graph.nodes[j].operation) calls[j] = earlier(calls[j], call);
+            }
+        }
+        return calls;
+    }
+
+    // That of an input from the forward pass, or else of any other.
+    static PyObject *stack_of_inputs(const Graph &graph, int node,
+                                     const std::vector<Origin> &origins) {
         PyObject *found = nullptr;
         for (int input : graph.nodes[node].inputs) {
-            if (!stacks[input] || !graph.nodes[input].operation) continue;
-            if (!is_backward[input]) return stacks[input];
-            found = stacks[input];
+            if (!origins[input].stack || !graph.nodes[input].operation) continue;
+            if (!origins[input].is_backward) return origins[input].stack;
+            found = origins[input].stack;
         }
         return found;
     }

@@ -55,6 +55,13 @@ inline std::shared_ptr<void> identity_of(const mx::array &array) {
     return array.data_shared_ptr() ? array.data_shared_ptr() : node_of(array);
 }
 
+// The array's node in the graph, or else a leaf on the same data, or -1.
+inline int index_in(const Graph &graph, const mx::array &array) {
+    auto found = graph.index.find(node_of(array).get());
+    if (found == graph.index.end()) found = graph.index.find(identity_of(array).get());
+    return found == graph.index.end() ? -1 : found->second;
+}
+
 inline bool is_pending(const mx::array &array) { return array.status() == mx::array::unscheduled; }
 
 // MLX does not export the function that says so, but a marked array asks it.
@@ -224,6 +231,7 @@ private:
             Settings settings = read_settings({primitive, known.name});
             if ((node.has_settings = settings.has_value())) node.details = write(*settings);
         }
+        outline.has_products |= known.operation.traits.products != nullptr;
         outline.has_reads |= known.operation.traits.reads == Reads::whole;
         if (known.operation.traits.reads == Reads::rows) outline.row_bytes += node.nbytes();
         size.operations += !array.sibling_position();

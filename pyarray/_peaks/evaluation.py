@@ -70,7 +70,8 @@ class Evaluation:
         self.call = call
         """The id of the frame that made the call, and the instruction that it is at."""
         self.level = mx.get_active_memory()
-        self._counter = mx.get_peak_memory()
+        self.counter = mx.get_peak_memory()
+        """MLX's peak counter before the call."""
 
         self.model: Model | None = None
         self.outline: Outline | None = None
@@ -104,7 +105,7 @@ class Evaluation:
     def read_again(self, *, after_other_calls: bool = False) -> Outline | None:
         """Read the outline of a graph that has changed, as has the memory that is active."""
         if after_other_calls:  # Their peaks are their own.
-            self._counter = mx.get_peak_memory()
+            self.counter = mx.get_peak_memory()
         model, self.model, self.level = self.model, None, mx.get_active_memory()
         vars(self).pop("graph", None)
         return self.read(model) if model else None
@@ -145,7 +146,7 @@ class Evaluation:
     @property
     def is_measured(self) -> bool:
         """Whether MLX's peak counter shows this evaluation's peak, having risen during it."""
-        return mx.get_peak_memory() > self._counter
+        return mx.get_peak_memory() > self.counter
 
     def peak_above(self, known: int) -> int | None:
         """Return the most that was active in this finished call, if that beats `known`.
@@ -155,15 +156,15 @@ class Evaluation:
         if self.is_measured:
             peak = mx.get_peak_memory()
             return peak if peak >= known else None
-        if self._counter <= known:
+        if self.counter <= known:
             return None
         peak, bound = mx.get_active_memory(), self.outline["bound"] if self.outline else 0
         if bound is None or self.level + bound > known:
-            peak = max(peak, self._modelled_peak)
-        return min(peak, self._counter) if peak > known else None
+            peak = max(peak, self.modelled_peak)
+        return min(peak, self.counter) if peak > known else None
 
     @cached_property
-    def _modelled_peak(self) -> int:
+    def modelled_peak(self) -> int:
         if not self.model or not (graph := self.graph_as_run()):
             return 0
         level = self.plans[-1].level if self.plans else self.level

@@ -49,6 +49,8 @@ def with_spare(needed: int) -> int:
 @dataclass(slots=True, eq=False)
 class _Kept:
     outline: Outline
+    for_chunk: Outline
+    """The outline as `chunk` may change it, by leaving the arrays of dead locals pending."""
     held: int
     """The most that was active before this evaluation, or before one that it covers."""
     fitted_rise: float
@@ -65,7 +67,7 @@ class HighestGraphs:
         self._model, self._floor = model, 0
         self._kept: list[_Kept] = []
 
-    def add(self, evaluation: Evaluation, after: int) -> None:
+    def add(self, evaluation: Evaluation, after: int, for_chunk: Outline | None) -> None:
         """Count an evaluation that has ended. `after` is the memory that was active then."""
         # A plan knows what its evaluation leaves. The counter can show more: Metal lets go late,
         # and a slice keeps all that it was cut from.
@@ -74,10 +76,14 @@ class HighestGraphs:
             return
         plans = [each.plan for each in evaluation.plans]
         is_fitted = len(plans) == 1 and not plans[0]["is_cut"]
-        self.add_outline(outline, evaluation.level, plans[0]["rise"] if is_fitted else math.inf)
+        fitted_rise = plans[0]["rise"] if is_fitted else math.inf
+        self._add(_Kept(outline, for_chunk or outline, evaluation.level, fitted_rise))
 
-    def add_outline(self, outline: Outline, held: int, fitted_rise: float = math.inf) -> None:
-        new = _Kept(outline, held, fitted_rise)
+    def add_outline(self, outline: Outline, held: int) -> None:
+        self._add(_Kept(outline, outline, held, math.inf))
+
+    def _add(self, new: _Kept) -> None:
+        outline = new.outline
         if self._is_below_the_floor(new):
             return
         if outline["nodes"] > _MOST_PLANNED_NODES:
@@ -98,7 +104,12 @@ class HighestGraphs:
             self._raise_the_floor(smallest)
 
     def _covers(self, larger: _Kept, smaller: _Kept) -> bool:
-        return self._model.covers(larger.outline, smaller.outline)
+        is_same_for_chunk = (
+            larger.for_chunk is larger.outline and smaller.for_chunk is smaller.outline
+        )
+        return self._model.covers(larger.outline, smaller.outline) and (
+            is_same_for_chunk or self._model.covers(larger.for_chunk, smaller.for_chunk)
+        )
 
     def _merge_one(self, new: _Kept, alike: list[_Kept], most_added: float) -> None:
         """Drop a kept outline in favour of one that covers it, where that overstates least."""
@@ -127,7 +138,7 @@ class HighestGraphs:
             self._floor = max(self._floor, int(needed))
 
     def _plan(self, each: _Kept, budget: int, *, chunk: bool) -> Plan | None:
-        graph = self._model.expand(each.outline)
+        graph = self._model.expand(each.for_chunk if chunk else each.outline)
         if not self._model.can_plan(graph):
             return None
         return self._model.plan(graph, room=budget - each.held, chunk=chunk, for_report=True)

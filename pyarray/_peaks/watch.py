@@ -1,10 +1,8 @@
-"""Finding a program's highest evaluation as it runs, and explaining it."""
+"""Finding a program's highest evaluation as it runs, and deciding when to explain it."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -12,109 +10,79 @@ from pyarray._base.text import format_bytes
 from pyarray._cpython.locking import lock
 from pyarray._holders.roots import Roots
 from pyarray._inspection import loads
-from pyarray._inspection.holder_search import SearchCache
-from pyarray._inspection.lives import LiveRow, part_of
-from pyarray._inspection.sampler import Ended, Sampler
+from pyarray._inspection.rows import LiveSample
+from pyarray._inspection.sampler import Sampler
 from pyarray._inspection.sites import running_site
 from pyarray._inspection.stacks import Stacks
 from pyarray._model import loader
-from pyarray._model.interface import Graph, Model, Plan
+from pyarray._model.interface import Outline
 from pyarray._probe import probe
-from pyarray._records.advice import WORTHWHILE, Advice
+from pyarray._records.advice import LEAST_SAVING, WORTHWHILE
 from pyarray._records.budgets import BudgetUse, Refusal
-from pyarray._records.peak import (
-    MOST_ROWS,
-    NEGLIGIBLE,
-    Cut,
-    Fitted,
-    HeldAtPeak,
-    Offloaded,
-    Peak,
-    PeakShares,
-    Temporary,
-    caveats,
-    graph_inputs,
-)
-from pyarray._records.sums import HolderGroup, by_group
+from pyarray._records.peak import NEGLIGIBLE, Offloaded, Peak, PeakShares
 
-from . import advice, moment
+from . import advice, commands
 from . import evaluation as evaluations
-from .evaluation import Ending, Evaluation, Followed
+from .dead_locals import DeadLocals
+from .evaluation import Ending, Evaluation
+from .explanation import NOTHING, Explainer, Explanation
+from .fits import Fits, step_peak
 from .forecast import Before, Forecast, Offload
-from .lowest import HighestGraphs, Lowest, work_ratio
+from .lowest import HighestGraphs, Lowest
 
 # Explaining takes a sample. So a line is explained again only once its peak is 4% higher, and
 # by more if there are many arrays to sample.
 _GROWTH, _LEAST_GROWTH, _GROWTH_FOR_EACH_ARRAY = 1.04, 8 << 10, 512
 _FEW_ARRAYS = 500
+# Each copy of a model that is being loaded sets a new peak. Until the load is over, those are
+# explained only where copying took longer than a sample would.
+_GROWTH_WHILE_COPYING, _COPIED_FOR_EACH_ARRAY = 1.5, 512 << 10
 
 
-class _Explanation(NamedTuple):
-    bytes: int
-    held: list[LiveRow]
-    since: int
-    """An array that is an operation's input from this tick on counts as used."""
-    inputs: list[HeldAtPeak]
-    temporaries: list[Temporary]
-    advice: tuple[Advice | None, Advice | None]
-    notes: list[str]
-    shares: PeakShares
-
-    def covers(self, peak: int) -> bool:
-        many = max(0, probe.count_recorded() - _FEW_ARRAYS)
-        least = _LEAST_GROWTH + _GROWTH_FOR_EACH_ARRAY * many
-        return peak <= max(self.bytes * _GROWTH, self.bytes + least)
+def _covers(explained: Explanation, peak: int, *, is_copying: bool) -> bool:
+    growth, for_each = _GROWTH, _GROWTH_FOR_EACH_ARRAY
+    if is_copying:
+        growth, for_each = _GROWTH_WHILE_COPYING, _COPIED_FOR_EACH_ARRAY
+    least = for_each * max(0, probe.count_recorded() - _FEW_ARRAYS)
+    least += _LEAST_GROWTH if explained.bytes else 0
+    return peak <= max(explained.bytes * growth, explained.bytes + least)
 
 
-@dataclass
-class _Fits:
-    evaluations: int = 0
-    plain_bytes: int = 0
-    arithmetic: float = 0
-    extra_arithmetic: float = 0
-    cuts: dict[tuple[object, ...], Cut] = field(default_factory=dict)
-    """The largest cut for each operation and line."""
-    named: set[tuple[object, ...]] = field(default_factory=set)
-    """The lines and rises of the plans whose cuts are known, since naming those takes a while."""
+def _by_chance(peak: int) -> float:
+    """Return by how much two peaks can differ and still tie.
 
-    def add(self, model: Model, plans: list[Followed]) -> None:
-        _, whole, level = plans[0]
-        self.evaluations += 1
-        self.plain_bytes = max(self.plain_bytes, level + whole["plain_rise"])
-        self.arithmetic += whole["arithmetic"]
-        for graph, plan, _ in plans:
-            self.extra_arithmetic += plan["extra_arithmetic"]
-            if plan["is_cut"]:
-                self._add_cuts(model, graph, plan)
-
-    def _add_cuts(self, model: Model, graph: Graph, plan: Plan) -> None:
-        if (evaluation := (running_site(), plan["plain_rise"], plan["rise"])) in self.named:
-            return
-        self.named.add(evaluation)
-        for cut in moment.cuts(model, graph, plan):
-            key = cut.operation, cut.site, cut.module
-            self.cuts[key] = max(self.cuts.get(key, cut), cut, key=lambda each: each.bytes)
-
-    def record(self) -> Fitted | None:
-        work = work_ratio(self.arithmetic, self.extra_arithmetic)
-        cuts = sorted(self.cuts.values(), key=lambda cut: -cut.bytes)[:MOST_ROWS]
-        return Fitted(self.evaluations, self.plain_bytes, work, cuts) if self.evaluations else None
+    When MLX frees a few scalars, and which cached buffers it reuses, differs from run to run.
+    """
+    return min(LEAST_SAVING, NEGLIGIBLE * peak)
 
 
 class PeakWatch:
-    """Watches evaluations and replays a graph only if it may set a new peak."""
+    """Watches evaluations and replays a graph only if it may set a new peak.
 
-    def __init__(self, sampler: Sampler, stacks: Stacks, first: Callable[[], Roots]) -> None:
-        self._sampler, self._stacks, self.explanations = sampler, stacks, 0
-        self._model, self._first_roots = loader.load_if_possible(), first
-        # Not the recorder's own: peaks depend on timing, and its verdicts must not.
-        self._search_cache = SearchCache(sampler.without_arrays, at_once=True)
+    `on_step` gets the peak of each evaluation under a budget that fits.
+    """
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        stacks: Stacks,
+        first: Callable[[], Roots],
+        on_step: Callable[[int], None],
+    ) -> None:
+        self._model, self._on_step = loader.load_if_possible(), on_step
+        self._explainer, self.explanations = Explainer(self._model, sampler, stacks, first), 0
         self._was_refused = False
-        self._by_site: dict[str | None, _Explanation] = {}
+        self._by_site: dict[str | None, Explanation] = {}
         self._bytes, self._measured = 0, True
         self._site: str | None = None
-        self._start = self._previous = probe.counters()
-        self._fits, self._graphs = _Fits(), HighestGraphs(self._model) if self._model else None
+        self._tied_at, self._tied = 0, set[str | None]()
+        """A peak, and the lines that have tied for it. The one that joined last is `_site`."""
+        self._lower = set[tuple[str | None, int]]()
+        """The lines and rough bounds of evaluations that a replay has shown not to tie."""
+        self._is_copying = False
+        """Whether a copy set the peak, and no evaluation has done work since."""
+        self._fits, self._graphs = Fits(), HighestGraphs(self._model) if self._model else None
+        self._dead_locals = DeadLocals(self._model) if self._model else None
         self._forecast = Forecast(self._model) if self._model else None
         self._offloaded_before = self._model.offloaded() if self._model else None
         self._weights_bytes = 0
@@ -133,29 +101,42 @@ class PeakWatch:
         loads.unwatch(self)
 
     def _before(self, evaluation: Evaluation) -> Ending:
-        if not (self._model and self._forecast):
-            return partial(self._after, evaluation, None)
-        evaluation.read(self._model)
+        outline = evaluation.read(self._model) if self._model else None
+        if self._is_copying and outline:
+            self.explain_copies()
+        if not (self._model and self._forecast and self._dead_locals):
+            return partial(self._after, evaluation, None, None)
         if loader.has_stubs and (counters := self._model.offloaded())["is_active"]:
             self._weights_bytes = max(self._weights_bytes, counters["weights_bytes"])
-        return partial(self._after, evaluation, self._forecast.before(evaluation))
+        for_chunk = outline and self._dead_locals.without_them(outline, self._bytes)
+        return partial(self._after, evaluation, self._forecast.before(evaluation), for_chunk)
 
-    def _after(self, evaluation: Evaluation, before: Before | None, succeeded: bool) -> None:
+    def _after(
+        self,
+        evaluation: Evaluation,
+        before: Before | None,
+        for_chunk: Outline | None,
+        succeeded: bool,
+    ) -> None:
         self._was_refused |= not succeeded
         peak = evaluation.peak_above(self._bytes) if succeeded else None
         with lock:
             self._note_budget(evaluation, succeeded)
             if self._model and self._graphs:
                 if not self._weights_bytes:
-                    self._graphs.add(evaluation, mx.get_active_memory())
+                    self._graphs.add(evaluation, mx.get_active_memory(), for_chunk)
                 if succeeded and evaluation.plans:
                     self._fits.add(self._model, evaluation.plans)
+            if succeeded and (step := step_peak(evaluation)):
+                self._on_step(step)
             if peak:
                 self._note_peak(evaluation, peak)
+            elif succeeded and evaluation.outline:
+                self._note_any_tie(evaluation, evaluation.outline)
             if self._forecast:
                 self._forecast.add(evaluation, before, self._bytes)
-        if not evaluation.is_copy and succeeded and (evaluation.outline or not self._model):
-            self._previous = probe.counters()
+        if succeeded:
+            self._explainer.note(evaluation)
 
     def _note_budget(self, evaluation: Evaluation, succeeded: bool) -> None:
         refusal, limit, use = evaluation.refusal, evaluation.limit, self.budget
@@ -172,52 +153,59 @@ class PeakWatch:
             self.budget = BudgetUse(**limit)
 
     def _note_peak(self, evaluation: Evaluation, peak: int) -> None:
-        measured = evaluation.is_measured
-        known = {at: each for at, each in self._by_site.items() if each.covers(peak)}
+        measured, is_copy = evaluation.is_measured, evaluation.is_copy
+        if is_copy and not self._bytes:
+            self._site, self._is_copying = running_site(), True
+            self._by_site = {self._site: NOTHING}
+        is_copying = is_copy and self._is_copying
+        known = {
+            site: each
+            for site, each in self._by_site.items()
+            if _covers(each, peak, is_copying=is_copying) and (each.bytes or is_copy)
+        }
         # A small copy on top of a peak adds nothing to what is known of it.
-        site = self._site if self._site in known and evaluation.is_copy else running_site()
-        if site not in known:
-            known[site] = self._explain(evaluation, peak)
+        site = self._site if self._site in known and is_copy else running_site()
+        # Another thread's short evaluation may have been credited with this one's peak.
+        has_overlapped = evaluation.counter < self._bytes
+        if has_overlapped or peak > self._tied_at + _by_chance(peak):
+            self._tied_at, self._tied = peak, set()
+        if site == self._site or site not in self._tied:
+            self._by_site = known
+            self._take_over(site, evaluation, peak)
+        self._bytes, self._measured = peak, measured
+
+    def _note_any_tie(self, evaluation: Evaluation, outline: Outline) -> None:
+        """Let a line that ties for the peak take it over, as it would by a byte more."""
+        least = self._bytes - _by_chance(self._bytes)
+        most = evaluation.level + (outline["bound"] or outline["pending_bytes"])
+        if most < least or evaluation.only_reads or (site := running_site()) in self._tied:
+            return
+        if (rough := (site, int(math.log(most + 1, _GROWTH)))) in self._lower:
+            return
+        if evaluation.modelled_peak < least:
+            self._lower.add(rough)
+        else:
+            self._take_over(site, evaluation, self._bytes)
+
+    def _take_over(self, site: str | None, evaluation: Evaluation, peak: int) -> None:
+        if site not in self._by_site:
+            self._by_site[site] = self._explainer.explain(peak, evaluation)
+            self._is_copying = evaluation.is_copy
             self.explanations += 1
-        self._by_site, self._site, self._bytes, self._measured = known, site, peak, measured
+        self._site = site
+        self._tied.add(site)
 
-    def _explain(self, evaluation: Evaluation, peak: int) -> _Explanation:
-        """Explain a new peak.
+    def explain_copies(self, sample: LiveSample | None = None) -> None:
+        """Explain again a peak that copies have set, if their memory is still there.
 
-        A sample just after the evaluation has the same holders as one before.
+        Given no sample of now, it takes one, and counts the load as over.
         """
-        now, model = probe.counters(), self._model
-        ended = Ended(model, evaluation.graph)
-        sample, rows, *_ = self._sampler.take(self._first_roots(), self._search_cache, after=ended)
-        held = [each for each in rows if not each.is_result and each.row.kept_bytes]
-        top = moment.NOTHING
-        if model and (graph := evaluation.graph_as_run()):
-            room = peak - sum(each.row.kept_bytes for each in held)
-            top = moment.highest_within(model, graph, evaluation.room, room)
-        # On Metal the counter can lag behind what the evaluation has let go of.
-        left = sample.totals.active_bytes - (sample.unexplained_bytes if top.on_metal else 0)
-        work = advice.Work(
-            released=evaluation.level - left,
-            gradients=now.gradients - self._previous.gradients,
-            trains=now.gradients > self._start.gradients,
-        )
-        notes = caveats(top.unknown, top.on_metal)
-        notes += [] if model else [f"The temporaries are left out. {loader.problem()}"]
-        inputs, made = (
-            self._stacks.shares((buffer.stack, buffer.bytes) for buffer in buffers)
-            for buffers in (top.inputs, top.made)
-        )
-        return _Explanation(
-            peak,
-            held,
-            # With no graph, nothing says which arrays this evaluation read.
-            now.ticks + (not evaluation.is_copy) if model else self._previous.ticks,
-            _inputs(top.inputs),
-            moment.temporaries(top.made)[:MOST_ROWS],
-            (advice.on_evaluation(top, peak, work), advice.on_weights(sample.rows, peak)),
-            notes,
-            PeakShares([share for each in held for share in each.row.all_shares] + inputs, made),
-        )
+        with lock:
+            if self._is_copying and self._bytes / _GROWTH <= mx.get_active_memory() <= self._bytes:
+                explain = partial(self._explainer.explain_copies, sample)
+                self._by_site = {self._site: probe.quietly(explain)}
+                self.explanations += 1
+            self._is_copying &= sample is not None
 
     def shares(self) -> PeakShares | None:
         with lock:
@@ -241,35 +229,20 @@ class PeakWatch:
             if not self._bytes:
                 return None
             found = self._by_site[self._site]
-            used, idle = [], []
-            for each in found.held:
-                # A program that was stopped might have used anything.
-                rest = each.unused(0 if self._was_refused else found.since)
-                if rest.kept_bytes:
-                    idle.append(rest)
-                if left := each.row.kept_bytes - rest.kept_bytes:
-                    used.append(part_of(each.row, each.row.arrays - rest.arrays, left))
-            unused = by_group(idle, beside=used)
-            held = found.inputs + [
-                HeldAtPeak(row._path, row.arrays, row.bytes, row.site, is_unused)
-                for is_unused, groups in ((True, unused), (False, by_group(used)))
-                for row in map(HolderGroup.held, groups)
-            ]
-            held = sorted(held, key=lambda row: -row.bytes)[:MOST_ROWS]
-            held_bytes = sum(row.bytes for row in held)
-            total = held_bytes + sum(row.bytes for row in found.temporaries)
+            held, options = found.outcome(was_refused=self._was_refused)
+            total = sum(row.bytes for row in held) + sum(row.bytes for row in found.temporaries)
             notes = found.notes.copy()
-            if self._bytes - found.bytes > NEGLIGIBLE * self._bytes:
+            if found.bytes and self._bytes - found.bytes > NEGLIGIBLE * self._bytes:
                 notes.append(
                     f"These parts are from when it had reached {format_bytes(found.bytes)}."
                 )
             if not self._measured:
                 notes.append("This size is not measured: MLX's peak counter was already higher.")
             if offloaded := self._offloaded():
-                steps = advice.once_offloaded(self._bytes, offload)
+                steps = commands.once_offloaded(self._bytes, offload)
             else:
-                lowest = fit, chunk, offload
-                steps = advice.choose(self._bytes, held_bytes, unused, used, found.advice, lowest)
+                to_type = commands.commands(self._bytes, fit, chunk, offload)
+                steps = advice.choose(self._bytes, options, to_type, can_chunk=bool(chunk))
             return Peak(
                 self._bytes,
                 self._site,
@@ -304,11 +277,3 @@ class PeakWatch:
             others = [] if self._forecast.is_peak_a_conversion else [fit, chunk]
             best = min([self._bytes, *(each.bytes for each in others if each)])
             return self.peak(fit, chunk, self._forecast.lowest(below=share * best))
-
-
-def _inputs(buffers: list[moment.Buffer]) -> list[HeldAtPeak]:
-    """Return the buffers that only the evaluated graph held, as a row for each line."""
-    return [
-        HeldAtPeak(graph_inputs(site), len(sizes), sum(sizes), site, unused=False)
-        for site, sizes in moment.by_site(buffers).items()
-    ]

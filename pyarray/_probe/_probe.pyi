@@ -299,8 +299,11 @@ def overwrite(
 def instances(*classes: type) -> list[Any]:
     """Every instance of these classes of MLX's and of their subclasses."""
 
-def any_has_a_holder(objects: list[Any], ignored: list[Any], /) -> bool:
-    """Whether the collector knows of a holder of any of the objects, other than the ignored."""
+def containers_of(objects: list[Any], ignored: list[Any], /) -> list[Any] | None:
+    """Return the lists and dicts that hold any of the objects, by a scan of the whole heap.
+
+    It is None if anything else may hold one. The `ignored` do not count as holders.
+    """
 
 def all_but_tuples(generation: int, /) -> list[Any]:
     """Return a generation's objects, but not its tuples: another thread may be building one."""
@@ -308,8 +311,14 @@ def all_but_tuples(generation: int, /) -> list[Any]:
 def variables(frame: FrameType, /) -> dict[str, Any]:
     """A copy of the frame's variables. The frame and its `locals()` stay as they are."""
 
-def being_built(frame: FrameType, /) -> list[Any]:
-    """The lists and dicts in the unfinished expressions of one of this thread's frames."""
+def being_built() -> list[tuple[CodeType, int, Any]]:
+    """The lists and dicts in this thread's unfinished expressions, each with its code and line."""
+
+def lone_variables() -> list[tuple[mx.array, CodeType, int, str]]:
+    """Return the arrays whose only reference is a local variable in one of this thread's frames.
+
+    With each come the frame's code, the offset of its running instruction, and the variable's name.
+    """
 
 def other_threads() -> dict[int, FrameType]:
     """The innermost frame of every other thread."""

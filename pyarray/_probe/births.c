@@ -62,6 +62,14 @@ void forget_and_destroy(PyObject *array) {
     if (stack) stack_release(stack);
 }
 
+static void forget_stack(PyObject *array) {
+    Birth *birth = birth_of(array);
+    if (!birth) return;
+    Stack *stack = birth->stack;
+    birth->stack = NULL;
+    stack_release(stack);
+}
+
 typedef enum { PLAIN, TRACKED, STRAY } Kind;
 
 static int record_new(PyObject *array, Kind kind) {
@@ -86,7 +94,9 @@ static int record_new(PyObject *array, Kind kind) {
     if (!in_detail || kind == STRAY) return 0;
     tracing.births++;
     int status = log_birth(array, stack);
-    if (!status && (birth = birth_of(array))) note_origin(array, birth->stack);
+    if (!status && (birth = birth_of(array)) && !note_origin(array, birth->stack)) {
+        forget_stack(array);
+    }
     return status;
 }
 
@@ -94,6 +104,14 @@ int note_birth(PyObject *array) { return record_new(array, PLAIN); }
 
 // For an array that was not seen to be made, so that no scope may free it.
 int note_stray(PyObject *array) { return record_new(array, STRAY); }
+
+// For a new Python object around older data. The line that runs now did not make that data.
+int note_passed_on(PyObject *array) {
+    if (birth_of(array)) return 0;
+    int status = note_stray(array);
+    forget_stack(array);
+    return status;
+}
 
 // An update in place gives the array new contents, and those are from the line that runs now.
 int note_update(PyObject *array) {

@@ -86,30 +86,34 @@ static int put_all(Map *map, PyObject *list) {
     return 0;
 }
 
-static PyObject *py_any_has_a_holder(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *py_containers_of(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *objects, *others, *listed = NULL;
     if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &objects, &PyList_Type, &others)) return NULL;
     int collecting = PyGC_Disable();
     Map wanted = {0}, ignored = {0};
     bool is_ready = !put_all(&wanted, objects) && !put_all(&ignored, others);
     if (is_ready) listed = collected(EVERY_GENERATION);
-    bool found = listed && is_frozen(listed);
-    for (Py_ssize_t i = 0; listed && !found && i < PyList_GET_SIZE(listed); i++) {
+    PyObject *found = !listed ? NULL : is_frozen(listed) ? Py_NewRef(Py_None) : PyList_New(0);
+    for (Py_ssize_t i = 0; found && found != Py_None && i < PyList_GET_SIZE(listed); i++) {
         PyObject *holder = PyList_GET_ITEM(listed, i);
         if (holder == objects || map_get(&ignored, holder)) continue;
-        found = Py_TYPE(holder)->tp_traverse(holder, is_among, &wanted);
+        if (!Py_TYPE(holder)->tp_traverse(holder, is_among, &wanted)) continue;
+        if (!PyList_CheckExact(holder) && !PyDict_CheckExact(holder)) {
+            Py_SETREF(found, Py_NewRef(Py_None));
+        } else if (PyList_Append(found, holder) < 0) {
+            Py_CLEAR(found);
+        }
     }
-    PyObject *answer = listed ? PyBool_FromLong(found) : NULL;
     map_clear(&wanted);
     map_clear(&ignored);
     Py_XDECREF(listed);
     if (collecting) PyGC_Enable();
-    return answer;
+    return found;
 }
 
 PyMethodDef heap_functions[] = {
     {"instances", py_instances, METH_VARARGS, NULL},
-    {"any_has_a_holder", py_any_has_a_holder, METH_VARARGS, NULL},
+    {"containers_of", py_containers_of, METH_VARARGS, NULL},
     {"all_but_tuples", py_all_but_tuples, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -209,7 +209,11 @@ static PyObject *unless_intercepted(vectorcallfunc usual, PyObject *function, Py
 }
 
 static PyObject *on_load(PyObject *function, PyObject *const *args, size_t flags, PyObject *names) {
-    return unless_intercepted(on_call, function, args, flags, names);
+    OriginKind outer = tracing.returning;
+    tracing.returning = ORIGIN_LOADED;
+    PyObject *result = unless_intercepted(on_call, function, args, flags, names);
+    tracing.returning = outer;
+    return result;
 }
 
 // `vjp` and its like, under which a compiled function runs its body and keeps no trace.
@@ -418,7 +422,7 @@ static PyObject *on_transform(PyObject *transform, PyObject *args, PyObject *kwa
         status = each_array(found.parts[2], note_birth, false, 0);
     }
     tracing.returning = ORIGIN_PLAIN;
-    if (!status && operations) status = each_array(found.parts[1], note_stray, false, 0);
+    if (!status && operations) status = each_array(found.parts[1], note_passed_on, false, 0);
     return finish(result, status);
 }
 

@@ -50,7 +50,7 @@ extern bool has_worked;
 typedef struct {
     bool quiet;                // pyarray itself is at work, and that is no part of the program.
     int depth;                 // Of transforms.
-    OriginKind returning;      // Of the arrays being noted, if they are the results of one.
+    OriginKind returning;      // Of the arrays being noted, if a transform or a load made them.
     uint64_t births;           // On this thread.
     uint64_t own_steps;        // The births and evaluations that were seen while it was quiet.
     uint64_t compiling_since;  // The tick at which the outermost transform began, if compiled.
@@ -116,6 +116,7 @@ void birth_move(Birth *birth, Owner *owner);
 void birth_forget(PyObject *array);
 int note_birth(PyObject *array);
 int note_stray(PyObject *array);
+int note_passed_on(PyObject *array);
 int note_update(PyObject *array);
 int adopt(PyObject *array, bool is_new);
 int set_class(PyObject *array, PyTypeObject *type);
@@ -180,7 +181,7 @@ int end_allocation(PyObject *endings, int status);
 
 extern PyTypeObject LifeType;
 
-void note_origin(PyObject *array, Stack *stack);
+bool note_origin(PyObject *array, Stack *stack);
 int note_use(PyObject *array);
 void note_death(Birth *birth);
 int log_birth(PyObject *array, Stack *stack);

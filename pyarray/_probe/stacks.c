@@ -26,10 +26,15 @@ static void stack_dealloc(Stack *stack) {
     stack_release(dead.caller);
 }
 
-// An `nn.Module` is a kind of dict, and is the first argument of its methods.
+// An `nn.Module` is a kind of dict, and is the `self` of its methods. A function that only takes one,
+// such as `train(model)`, is no part of it.
 static const void *module_of(Frame *frame) {
-    PyObject *first = frame_code(frame)->co_argcount ? frame_variable(frame, 0) : NULL;
-    return first && PyDict_Check(first) && !PyDict_CheckExact(first) ? first : NULL;
+    PyCodeObject *code = frame_code(frame);
+    PyObject *first = code->co_argcount ? frame_variable(frame, 0) : NULL;
+    if (!first || !PyDict_Check(first) || PyDict_CheckExact(first)) return NULL;
+    PyObject *name = PyTuple_GET_ITEM(code->co_localsplusnames, 0);
+    bool is_self = PyUnicode_GET_LENGTH(name) == 4 && !memcmp(PyUnicode_DATA(name), "self", 4);
+    return is_self ? first : NULL;
 }
 
 int stack_capture(PyThreadState *state, Stack **result) {

@@ -32,15 +32,18 @@ static bool holds_for_replays(const Stack *stack) {
     return !caller || caller != stack_module(stack);
 }
 
-// With no array, the origins are forgotten. Either can run Python code.
-void note_origin(PyObject *array, Stack *stack) {
-    if (!origin_hook || (array && !(stack && recording))) return;
+// Returns whether the array was made there. With no array, the origins are forgotten. Either can
+// run Python code.
+bool note_origin(PyObject *array, Stack *stack) {
+    if (!origin_hook || (array && !(stack && recording))) return true;
     OriginKind kind = tracing.returning;
-    if (kind == ORIGIN_COMPILED && stack_module(stack)) kind = ORIGIN_PLAIN;
-    if (array && holds_for_replays(stack)) {
-        kind = kind == ORIGIN_GRADIENT ? ORIGIN_TRACED_GRADIENT : ORIGIN_TRACED;
+    if (kind == ORIGIN_COMPILED && stack_module(stack)) kind = ORIGIN_COMPILED_IN_MODULE;
+    if (kind == ORIGIN_GRADIENT && tracing.compiling_since) {
+        kind = ORIGIN_TRACED_GRADIENT;
+    } else if (array && holds_for_replays(stack)) {
+        kind = ORIGIN_TRACED;
     }
-    origin_hook(array, (PyObject *)stack, kind);
+    return origin_hook(array, (PyObject *)stack, kind);
 }
 
 int note_use(PyObject *array) {

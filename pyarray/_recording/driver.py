@@ -21,8 +21,8 @@ from pyarray._records.peak import Peak
 from pyarray._records.recording import Recording, RecordingKind, add_thinning
 from pyarray._records.redaction import redacted
 from pyarray._records.sample import CPU_CACHE_LIMIT, NO_CACHE_LIMIT, Occasion, Sample
-from pyarray._records.sums import HolderAtSite
-from pyarray._records.timeline import Mark, Point, Span
+from pyarray._records.sums import Idle
+from pyarray._records.timeline import Mark, Point, Span, StepPeak
 from pyarray._records.writer import Writer
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Driver:
         self._writer, self._redact, self._first = writer, redact, first
         self._stacks, self._cache_limit = Stacks(), cache_limit
         self.sampler = Sampler(self._stacks)
-        self.peaks = PeakWatch(self.sampler, self._stacks, first)
+        self.peaks = PeakWatch(self.sampler, self._stacks, first, self._note_step)
         self.recording = Recording(kind=kind, rank=ranks.rank())
         self.start, self._began, self.steps = probe.counters(), time.perf_counter(), 0
         self._births: list[tuple[int, Calls]] = []
@@ -88,7 +88,11 @@ class Driver:
     ) -> tuple[Sample, list[LiveRow]]:
         """Return a sample of now, without adding it to the recording or waiting for MLX's work."""
         seconds, in_flight = self.seconds(), probe.in_flight()
-        sample, rows, *_ = self.sampler.take(self._first(), search_cache)
+        with lock:
+            live = self.sampler.take(self._first(), search_cache)
+            self.peaks.explain_copies(live)
+            sample, rows = live.sample, live.live_rows
+            del live
         now = probe.counters()
         sample.occasion, sample.in_flight = occasion, in_flight or probe.in_flight()
         sample.seconds, sample.step = seconds, self.steps
@@ -125,18 +129,22 @@ class Driver:
             self.recording.timeline.add(Point(self.recording.time_of(sample), sample.totals))
             self._write({"sample": sample})
 
-    def note(self, entry: Mark | Span) -> None:
+    def _note_step(self, peak: int) -> None:
+        has_steps = self.recording.kind is RecordingKind.STEPS
+        self.note(StepPeak(self.steps if has_steps else self.seconds(), peak))
+
+    def note(self, entry: Mark | Span | StepPeak) -> None:
         with lock:
             self.recording.timeline.add(entry)
             if self._writer:
                 self._writer.write(entry, optional=True)
 
-    def store(self, idle: Callable[[], list[HolderAtSite]]) -> None:
+    def store(self, idle: Callable[[], list[Idle]]) -> None:
         """Bring the recording's file up to date, for a process that may be killed or followed."""
         if self._writer:
             self.conclude(self.peaks.peak(), idle())
 
-    def conclude(self, peak: Peak | None, idle: list[HolderAtSite]) -> None:
+    def conclude(self, peak: Peak | None, idle: list[Idle]) -> None:
         """Store the peak, the idle holders and the budget.
 
         In a file, the last line of each kind holds.

@@ -8,16 +8,29 @@ import mlx.core as mx
 from pyarray._base.paths import Via
 from pyarray._base.sources import is_ours, is_plumbing, is_users
 from pyarray._cpython import frames
-from pyarray._inspection.lives import LiveRow
+from pyarray._inspection.lives import LiveRow, caches_in_models
 from pyarray._probe import probe
 from pyarray._records.sample import Occasion, Row, Sample
-from pyarray._records.sums import HolderAtSite, by_group, grouped
+from pyarray._records.sums import HolderGroup, Idle, by_group, grouped
 
 LEAST_BYTES = 1 << 20
 # Active memory is at another level if it differs by this share, and by `LEAST_BYTES`.
 _OTHER_LEVEL = 0.1
 # The program went on if this share of its rounds of work came afterwards, and at least this many.
 _WENT_ON_SHARE, _WENT_ON_ROUNDS = 1 / 3, 8
+
+# By the last holder of these kinds that the path to the arrays crosses.
+_FIXES = {
+    Via.FRAME: "finish or close the generator or task that runs {function}(), which is suspended",
+    Via.EXCEPTION: "keep the error's text, not the exception: its traceback holds every variable",
+    Via.THREAD: "have that thread `del` its variable, or return from the function that has it",
+    Via.VIEW: "drop the NumPy view, or keep a copy of what you need",
+    Via.HISTORY: "run `%release`, or `%reset -f out`",
+    Via.CYCLE: "call gc.collect(): only a reference cycle holds it",
+    Via.UNKNOWN: "look for an extension module that keeps the arrays it is given",
+}
+_DROP = "drop this reference, with `del` or by assigning None"
+_DROP_COMPILED = "drop this compiled function: its traces keep the arrays that they read"
 
 
 def _is_above(level: int, other: int) -> bool:
@@ -87,19 +100,27 @@ class Unloads:
 
 def idle(
     latest: Sample, rows: list[LiveRow], samples: list[Sample], rounds: int, unloads: Unloads
-) -> list[HolderAtSite]:
+) -> list[Idle]:
     """Return the holders of the `latest` sample's arrays that still live, long unused."""
     long_ago = rounds - max(_WENT_ON_ROUNDS, rounds * _WENT_ON_SHARE)
     went_on = max((e.ticks for e in samples if e._rounds <= long_ago), default=0)
     unloaded = unloads.last
-    unused, in_use = [], []
-    for same in grouped(rows, lambda each: each.row.key).values():
+    in_a_cache = caches_in_models(rows, max(went_on, unloaded))
+    unused, in_use = [], [each.row for each in rows if each.row.key in in_a_cache]
+    others = (each for each in rows if each.row.key not in in_a_cache)
+    for same in grouped(others, lambda each: each.row.key).values():
         for each, rest in zip(same, _unused(same, went_on, unloaded), strict=True):
             unused += [rest] if rest.kept_bytes else []
             in_use += [each.row] if rest.kept_bytes < each.row.kept_bytes else []
-    parts = by_group(unused, beside=in_use)
-    found = [part.held() for part in parts] + _with_no_array(latest, samples, unloaded)
+    found = [*map(_with_fix, by_group(unused, beside=in_use))]
+    found += _with_no_array(latest, samples, unloaded)
     return sorted((held for held in found if held.bytes >= LEAST_BYTES), key=lambda h: -h.bytes)
+
+
+def _with_fix(group: HolderGroup) -> Idle:
+    held, crossed = group.held(), zip(group.path, group.rows[0].via, strict=False)
+    fixes = [_FIXES[via].format(function=step.function) for step, via in crossed if via in _FIXES]
+    return Idle(group.path, held.arrays, held.bytes, held.site, fixes[-1] if fixes else _DROP)
 
 
 def _unused(holder: list[LiveRow], went_on: int, unloaded: int) -> list[Row]:
@@ -117,7 +138,7 @@ def _unused(holder: list[LiveRow], went_on: int, unloaded: int) -> list[Row]:
     return [each.unused(unloaded, alive_after=final) for each in holder]
 
 
-def _with_no_array(latest: Sample, samples: list[Sample], unloaded: int) -> list[HolderAtSite]:
+def _with_no_array(latest: Sample, samples: list[Sample], unloaded: int) -> list[Idle]:
     """Return idle memory that no array owns.
 
     A compiled function's traces keep the weights that they read, after their arrays are gone.
@@ -131,6 +152,5 @@ def _with_no_array(latest: Sample, samples: list[Sample], unloaded: int) -> list
     ):
         return []
     amount = min(latest.unexplained_bytes, unloads[-1].unexplained_bytes)
-    return [
-        HolderAtSite(each._path, 0, amount, each.call) for each in latest.compiled if each.captures
-    ][:1]
+    capturing = [each for each in latest.compiled if each.captures]
+    return [Idle(each._path, 0, amount, each.call, _DROP_COMPILED) for each in capturing[:1]]

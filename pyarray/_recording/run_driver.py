@@ -20,7 +20,7 @@ from pyarray._lifetime.result import SweepResult
 from pyarray._probe import probe
 from pyarray._records.recording import Recording, RecordingKind
 from pyarray._records.sample import NO_CACHE_LIMIT, Occasion, Sample
-from pyarray._records.sums import HolderAtSite
+from pyarray._records.sums import Idle
 from pyarray._records.timeline import Mark, Span
 from pyarray._records.writer import Writer
 
@@ -163,7 +163,7 @@ class RunDriver(Driver):
         now = probe.counters()
         return now.ticks - self.start.ticks, now.evaluations - self.start.evaluations
 
-    def _idle(self, now: tuple[Sample, list[LiveRow]] | None = None) -> list[HolderAtSite]:
+    def _idle(self, now: tuple[Sample, list[LiveRow]] | None = None) -> list[Idle]:
         rounds = probe.counters().rounds - self.start.rounds
         return idle(*now or self._latest, self.recording.samples, rounds, self._unloads)
 

@@ -12,6 +12,8 @@ _STEADY_GAP, _GAP_FOR_EACH_ARRAY = 2048, 16
 # While nothing is evaluated, a sample comes each time the births have grown by half. A data set
 # of small arrays takes longer to sample than to make, so among one it waits for many more.
 _FIRST_BIRTHS, _BIRTHS_FOR_EACH_SMALL_ARRAY = 16, 64
+# A sample takes as long for each array as this many births do, which counts beyond a few arrays.
+_BIRTHS_FOR_EACH_ARRAY, _FEW_ARRAYS = 32, 500
 _SUDDEN_BYTES = 64 << 20
 
 
@@ -22,7 +24,7 @@ class Schedule:
         self.alarm = _FIRST_BIRTHS
         """The tick at which to take a sample if nothing is evaluated first."""
         self._next_evaluation = 1
-        self._sudden = self._small = 0
+        self._sudden = self._least_births = 0
 
     def occasion(self, ticks: int, evaluations: int, *, evaluated: bool) -> Occasion | None:
         if not evaluated:
@@ -33,7 +35,9 @@ class Schedule:
         return Occasion.MEMORY if _pool() > self._sudden else None
 
     def sampled(self, occasion: Occasion, ticks: int, evaluations: int, sample: Sample) -> None:
-        self._small = sum(row.arrays for row in sample.rows if is_data_set(row))
+        small = sum(row.arrays for row in sample.rows if is_data_set(row))
+        many = max(0, sample.totals.arrays - _FEW_ARRAYS)
+        self._least_births = _BIRTHS_FOR_EACH_SMALL_ARRAY * small + _BIRTHS_FOR_EACH_ARRAY * many
         self.alarm = self._alarm_after(ticks)
         self._sudden = max(self._sudden, _pool() * 5 // 4 + _SUDDEN_BYTES)
         if occasion is Occasion.EVALUATION:
@@ -44,7 +48,7 @@ class Schedule:
             self._next_evaluation = 0
 
     def _alarm_after(self, ticks: int) -> int:
-        return ticks + max(_FIRST_BIRTHS, ticks // 2, _BIRTHS_FOR_EACH_SMALL_ARRAY * self._small)
+        return ticks + max(_FIRST_BIRTHS, ticks // 2, self._least_births)
 
 
 def _pool() -> int:

@@ -10,7 +10,9 @@ from pyarray._base.text import format_bytes
 from .storage import in_files
 
 WORTHWHILE = 0.2
-"""Advice is given for what is at least this share of the peak, or else for the largest part."""
+"""Advice is given only for what is at least this share of the peak."""
+LEAST_SAVING = 64 << 10
+"""No advice is given that would save fewer bytes."""
 OR = ". Or "
 
 

@@ -1,5 +1,7 @@
 """The records of a peak and of an estimate: plain data that holds no array."""
 
+import enum
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,7 +10,7 @@ from pyarray._base.keyed import Record
 from pyarray._base.paths import Path, StepKind, are_related, root, spelled
 from pyarray._base.text import counted, format_bytes, format_shape
 
-from .advice import Advice, as_alternatives
+from .advice import WORTHWHILE, Advice, as_alternatives
 from .sample import check_shares
 from .storage import in_files
 from .sums import HolderAtSite
@@ -20,6 +22,32 @@ MOST_ROWS = 200
 NEGLIGIBLE = 0.01
 # A held row above this share of the peak is worth the line that made it.
 _LARGE = 0.5
+
+
+class Role(enum.StrEnum):
+    """What a part of a peak is. `_ROLE_NAMES` has the words for each."""
+
+    WEIGHTS = enum.auto()
+    LOADING = enum.auto()
+    OPTIMIZER = enum.auto()
+    CACHE = enum.auto()
+    ACTIVATIONS = enum.auto()
+    TEMPORARY = enum.auto()
+    DATA = enum.auto()
+
+
+_ROLE_NAMES = {
+    Role.WEIGHTS: "weights",
+    Role.LOADING: "a load in progress",
+    Role.OPTIMIZER: "optimizer state",
+    Role.CACHE: "a cache that grows with the sequence",
+    Role.ACTIVATIONS: "activations that wait for the backward pass",
+    Role.TEMPORARY: "other temporaries",
+    Role.DATA: "other arrays",
+}
+_PLAIN_ROLES = Role.TEMPORARY, Role.DATA
+# A role below this share of the peak is left out of the line that sums them.
+_SMALL_ROLE = 0.05
 
 
 def graph_inputs(site: str | None) -> Path:
@@ -47,6 +75,8 @@ class Temporary(Record):
     """The path to the `nn.Module` that made the buffers, or an empty path."""
     arrays: int
     bytes: int
+    role: Role | None = field(default=None, kw_only=True)
+    """None in a file from before pyarray recorded roles."""
 
     def __post_init__(self) -> None:
         self.module = spelled(self._path) or None
@@ -107,6 +137,8 @@ class TooLarge(Record):
 class HeldAtPeak(HolderAtSite):
     unused: bool
     """Whether neither the peak's evaluation nor a later one read any of these arrays."""
+    role: Role | None = None
+    """None in a file from before pyarray recorded roles."""
 
     @property
     def _is_graph_input(self) -> bool:
@@ -284,6 +316,20 @@ class Peak(Record, Shown):
             f"temporaries{unexplained}"
         )
 
+    @property
+    def _by_role(self) -> list[Line]:
+        """The line that says what the memory was, unless the rows below it say as much."""
+        sizes = Counter[Role]()
+        parts: list[HeldAtPeak | Temporary] = [*self.held, *self.temporaries]
+        for part in parts:
+            if part.role:
+                sizes[part.role] += part.bytes
+        if all(n < WORTHWHILE * self.bytes or r in _PLAIN_ROLES for r, n in sizes.items()):
+            return []
+        large = [(role, n) for role, n in sizes.most_common() if n >= _SMALL_ROLE * self.bytes]
+        words = (f"{_ROLE_NAMES[role]} {format_bytes(min(n, self.bytes))}" for role, n in large)
+        return [Fact("made of", ", ".join(words))]
+
     def _lines(
         self, most: int | None = ROWS, named: Sequence[Path] = (), in_full: bool = False
     ) -> list[Line]:
@@ -303,8 +349,9 @@ class Peak(Record, Shown):
             Title(f"Peak {format_bytes(self.bytes)}" + (f", at {self.site}" if self.site else "")),
             Note(f"  {self._sums}"),
             *largest_lines(rows, whole, most),
+            *self._by_role,
             *(fitted._lines(None if in_full else _CUTS) if fitted else []),
             *([self.offloaded._line()] if self.offloaded else []),
-            Fact("advice", self.advice),
+            *([Fact("advice", self.advice)] if self.advice else []),
             *(Note(f"  {note}") for note in self.notes),
         ]

@@ -10,8 +10,8 @@ from .calls import Call
 from .peak import Peak, PeakShares
 from .recording import Recording, RecordingKind, add_thinning
 from .sample import Sample
-from .sums import HolderAtSite
-from .timeline import Entry, Mark, Point, Span
+from .sums import Idle
+from .timeline import Entry, Mark, Point, Span, StepPeak
 from .upgrades import Upgrader, from_version_1, ticks_of
 
 
@@ -30,6 +30,8 @@ def entries(line: dict[str, Any]) -> Iterator[Entry]:
         yield storage.build(Mark, line)
     elif "scope" in line:
         yield storage.build(Span, line)
+    elif "step_peak" in line:
+        yield storage.build(StepPeak, line)
 
 
 @dataclass
@@ -45,7 +47,7 @@ class _Facts:
     rank: int | None
     peak: Peak | None
     peak_shares: PeakShares | None
-    idle: list[HolderAtSite] | None
+    idle: list[Idle] | None
     budget: BudgetUse | None
     refusal: Refusal | None
 

@@ -8,7 +8,7 @@ from .budgets import BudgetUse, Refusal
 from .calls import Call
 from .peak import Peak, PeakShares
 from .sample import Occasion, Sample
-from .sums import HolderAtSite
+from .sums import Idle
 from .timeline import Timeline
 
 _MOST_SAMPLES = 400
@@ -56,7 +56,7 @@ class Recording:
     calls: dict[int, Call] = field(default_factory=dict)
     peak: Peak | None = None
     peak_shares: PeakShares | None = None
-    idle: list[HolderAtSite] = field(default_factory=list)
+    idle: list[Idle] = field(default_factory=list)
     budget: BudgetUse | None = None
     refusal: Refusal | None = None
     rank: int | None = None

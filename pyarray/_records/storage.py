@@ -180,11 +180,12 @@ def _reader(hint: Any, name: str) -> Callable[[Any, Upgrade], Any]:
 
     if dataclasses.is_dataclass(hint):
         cls, hints = typing.cast(type, hint), typing.get_type_hints(hint)
-        fields = [(_reader(hints[f.name], k), k) for k, f in _stored_fields(cls).items() if f.init]
+        stored = _stored_fields(cls).items()
+        fields = [(f.name, _reader(hints[f.name], key), key) for key, f in stored if f.init]
 
         def read_record(data: object, upgrade: Upgrade) -> object:
             current = upgrade(cls, expect(data, dict))
-            return cls(*[read(current.get(key), upgrade) for read, key in fields])
+            return cls(**{field: read(current.get(key), upgrade) for field, read, key in fields})
 
         return read_record
     if origin is types.UnionType:

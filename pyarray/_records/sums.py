@@ -33,6 +33,13 @@ class HolderAtSite(Holder):
     site: str | None
 
 
+@dataclass(slots=True)
+class Idle(HolderAtSite):
+    """A holder whose arrays were never used again."""
+
+    fix: str
+
+
 def common_path(rows: Iterable[Row]) -> Path:
     shared = []
     for steps in zip(*(row.path for row in rows), strict=False):

@@ -45,8 +45,16 @@ class Spans(Span):
     times: int
 
 
-Entry = Point | Mark | Span
-E = TypeVar("E", Point, Mark, Span)
+@dataclass(slots=True)
+class StepPeak:
+    """The most that was active in one evaluation under a budget that fits."""
+
+    seconds: float
+    step_peak: int
+
+
+Entry = Point | Mark | Span | StepPeak
+E = TypeVar("E", Point, Mark, Span, StepPeak)
 
 
 @dataclass
@@ -54,12 +62,15 @@ class Timeline:
     points: list[Point] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
+    step_peaks: list[StepPeak] = field(default_factory=list)
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry, Point):
             _add(self.points, entry, _extremes)
         elif isinstance(entry, Mark):
             _add(self.marks, entry, lambda marks: marks[:1])
+        elif isinstance(entry, StepPeak):
+            _add(self.step_peaks, entry, lambda steps: [max(steps, key=attrgetter("step_peak"))])
         else:
             _add(self.spans, entry, _merged)
 

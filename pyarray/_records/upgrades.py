@@ -16,7 +16,7 @@ from .array import HeldArray
 from .budgets import BudgetUse
 from .peak import Fitted, Peak, Temporary
 from .sample import MOST_STEPS, NO_CACHE_LIMIT, Compiled, Memory, Occasion, Row, Sample
-from .sums import Holder
+from .sums import Holder, Idle
 
 Json = dict[str, Any]
 
@@ -25,6 +25,7 @@ _IF_MISSING: dict[type, Json] = {
     Row: {"spare_bytes": 0, "slices": 0},
     BudgetUse: {"offload": False},
     Fitted: {"cuts": []},
+    Idle: {"fix": ""},
     Sample: {"occasion": Occasion.CLOCK.value, "in_flight": False, "requests": []}
     | {"ticks": 0, "evaluations": 0, "lost_captures": 0, "cache_limit": NO_CACHE_LIMIT},
 }

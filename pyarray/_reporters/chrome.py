@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 from pyarray._base.text import printable
 from pyarray._records import storage
-from pyarray._records.timeline import Entry, Mark, Point
+from pyarray._records.timeline import Entry, Mark, Point, StepPeak
 
 
 def write(file: BinaryIO, events: Iterable[dict[str, Any]]) -> None:
@@ -33,6 +33,8 @@ def events(name: str, process: int, entries: Iterable[Entry]) -> Iterator[dict[s
                 "peak": memory.peak_bytes,
             }
             yield event("C", "MLX bytes", entry.seconds, args=figures)
+        elif isinstance(entry, StepPeak):
+            yield event("C", "Step's peak", entry.seconds, args={"bytes": entry.step_peak})
         elif isinstance(entry, Mark):
             yield event("i", entry.mark or "mark", entry.seconds, s="p")
         else:

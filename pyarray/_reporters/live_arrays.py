@@ -30,7 +30,7 @@ class LiveArrays(list[ArrayRecord]):
 
     def _first_rows(self) -> list[HeldArray]:
         references = dict(zip(map(id, self._taken.records), self._taken.arrays, strict=True))
-        _, _, (arrays, _), paths = Sampler().take(with_rows=False)
+        _, _, (arrays, _), paths, *_ = Sampler().take(with_rows=False)
         found = dict(zip(map(id, arrays), paths, strict=True))
         rows = []
         for record in self[:ROWS]:

@@ -102,7 +102,7 @@ def test_misuse_is_explained():
         scope.__enter__()
     with pytest.raises(ValueError, match="not open"):
         scope.keep(None)
-    with pytest.raises(TypeError, match="no arguments"):
+    with pytest.raises(TypeError, match=r"Write @pa\.scoped, or"):
         pa.scoped("name")
     with pytest.raises(TypeError, match="a generator"):
         pa.scoped(lambda: (yield))

@@ -107,7 +107,7 @@ def test_it_is_in_the_recording_the_json_and_the_page(tmp_path):
     assert repr(peak) in command("show", path).stdout
     stored = json.loads(command("show", "--json", path).stdout)["peak"]
     assert stored["bytes"] == peak.bytes and stored["temporaries"][0]["shape"] == [1, 512, 8192]
-    assert set(stored["held"][0]) == {"holder", "arrays", "bytes", "site", "unused"}
+    assert set(stored["held"][0]) == {"holder", "arrays", "bytes", "site", "unused", "role"}
     assert "Matmul float32 1x512x8192" in peak._repr_html_()
 
 
