@@ -179,15 +179,14 @@ class Admission:
         Return whether there were any that are worth it.
         """
         model, level = self._model, mx.get_active_memory()
-        if not self.limit.chunk or evaluation.plans:
+        outline = self.limit.chunk and not evaluation.plans and model.outline(evaluation.arrays)
+        if not (outline and (dead := dead_locals.for_a_budget(model, outline))):
             return False
-        outline, room = model.outline(evaluation.arrays), self._budget - level
-        dead = dead_locals.for_a_budget(model, outline) if outline else []
-        chosen, lowest = [], model.plan(graph, chunk=True)["rise"] if dead else 0
+        room, lowest = self._budget - level, model.plan(graph, chunk=True)["rise"]
+        chosen = []
         for count in range(1, len(dead) + 1):
-            changed = outline and model.as_if_postponed(outline, dead[:count])
-            assert changed
-            rise = model.plan(model.expand(changed), room=room, chunk=True)["rise"]
+            changed = model.expand(model.as_if_postponed(outline, dead[:count]))
+            rise = model.plan(changed, room=room, chunk=True)["rise"]
             if rise <= room or _is_worth_it(level + rise, level + lowest, math.inf):
                 chosen, lowest = dead[:count], rise
             if rise <= room:

@@ -69,10 +69,9 @@ def _on_variables(model: Model, evaluation: Evaluation, graph: Graph, least: flo
 
 
 def _rise_with_chunk(model: Model, evaluation: Evaluation, graph: Graph) -> int:
-    if outline := model.outline(evaluation.arrays):
-        dead = dead_locals.for_a_budget(model, outline)
-        changed = model.as_if_postponed(outline, dead) if dead else None
-        graph = model.expand(changed) if changed else graph
+    outline = model.outline(evaluation.arrays)
+    if outline and (dead := dead_locals.for_a_budget(model, outline)):
+        graph = model.expand(model.as_if_postponed(outline, dead))
     return model.plan(graph, chunk=True)["rise"]
 
 

@@ -149,6 +149,8 @@ def _agreeing(peak: Peak, findings: list[Finding]) -> Peak:
         # What no array holds, or what it gained after the parts were listed, is not explained.
         if finding.kind in WITH_NO_ARRAY or (rows and finding.kind != LeakKind.BUFFER_CACHE):
             amount += round((1 - peak.explained) * peak.bytes)
+        if finding.kind == LeakKind.BUFFER_CACHE:  # Only what was being copied is there twice.
+            amount = min(amount, sum(t.bytes for t in peak.temporaries if t.site == finding.site))
         if (amount := min(amount, finding.bytes)) >= max(LEAST_SAVING, WORTHWHILE * peak.bytes):
             others = [each for each in peak._advice if each.kind in _BESIDE_A_FIX]
             return replace(peak, _advice=[_as_advice(finding, rows, amount), *others])
@@ -167,7 +169,7 @@ def _as_advice(finding: Finding, rows: list[HeldAtPeak], saving: int) -> Advice:
     fix = f"fix the {finding.kind} above"
     if finding.kind == LeakKind.PENDING_GRAPH:
         return Advice(AdviceKind.CURE, f"evaluate more often: {fix}", saving=saving)
-    if rows and rows[0].unused:
+    if rows and rows[0].unused and finding.kind != LeakKind.BUFFER_CACHE:
         end = f", which was not used then or later: {fix}"
         return Advice(AdviceKind.CURE, "drop ", rows[0]._path, end, saving)
     return Advice(AdviceKind.CURE, fix, saving=saving)

@@ -19,7 +19,7 @@ from pyarray._cpython.frames import loop_variables, package_of, stack
 from pyarray._probe.probe import being_built, other_threads, variables
 
 from .code import code_of
-from .pathfinder import class_name, type_name, variable
+from .pathfinder import class_name, module_class, type_name, variable
 
 Roots = list[tuple[Path, object]]
 
@@ -136,7 +136,11 @@ def near(pinned: Roots) -> Iterator[Roots]:
 
 def mlx_frames() -> Roots:
     """Return the variables of running library code that uses MLX, unlike a test runner's."""
-    return list(chain.from_iterable(_frames(lambda frame: frame.f_globals.get("mx") is mx)))
+    groups = list(_frames(lambda frame: frame.f_globals.get("mx") is mx))
+    # Every second group has a frame's loop variables. A layer is better named through its model.
+    in_loops = chain.from_iterable(groups[1::2])
+    others = [(path, obj) for path, obj in in_loops if not issubclass(type(obj), module_class())]
+    return [*chain.from_iterable(groups[::2]), *others]
 
 
 def library_frames() -> Roots:

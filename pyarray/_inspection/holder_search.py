@@ -257,13 +257,17 @@ class Search(Namer):
             yield partial(roots.of_namespace, self._namespaces.pop())
 
     def visit(self, group: Roots) -> None:
+        # A compiled step's `state` is a list of an optimizer's own, and a worse name for it.
+        if optimizers := [
+            (p, obj) for p, obj in group if issubclass(type(obj), _optimizer_class())
+        ]:
+            super().visit(optimizers)
         super().visit(group)
         if self._is_thorough and self.is_worth_opening():
             self.open_large(even_without_arrays=True)
 
     def follow(self, objects: Iterable[Any]) -> None:
-        missing, module = self.missing, module_class()
-        optimizer = known_class("mlx.optimizers.optimizers", "Optimizer")
+        missing, module, optimizer = self.missing, module_class(), _optimizer_class()
         for obj in objects:
             cls = type(obj)
             if id(obj) in missing:
@@ -303,6 +307,10 @@ class Search(Namer):
         self.visit([(_cycle(_title(head)), head) for head in heads])
         dead_ids = set(map(id, dead))
         self.visit([(_cycle(""), a) for a in self._left() if id(a) in dead_ids])
+
+
+def _optimizer_class() -> Any:
+    return known_class("mlx.optimizers.optimizers", "Optimizer")
 
 
 def _held_by_c(obj: object) -> Path:

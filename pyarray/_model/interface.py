@@ -269,14 +269,17 @@ class Model(Protocol):
     def first_stacks(self, arrays: list[mx.array]) -> list[Any]:
         """Return the stack that made each array, or None. Its Python object may be newer."""
 
-    def as_if_postponed(self, outline: Outline, arrays: list[mx.array]) -> Outline | None:
-        """Return the outline as `postpone` would leave it, or None if it would skip an array."""
+    def kept_if_postponed(self, outline: Outline, array: mx.array) -> int | None:
+        """Return the bytes that the array would keep alive if it were left pending.
+
+        It is None if another array or graph holds its node too, or if those bytes are too many.
+        """
+
+    def as_if_postponed(self, outline: Outline, arrays: list[mx.array]) -> Outline:
+        """Return the outline as `postpone` would leave it."""
 
     def postpone(self, roots: list[mx.array], arrays: list[mx.array]) -> None:
-        """Give each array a pending copy of its node, so that evaluating the roots leaves it out.
-
-        It skips any that another array or graph holds too, or whose inputs are as large as it.
-        """
+        """Give each array a copy of its node, so that evaluating the roots leaves it pending."""
 
     def roles(
         self, graph: Graph | None, arrays: list[mx.array]

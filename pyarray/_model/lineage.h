@@ -35,23 +35,34 @@ public:
     std::vector<int> growing_axis;
     // Whether attention reads the node as its keys or its values.
     std::vector<bool> is_attended;
+    // Whether a product has the node on its right, as it has a layer's weight.
+    std::vector<bool> is_factor;
 
     Lineage(const Graph &graph, const std::vector<int> &order, const std::vector<bool> &is_result)
         : becomes(graph.nodes.size(), -1),
           growing_axis(graph.nodes.size(), -1),
           is_attended(graph.nodes.size()),
+          is_factor(graph.nodes.size()),
           graph(graph) {
         for (int first : order) {
             for (int i : graph.outputs(first)) nodes.push_back(i);
         }
         find_results(is_result);
         find_growth();
-        find_attention();
+        find_products();
     }
 
 private:
     const Graph &graph;
     std::vector<int> nodes;  // Those that the evaluation computes, each after its inputs.
+
+    // The input whose values the node has too, whole and in the same order, or -1.
+    int same_values(int i) const {
+        const Node &node = graph.nodes[i];
+        if (node.operation->name == "Quantize") return node.inputs[0];
+        if (node.operation->name != "Depends") return -1;
+        return node.inputs[std::ranges::find(node.outputs, i) - node.outputs.begin()];
+    }
 
     void find_results(const std::vector<bool> &is_result) {
         std::vector<int> distance(becomes.size());
@@ -73,10 +84,7 @@ private:
         for (int i : nodes) {
             const Node &node = graph.nodes[i];
             bool is_update = node.operation->on_cpu == rules::slice_update;
-            if (node.operation->name == "Depends") {
-                size_t place = std::ranges::find(node.outputs, i) - node.outputs.begin();
-                growing_axis[i] = growing_axis[node.inputs[place]];
-            }
+            if (int same = same_values(i); same >= 0) growing_axis[i] = growing_axis[same];
             if (!is_update && node.operation->cut != cuts::concatenate) continue;
             const Dims &part = graph.nodes[node.inputs[is_update]].shape;
             for (size_t k = 0; k + 1 < part.size() && part.size() == node.shape.size(); k++) {
@@ -86,7 +94,7 @@ private:
     }
 
     // Where MLX has no fused kernel for it, attention is a product, a softmax and a product.
-    void find_attention() {
+    void find_products() {
         auto passes_on = [](const Node &node) {
             Cut cut = node.operation->cut;
             return only_rearranges(*node.operation) || cut == cuts::pointwise ||
@@ -113,7 +121,13 @@ private:
                 if ((is_attention && k) || (passes_on(node) && is_attended[*i])) {
                     is_attended[input] = true;
                 }
+                if ((node.operation->traits.products && k) || (passes_on(node) && is_factor[*i])) {
+                    is_factor[input] = true;
+                }
             }
+        }
+        for (int i : nodes) {
+            if (int same = same_values(i); same >= 0 && is_attended[same]) is_attended[i] = true;
         }
     }
 };

@@ -440,14 +440,20 @@ PyObject *first_stacks(Arguments arguments) {
     return result;
 }
 
+PyObject *kept_if_postponed(Arguments arguments) {
+    PyObject *outline, *array;
+    arguments.parse("O!O!", {"outline", "array", nullptr}, &PyDict_Type, &outline, array_type,
+                    &array);
+    std::optional<Postponed> postponed = Postponed::of(outline_in(outline), unwrap(array));
+    return postponed ? PyLong_FromLongLong(postponed->kept_bytes) : Py_NewRef(Py_None);
+}
+
 PyObject *as_if_postponed(Arguments arguments) {
     PyObject *dict, *arrays;
     arguments.parse("O!O", {"outline", "arrays", nullptr}, &PyDict_Type, &dict, &arrays);
     Outline changed = outline_in(dict);
     for (const mx::array *array : arrays_in(arrays)) {
-        std::optional<Postponed> postponed = Postponed::of(outline_in(dict), *array);
-        if (!postponed) Py_RETURN_NONE;
-        postponed->apply_to(changed);
+        if (auto postponed = Postponed::of(outline_in(dict), *array)) postponed->apply_to(changed);
     }
     return dict_of(std::move(changed));
 }
@@ -568,6 +574,7 @@ PyMethodDef functions[] = {
     method<rest_of>("rest_of"),
     method<explain>("explain"),
     method<first_stacks>("first_stacks"),
+    method<kept_if_postponed>("kept_if_postponed"),
     method<as_if_postponed>("as_if_postponed"),
     method<postpone>("postpone"),
     method<for_each_array<role>>("roles"),

@@ -172,6 +172,7 @@ private:
             {"first_sibling", PyLong_FromLong(graph.first_sibling(i))},
             {"is_gradient", PyBool_FromLong(origins[i].is_backward)},
             {"is_attended", PyBool_FromLong(lineage.is_attended[i])},
+            {"is_factor", PyBool_FromLong(lineage.is_factor[i])},
             {"growing_axis", unless_negative(lineage.growing_axis[i])},
             {"is_loaded", PyBool_FromLong(use.is_loaded)},
             {"readers", PyLong_FromLong(use.readers)},

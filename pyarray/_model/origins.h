@@ -161,13 +161,15 @@ private:
         return calls;
     }
 
-    // That of an input from the forward pass, or else of any other.
+    // That of an input from the forward pass, or of a transpose of one, or else of any other.
     static PyObject *stack_of_inputs(const Graph &graph, int node,
                                      const std::vector<Origin> &origins) {
         PyObject *found = nullptr;
         for (int input : graph.nodes[node].inputs) {
             if (!origins[input].stack || !graph.nodes[input].operation) continue;
-            if (!origins[input].is_backward) return origins[input].stack;
+            const Node &its = graph.nodes[input];
+            int source = its.operation->cut == cuts::transpose ? its.inputs[0] : input;
+            if (!origins[source].is_backward) return origins[input].stack;
             found = origins[input].stack;
         }
         return found;

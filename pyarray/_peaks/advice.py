@@ -7,6 +7,7 @@ unless the advice applies. `choose` picks among them.
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from pyarray._base.paths import ANY_ITEM, StepKind, is_within
@@ -23,6 +24,7 @@ _MANY_GRADIENTS = 4
 _MANY_BUFFERS = 8
 _EACH_STEP = "Call mx.eval on the results of each step"
 _FLOAT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+_OF_NO_MODEL = Role.DATA, Role.TEMPORARY
 _WITHOUT_INPUT = "RandomBits", "Full", "Arange"
 
 
@@ -83,9 +85,14 @@ def _about(kind: AdviceKind, start: str, row: Temporary, saving: int) -> Option:
 # buffers.
 
 
-def on_evaluation(work: Work) -> list[Option]:
+def on_evaluation(work: Work, most: int) -> list[Option]:
+    """Return the advice on an evaluation, whose graph had at `most` so many bytes."""
     pieces = _kept_inputs, _many_gradients, _slices, _loads, _wide_copies, _temporaries, _results
-    return [option for piece in pieces for option in piece(work)]
+    return [
+        Option(size, [replace(each, saving=min(each.saving or 0, most)) for each in advice])
+        for piece in pieces
+        for size, advice in piece(work)
+    ]
 
 
 def _kept_inputs(work: Work) -> Iterator[Option]:
@@ -110,7 +117,8 @@ def _many_gradients(work: Work) -> Iterator[Option]:
 
 
 def _slices(work: Work) -> Iterator[Option]:
-    computed = [*work.of_the_data, *(each for each in work.made if each.role is Role.DATA)]
+    kept = (each for each in work.made if each.is_result and each.role in _OF_NO_MODEL)
+    computed = [*work.of_the_data, *kept]  # A slice that is a result keeps its whole buffer.
     if sliced := temporaries(buffer for buffer in computed if buffer.is_sliced):
         step = "slice first, since only a slice of the result is used: "
         option = _about(AdviceKind.CURE, step, sliced[0], sum(row.bytes for row in sliced))
@@ -152,7 +160,8 @@ def _temporaries(work: Work) -> Iterator[Option]:
 
 
 def _results(work: Work) -> Iterator[Option]:
-    if results := [buffer for buffer in work.made if buffer.role is Role.DATA]:
+    results = [buffer for buffer in work.made if buffer.role is Role.DATA]
+    if results and not work.trains:  # A training step's results are as large as what it trains.
         step = "make the results smaller: "
         yield _about(AdviceKind.BY_HAND, step, temporaries(results)[0], _total(results))
 
@@ -205,15 +214,19 @@ def _in_4_bits(part: Part) -> float:
     return part.row.kept_bytes * share
 
 
+def _is_packed(parts: list[Part]) -> bool:
+    """Whether the parts are quantized already. Their scales and biases are then the only floats."""
+    return 2 * _size(part for part in parts if part.row.dtype not in _FLOAT_BYTES) >= _size(parts)
+
+
 def _in_place_of(left: float, total: int) -> str:
     return f"{format_bytes(left)} in place of {format_bytes(total)}"
 
 
 def _weights(parts: list[Part]) -> Iterator[Option]:
     total = _size(parts)
-    is_packed = 2 * _size(part for part in parts if part.row.dtype not in _FLOAT_BYTES) >= total
     ways = ("in half precision", _in_half), ("at 4 bits, with nn.quantize", _in_4_bits)
-    for how, size_of in () if is_packed else ways:
+    for how, size_of in () if _is_packed(parts) else ways:
         if total - (left := sum(map(size_of, parts))) >= WORTHWHILE * total:
             step = (
                 f"load the weights {how}: {_in_place_of(left, total)}. Load them lazily, and "
@@ -227,12 +240,15 @@ def _weights(parts: list[Part]) -> Iterator[Option]:
 def _cache(parts: list[Part]) -> Iterator[Option]:
     total, path, advice = _size(parts), _largest_holder(parts).path, []
     if 2 * (left := sum(map(_in_4_bits, parts))) <= total:
-        how = _in_mlx_lm("kv_bits=4 and quantized_kv_start=0, with no max_kv_size")
+        how = _in_mlx_lm("kv_bits=4 and quantized_kv_start=0, with no window")
         end = f" to 4 bits{how}: {_in_place_of(left, total)}"
         advice.append(Advice(AdviceKind.OTHER, "quantize the KV cache ", path, end, total - left))
     half = max(part.positions for part in parts) // 2
     left = sum(part.row.kept_bytes * min(1, half / max(1, part.positions)) for part in parts)
-    how = f"by a shorter sequence or a window{_in_mlx_lm(f'max_kv_size={half}')}"
+    window = f"RotatingKVCache({half}) for each KVCache, since many models ignore max_kv_size"
+    how = "by a shorter sequence"
+    # mlx-lm has no window for a quantized cache.
+    how += "" if _is_packed(parts) else f" or a window{_in_mlx_lm(window)}"
     end = f" to {counted(half, 'position')}, {how}: {_in_place_of(left, total)}"
     start, subject = ("bound it", ()) if advice else ("bound the KV cache ", path)
     yield Option(total, [*advice, Advice(AdviceKind.OTHER, start, subject, end, total - left)])

@@ -4,20 +4,25 @@ An evaluation has to make such an array whole, only because the variable refers 
 it may stay pending instead, so that it would still be computed if a debugger asked for it.
 """
 
-from functools import partial
 from types import CodeType
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from pyarray._arrays import graph, registry
 from pyarray._arrays.live import everything, is_live
 from pyarray._arrays.overwrite import RANDOM_STATE, overwrite
+from pyarray._base.text import rounded_up
+from pyarray._base.weak import Table
 from pyarray._cpython import collector
 from pyarray._cpython.liveness import is_read_again
 from pyarray._cpython.locking import lock
 from pyarray._model.interface import Model, Outline
 from pyarray._probe import probe
 from pyarray._records.advice import LEAST_SAVING
+
+from .evaluation import Evaluation
+from .lowest import HighestGraphs, Lowest
 
 # For a report, an array below this share of the peak so far is not worth the checks.
 _LEAST_SHARE = 0.05
@@ -26,37 +31,47 @@ Variable = tuple[CodeType, int, str]
 """A function's code, the instruction that it is at, and the name of one of its variables."""
 
 
-def _dead(model: Model, outline: Outline, least: float) -> list[tuple[mx.array, Variable]]:
+class _Dead(NamedTuple):
+    array: mx.array
+    variable: Variable
+    saving: int
+    """The array's bytes, less those that it would keep alive while pending."""
+
+
+def _dead(model: Model, outline: Outline, least: float) -> list[_Dead]:
     """Return the outline's arrays of `least` bytes or more that could stay pending, largest first.
 
     This does not look for views of their inputs.
     """
     found = [
-        (array, (code, offset, name))
+        _Dead(array, (code, offset, name), array.nbytes - kept)
         for array, code, offset, name in probe.lone_variables()
         if is_live(array)
         and array.nbytes >= least
         and graph.buffer_size(array) is None
         and not is_read_again(code, offset, name)
-        and model.as_if_postponed(outline, [array])
+        and (kept := model.kept_if_postponed(outline, array)) is not None
     ]
-    return sorted(found, key=lambda each: -each[0].nbytes)
+    return sorted(found, key=lambda each: -each.array.nbytes)
 
 
 def _has_steady_inputs(array: mx.array) -> bool:
     """Whether no input of a pending array is under a view, through which it could change."""
-    with lock, collector.paused():
-        inputs = graph.inputs_among(everything(), [array])
-        if inputs is None:
+
+    def check() -> bool:
+        if (inputs := graph.inputs_among(everything(), [array])) is None:
             return False
         inputs[:] = [each for each in inputs if graph.buffer_size(each) is not None]
         return set(overwrite(inputs, None, None).values()) <= {RANDOM_STATE}
+
+    with lock, collector.paused():
+        return probe.quietly(check)
 
 
 def for_a_budget(model: Model, outline: Outline) -> list[mx.array]:
     """Return the arrays that an evaluation may leave pending, largest first."""
     dead = _dead(model, outline, LEAST_SAVING)
-    return [array for array, _ in dead if probe.quietly(partial(_has_steady_inputs, array))]
+    return [each.array for each in dead if _has_steady_inputs(each.array)]
 
 
 def postpone(model: Model, roots: list[mx.array], arrays: list[mx.array]) -> None:
@@ -66,21 +81,54 @@ def postpone(model: Model, roots: list[mx.array], arrays: list[mx.array]) -> Non
     model.postpone(roots, arrays)
 
 
-class DeadLocals:
-    """Finds what `chunk` would leave pending, for the advice on a run that has no such budget."""
+class ChunkForecast:
+    """The lowest budget that `chunk` would meet on a run, if it left dead locals pending.
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    Until the run has one of those, this goes by the `graphs` that are kept for `fit`.
+    """
+
+    def __init__(self, model: Model, graphs: HighestGraphs) -> None:
+        self._model, self._for_fit, self._graphs = model, graphs, graphs
         self._is_steady: dict[Variable, bool] = {}
         """Looking for views takes a scan of the heap, so it is done once for each variable."""
+        self._savings = Table[int]()
+        """The arrays that would have stayed pending, for as long as they live."""
+        self._whole_within: dict[Variable, dict[int, int]] = {}
+        """For each size of a variable's array, the least memory that had room for it whole."""
 
-    def without_them(self, outline: Outline, peak: int) -> Outline | None:
-        """Return the outline of an evaluation that is about to start, if that would change."""
-        if outline["pending_bytes"] < (least := max(LEAST_SAVING, _LEAST_SHARE * peak)):
-            return None
+    def before(self, evaluation: Evaluation, peak: int) -> tuple[Outline | None, int]:
+        """Return the outline as `chunk` would change it, and how much less would be held."""
+        less = 0 if self._graphs is self._for_fit else sum(n for _, n in self._savings.items())
+        outline, least = evaluation.outline, max(LEAST_SAVING, _LEAST_SHARE * peak)
+        if not outline or outline["pending_bytes"] < least:
+            return None, less
         arrays = []
-        for array, variable in _dead(self._model, outline, least):
+        for array, variable, saving in _dead(self._model, outline, least):
             if variable not in self._is_steady:
-                self._is_steady[variable] = probe.quietly(partial(_has_steady_inputs, array))
-            arrays += [array] * self._is_steady[variable]
-        return self._model.as_if_postponed(outline, arrays) if arrays else None
+                self._is_steady[variable] = _has_steady_inputs(array)
+            if self._is_steady[variable]:
+                arrays.append(array)
+                self._savings.set(array, saving)
+                sizes = self._whole_within.setdefault(variable, {})
+                whole, size = evaluation.level - less + array.nbytes, rounded_up(saving)
+                sizes[size] = min(whole, sizes.get(size, whole))
+        if arrays and self._graphs is self._for_fit:
+            self._graphs = self._for_fit.copy()
+        return self._model.as_if_postponed(outline, arrays) if arrays else None, less
+
+    def add(self, evaluation: Evaluation, after: int, changed: Outline | None, less: int) -> None:
+        if self._graphs is not self._for_fit:
+            self._graphs.add(evaluation, after, changed, less)
+
+    def lowest(self, *, below: float) -> Lowest | None:
+        if not (lowest := self._graphs.lowest(below=below, chunk=True)):
+            return None
+        # A budget makes an array whole if it has the room, and then holds it at later evaluations.
+        budget, previous = lowest.bytes, 0
+        while budget > previous:
+            held = sum(
+                max((size for size, whole in sizes.items() if whole <= budget), default=0)
+                for sizes in self._whole_within.values()
+            )
+            budget, previous = rounded_up(lowest.bytes + held), budget
+        return lowest._replace(bytes=budget) if budget < below else None

@@ -15,6 +15,7 @@ from pyarray._inspection.stacks import Stacks
 from pyarray._model import loader
 from pyarray._model.interface import Graph, Model
 from pyarray._probe import probe
+from pyarray._records.advice import WORTHWHILE
 from pyarray._records.peak import (
     MOST_ROWS,
     HeldAtPeak,
@@ -28,7 +29,7 @@ from pyarray._records.sums import HolderGroup, grouped
 
 from . import advice, moment
 from .advice import Option
-from .evaluation import Evaluation
+from .evaluation import CallKind, Evaluation
 from .moment import Buffer
 from .roles import Held, Part, Roles, arrays_of, groups
 
@@ -51,6 +52,11 @@ class Explanation(NamedTuple):
     """The memory that had come since a model last ran. Any older weights may have been used."""
     largest_converted: int
     """The size of the largest weight that is converted, which even a lazy load needs."""
+    dropping_from: int
+    """Like `since`, for the first evaluation that came near this peak.
+
+    Dropping an array that was used after that would leave that earlier peak as it is.
+    """
     notes: list[str]
     shares: PeakShares
 
@@ -63,11 +69,13 @@ class Explanation(NamedTuple):
         converted = sum(row.bytes for row in rows if row.role is Role.LOADING)
         # The advice on other results names their operation, and is in `on_evaluation`.
         results = [part for part in self.results if part.role is not Role.DATA]
+        done_with, needed = self._by_use(0 if was_refused else self.dropping_from)
+        needed += self.replaced
         options = [
-            *advice.on_unused(unused, used),
+            *advice.on_unused(done_with, needed),
             advice.on_conversion(min(converted, self.newly_loaded) - self.largest_converted),
             *self.on_evaluation,
-            *advice.on_parts(used + results),
+            *advice.on_parts(needed + results),
         ]
         return sorted(rows, key=lambda row: -row.bytes)[:MOST_ROWS], options
 
@@ -88,7 +96,7 @@ class Explanation(NamedTuple):
         return unused, used
 
 
-NOTHING = Explanation(0, [], 0, [], [], [], [], [], 0, 0, [], PeakShares([], []))
+NOTHING = Explanation(0, [], 0, [], [], [], [], [], 0, 0, 0, [], PeakShares([], []))
 """What is known before any peak has been explained."""
 
 
@@ -115,6 +123,8 @@ class Explainer:
         """The counters after the last evaluation that did work."""
         self._level_in_use = 0
         """The lowest that active memory has been since a model last ran."""
+        self._climb: list[tuple[int, int]] = []
+        """The explained peaks that are near the latest, each with the tick before its graph."""
 
     def note(self, evaluation: Evaluation) -> None:
         """Count a call that has succeeded, after any peak of its own has been explained."""
@@ -174,14 +184,19 @@ class Explainer:
             trains=top.trains,
             has_a_batch=bool(activations) and roles.has_a_batch(activations, inputs),
         )
-        options, notes = advice.on_evaluation(work), caveats(top.unknown, top.on_metal)
-        since = now.ticks + bool(evaluation)
+        options = advice.on_evaluation(work, peak - held_bytes)
+        notes = caveats(top.unknown, top.on_metal)
+        # A call that reads or saves its arguments has used them at this tick. `eval` has not.
+        since = now.ticks + bool(evaluation and evaluation.kind in (CallKind.EVAL, CallKind.ASYNC))
         if not model:  # With no graph, nothing says which arrays this evaluation read.
             since = self._previous.ticks
             options.append(advice.without_a_graph(peak - held_bytes))
             notes.append(f"The temporaries are left out. {loader.problem()}")
         if not evaluation:
             held = [each._replace(live=self._with_new_as_used(each.live)) for each in held]
+        self._climb = [each for each in self._climb if each[0] > (1 - WORTHWHILE) * peak]
+        dropping_from = max(1, self._climb[0][1]) if self._climb else since
+        self._climb.append((peak, self._previous.ticks))
         return Explanation(
             peak,
             held,
@@ -193,6 +208,7 @@ class Explainer:
             options,
             level - self._level_in_use,
             _largest_converted(held, inputs),
+            dropping_from,
             notes,
             self._shares(held, top),
         )

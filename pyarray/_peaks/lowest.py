@@ -6,7 +6,7 @@ to what it needs with no plan.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pyarray._base.text import rounded_up
@@ -49,8 +49,6 @@ def with_spare(needed: int) -> int:
 @dataclass(slots=True, eq=False)
 class _Kept:
     outline: Outline
-    for_chunk: Outline
-    """The outline as `chunk` may change it, by leaving the arrays of dead locals pending."""
     held: int
     """The most that was active before this evaluation, or before one that it covers."""
     fitted_rise: float
@@ -67,23 +65,30 @@ class HighestGraphs:
         self._model, self._floor = model, 0
         self._kept: list[_Kept] = []
 
-    def add(self, evaluation: Evaluation, after: int, for_chunk: Outline | None) -> None:
-        """Count an evaluation that has ended. `after` is the memory that was active then."""
+    def copy(self) -> "HighestGraphs":
+        other = HighestGraphs(self._model)
+        other._floor, other._kept = self._floor, [replace(each) for each in self._kept]
+        return other
+
+    def add(
+        self, evaluation: Evaluation, after: int, changed: Outline | None = None, less: int = 0
+    ) -> None:
+        """Count an evaluation that has ended. `after` is the memory that was active then.
+
+        A budget may be taken to have `changed` its outline, and to hold so much `less`.
+        """
         # A plan knows what its evaluation leaves. The counter can show more: Metal lets go late,
         # and a slice keeps all that it was cut from.
-        if not (outline := evaluation.outline):
-            self._floor = max(self._floor, after if after > evaluation.level else 0)
+        if not (outline := changed or evaluation.outline):
+            self._floor = max(self._floor, after - less if after > evaluation.level else 0)
             return
         plans = [each.plan for each in evaluation.plans]
         is_fitted = len(plans) == 1 and not plans[0]["is_cut"]
         fitted_rise = plans[0]["rise"] if is_fitted else math.inf
-        self._add(_Kept(outline, for_chunk or outline, evaluation.level, fitted_rise))
+        self.add_outline(outline, evaluation.level - less, fitted_rise)
 
-    def add_outline(self, outline: Outline, held: int) -> None:
-        self._add(_Kept(outline, outline, held, math.inf))
-
-    def _add(self, new: _Kept) -> None:
-        outline = new.outline
+    def add_outline(self, outline: Outline, held: int, fitted_rise: float = math.inf) -> None:
+        new = _Kept(outline, held, fitted_rise)
         if self._is_below_the_floor(new):
             return
         if outline["nodes"] > _MOST_PLANNED_NODES:
@@ -104,12 +109,7 @@ class HighestGraphs:
             self._raise_the_floor(smallest)
 
     def _covers(self, larger: _Kept, smaller: _Kept) -> bool:
-        is_same_for_chunk = (
-            larger.for_chunk is larger.outline and smaller.for_chunk is smaller.outline
-        )
-        return self._model.covers(larger.outline, smaller.outline) and (
-            is_same_for_chunk or self._model.covers(larger.for_chunk, smaller.for_chunk)
-        )
+        return self._model.covers(larger.outline, smaller.outline)
 
     def _merge_one(self, new: _Kept, alike: list[_Kept], most_added: float) -> None:
         """Drop a kept outline in favour of one that covers it, where that overstates least."""
@@ -138,7 +138,7 @@ class HighestGraphs:
             self._floor = max(self._floor, int(needed))
 
     def _plan(self, each: _Kept, budget: int, *, chunk: bool) -> Plan | None:
-        graph = self._model.expand(each.for_chunk if chunk else each.outline)
+        graph = self._model.expand(each.outline)
         if not self._model.can_plan(graph):
             return None
         return self._model.plan(graph, room=budget - each.held, chunk=chunk, for_report=True)

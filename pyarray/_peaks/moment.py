@@ -59,6 +59,8 @@ class Use(NamedTuple):
     is_gradient: bool
     is_attended: bool
     """Whether attention reads the array as its keys or its values."""
+    is_factor: bool
+    """Whether a product has the array on its right, as it has a layer's weight."""
     growing_axis: int | None
     """The axis along which the array is extended, or written to in part."""
     is_loaded: bool

@@ -1,7 +1,7 @@
 """Giving each part of a peak its role, from who holds it and what the graph does with it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,6 +28,8 @@ _NODES_OF_A_CONVERSION = 4
 _MOST_ACTIVATIONS = 0.8
 _RANDOM_KEY = (2,)
 _OF_A_MODEL = Role.WEIGHTS, Role.LOADING
+_PASSING = Role.TEMPORARY, Role.ACTIVATIONS
+_EXTENSIONS = "Concatenate", "SliceUpdate", "Full"
 _MODEL_STATE = Role.WEIGHTS, Role.OPTIMIZER
 
 
@@ -108,14 +110,16 @@ class Roles:
         return {id(live): axis for live, axis in known + found}
 
     def _part(self, live: LiveRow) -> Part:
-        row, arrays = live.row, [each.array for each in self._by_row.get(id(live), ())]
+        row, members = live.row, self._by_row.get(id(live), [])
+        arrays = [each.array for each in members]
         if arrays and id(arrays[0]) in self._in_optimizers:
             return Part(row, Role.OPTIMIZER)
         if (axis := self._axes.get(id(live))) is not None and axis < arrays[0].ndim - 1:
-            can_quantize = arrays[0].shape[-1] % GROUP_SIZE == 0 and self._is_one_kind_of_cache()
-            return Part(row, Role.CACHE, can_quantize, arrays[0].shape[axis])
-        if not row.is_weights:
-            return Part(row, Role.DATA)
+            shape = arrays[0].shape
+            return Part(row, Role.CACHE, self._can_quantize_cache(shape), shape[axis])
+        if not row.is_weights:  # A model can also be a dict of loaded arrays, and some functions.
+            is_a_model = any(use and use.is_loaded and use.is_factor for *_, use in members)
+            return Part(row, Role.WEIGHTS if is_a_model else Role.DATA)
         if (row.graph_bytes or 0) > row.buffer_bytes:  # Most of it is inputs of pending weights.
             is_shallow = (row.pending_nodes or 0) <= _NODES_OF_A_CONVERSION * row.pending
             return Part(row, Role.LOADING if is_shallow else Role.DATA)
@@ -123,10 +127,14 @@ class Roles:
         matrices = sum(array.nbytes for array in arrays if _can_quantize(array.shape))
         return Part(row, Role.WEIGHTS, 2 * matrices > row.nbytes and not is_trained)
 
-    def _is_one_kind_of_cache(self) -> bool:
-        """Whether one function made every cache. Where some have a window, that is another."""
+    def _can_quantize_cache(self, shape: Sequence[int]) -> bool:
+        """Whether a cache's rows are whole groups, and every layer has one kind of cache.
+
+        A cache with a window is made by another function, and can seldom be quantized.
+        """
         stacks = (probe.birth_stack(self._by_row[row][0].array) for row in self._axes)
-        return len({stack.calls[0][0] for stack in stacks if stack}) <= 1
+        makers = {stack.calls[0][0] for stack in stacks if stack}
+        return shape[-1] % GROUP_SIZE == 0 and len(makers) <= 1
 
     def _role_of(self, place: int | None) -> Role | None:
         return None if place is None else self._parts[id(self._arrays[place].live)].role
@@ -182,7 +190,7 @@ class Roles:
             else:
                 others.append(buffer)
         parts = [
-            _with_buffers(self._parts[row], same, site)
+            self._with_buffers(row, same, site)
             for row, buffers in replaced.items()
             for site, same in moment.by_site(buffers).items()
         ]
@@ -192,9 +200,9 @@ class Roles:
         """Return the places of the results that are a training step's new state."""
         return [
             place
-            for place, (live, _, use) in enumerate(self._arrays)
-            if live.is_result
-            and not (use and use.is_gradient)
+            for place, each in enumerate(self._arrays)
+            if each.live.is_result
+            and not self._is_gradient(place)
             and (self._top.trains or self._role_of(place) in _MODEL_STATE)
         ]
 
@@ -205,33 +213,47 @@ class Roles:
     def made(self) -> tuple[list[Part], list[Buffer]]:
         """Return what the evaluation had allocated: its results by holder, and every buffer."""
         buffers = [each._replace(role=self._role_of_new(each)) for each in self._top.made]
-        owned = defaultdict(list)
+        by_row = defaultdict(list)
         for buffer in buffers:
-            if buffer.owner is not None and buffer.role is self._role_of(buffer.owner):
-                owned[id(self._arrays[buffer.owner].live)].append(buffer)
-        parts = [(self._parts[row], same) for row, same in owned.items()]
-        return [_with_buffers(part, same, part.row.site) for part, same in parts], buffers
+            result = buffer.becomes if buffer.owner is None else buffer.owner
+            if result is not None and buffer.role is self._role_of(result):
+                by_row[id(self._arrays[result].live)].append(buffer)
+        return [self._with_buffers(row, same, None) for row, same in by_row.items()], buffers
+
+    def _with_buffers(self, row_id: int, buffers: list[Buffer], site: str | None) -> Part:
+        """Return a part that has these buffers, under the holder and the role of a row."""
+        part = self._parts[row_id]
+        row = part_of(part.row, len(buffers), sum(buffer.bytes for buffer in buffers))
+        return part._replace(row=replace(row, site=site))
 
     def _role_of_new(self, buffer: Buffer) -> Role:
-        owners = self._role_of(buffer.owner)
-        if owners and owners is not Role.DATA:
-            return owners
-        if buffer.role is not Role.TEMPORARY:
-            return buffer.role
-        if buffer.owner is not None:
-            use = self._arrays[buffer.owner].use
-            return Role.TEMPORARY if use and use.is_gradient else Role.DATA
-        is_loading = self._role_of(buffer.becomes) is Role.WEIGHTS and not self._top.trains
-        return Role.LOADING if is_loading else Role.TEMPORARY
+        owners, successors = self._role_of(buffer.owner), self._role_of(buffer.becomes)
+        if buffer.role is Role.LOADING and owners in (None, Role.DATA):
+            return Role.LOADING
+        if owners:
+            return Role.TEMPORARY if self._is_gradient(buffer.owner) else owners
+        if successors is Role.CACHE and buffer.operation in _EXTENSIONS:
+            return Role.CACHE
+        is_loading = successors is Role.WEIGHTS and not self._top.trains
+        return Role.LOADING if is_loading else buffer.role
+
+    def _is_gradient(self, place: int | None) -> bool:
+        use = None if place is None else self._arrays[place].use
+        return bool(use and use.is_gradient)
+
+    def _is_update(self, buffer: Buffer) -> bool:
+        """Whether the buffer is on the way to a new weight, or to other state that a step keeps."""
+        if buffer.becomes is None or self._is_gradient(buffer.becomes):
+            return False
+        return self._top.trains or self._role_of(buffer.becomes) in _MODEL_STATE
 
     def of_the_data(self, buffers: list[Buffer]) -> list[Buffer]:
         """Return the temporaries whose size follows the program's data, and not its weights."""
         return [
             buffer
             for buffer in buffers
-            if buffer.role in (Role.TEMPORARY, Role.ACTIVATIONS)
-            and not (buffer.is_result and buffer.role is Role.TEMPORARY)
-            and self._role_of(buffer.becomes) not in _MODEL_STATE
+            if buffer.role in _PASSING
+            and not (buffer.is_result or self._is_update(buffer))
             and self._role_of(buffer.widens) is not Role.WEIGHTS
         ]
 
@@ -239,11 +261,10 @@ class Roles:
         """Return the copies of weights in a wider dtype, which only this evaluation needs."""
         copies = defaultdict(list)
         for buffer in buffers:
-            is_passing = buffer.role in (Role.TEMPORARY, Role.ACTIVATIONS)
-            is_update = self._role_of(buffer.becomes) in _MODEL_STATE
-            if buffer.widens is not None and is_passing and not is_update:
+            is_passing = buffer.role in _PASSING and not self._is_update(buffer)
+            if buffer.widens is not None and is_passing:
                 copies[id(self._arrays[buffer.widens].live)].append(buffer)
-        parts = (_with_buffers(self._parts[row], same, None) for row, same in copies.items())
+        parts = (self._with_buffers(row, same, None) for row, same in copies.items())
         return [part for part in parts if part.role is Role.WEIGHTS]
 
     def has_a_batch(self, activations: list[Buffer], inputs: list[Buffer]) -> bool:
@@ -268,9 +289,3 @@ def _kind(array: mx.array) -> tuple[tuple[int, ...], str]:
 def _can_quantize(shape: tuple[int, ...]) -> bool:
     """Whether this is the shape of a matrix, or of a stack of them, that `nn.quantize` takes."""
     return len(shape) in (2, 3) and shape[-1] % GROUP_SIZE == 0 and shape[-2] >= _LEAST_ROWS
-
-
-def _with_buffers(part: Part, buffers: list[Buffer], site: str | None) -> Part:
-    """Return a part of the same holder and role that has these buffers."""
-    row = part_of(part.row, len(buffers), sum(buffer.bytes for buffer in buffers))
-    return part._replace(row=replace(row, site=site))

@@ -23,7 +23,7 @@ from pyarray._records.peak import NEGLIGIBLE, Offloaded, Peak, PeakShares
 
 from . import advice, commands
 from . import evaluation as evaluations
-from .dead_locals import DeadLocals
+from .dead_locals import ChunkForecast
 from .evaluation import Ending, Evaluation
 from .explanation import NOTHING, Explainer, Explanation
 from .fits import Fits, step_peak
@@ -37,11 +37,12 @@ _FEW_ARRAYS = 500
 # Each copy of a model that is being loaded sets a new peak. Until the load is over, those are
 # explained only where copying took longer than a sample would.
 _GROWTH_WHILE_COPYING, _COPIED_FOR_EACH_ARRAY = 1.5, 512 << 10
+_QUICK_SAMPLE = 32  # Arrays.
 
 
 def _covers(explained: Explanation, peak: int, *, is_copying: bool) -> bool:
     growth, for_each = _GROWTH, _GROWTH_FOR_EACH_ARRAY
-    if is_copying:
+    if is_copying and probe.count_recorded() > _QUICK_SAMPLE:
         growth, for_each = _GROWTH_WHILE_COPYING, _COPIED_FOR_EACH_ARRAY
     least = for_each * max(0, probe.count_recorded() - _FEW_ARRAYS)
     least += _LEAST_GROWTH if explained.bytes else 0
@@ -82,7 +83,7 @@ class PeakWatch:
         self._is_copying = False
         """Whether a copy set the peak, and no evaluation has done work since."""
         self._fits, self._graphs = Fits(), HighestGraphs(self._model) if self._model else None
-        self._dead_locals = DeadLocals(self._model) if self._model else None
+        self._chunk = self._model and self._graphs and ChunkForecast(self._model, self._graphs)
         self._forecast = Forecast(self._model) if self._model else None
         self._offloaded_before = self._model.offloaded() if self._model else None
         self._weights_bytes = 0
@@ -104,27 +105,28 @@ class PeakWatch:
         outline = evaluation.read(self._model) if self._model else None
         if self._is_copying and outline:
             self.explain_copies()
-        if not (self._model and self._forecast and self._dead_locals):
-            return partial(self._after, evaluation, None, None)
+        if not (self._model and self._forecast and self._chunk):
+            return partial(self._after, evaluation, None, (None, 0))
         if loader.has_stubs and (counters := self._model.offloaded())["is_active"]:
             self._weights_bytes = max(self._weights_bytes, counters["weights_bytes"])
-        for_chunk = outline and self._dead_locals.without_them(outline, self._bytes)
+        for_chunk = self._chunk.before(evaluation, self._bytes)
         return partial(self._after, evaluation, self._forecast.before(evaluation), for_chunk)
 
     def _after(
         self,
         evaluation: Evaluation,
         before: Before | None,
-        for_chunk: Outline | None,
+        for_chunk: tuple[Outline | None, int],
         succeeded: bool,
     ) -> None:
         self._was_refused |= not succeeded
         peak = evaluation.peak_above(self._bytes) if succeeded else None
         with lock:
             self._note_budget(evaluation, succeeded)
-            if self._model and self._graphs:
+            if self._model and self._graphs and self._chunk:
                 if not self._weights_bytes:
-                    self._graphs.add(evaluation, mx.get_active_memory(), for_chunk)
+                    self._graphs.add(evaluation, after := mx.get_active_memory())
+                    self._chunk.add(evaluation, after, *for_chunk)
                 if succeeded and evaluation.plans:
                     self._fits.add(self._model, evaluation.plans)
             if succeeded and (step := step_peak(evaluation)):
@@ -262,7 +264,7 @@ class PeakWatch:
     def final_peak(self) -> Peak | None:
         """Return the highest peak, with the budgets that could be met. That takes a while."""
         with lock:
-            if not (self._graphs and self._forecast):
+            if not (self._graphs and self._chunk and self._forecast):
                 return self.peak()
             # After a run that went over a soft budget, the user needs one that it would meet.
             use, share = self.budget, 1 - WORTHWHILE
@@ -273,7 +275,7 @@ class PeakWatch:
             fit = self._graphs.lowest(below=below, chunk=False)
             if fit and not (went_over and use and use.chunk):
                 below = share * fit.bytes
-            chunk = self._graphs.lowest(below=below, chunk=True)
+            chunk = self._chunk.lowest(below=below)
             others = [] if self._forecast.is_peak_a_conversion else [fit, chunk]
             best = min([self._bytes, *(each.bytes for each in others if each)])
             return self.peak(fit, chunk, self._forecast.lowest(below=share * best))

@@ -154,7 +154,7 @@ def test_a_node_that_python_holds_is_made_whole_and_a_refusal_says_so():
         mx.eval(result)
     assert not is_pending(matrix) and bits([result, matrix]) == expected
     result, matrix = build()
-    with pytest.raises(pa.MemoryBudgetError, match="`del` any large one"), chunking(MIB):
+    with pytest.raises(pa.MemoryBudgetError, match="`del` `matrix` before"), chunking(MIB):
         mx.eval(result)
     del matrix
     with chunking(MIB):

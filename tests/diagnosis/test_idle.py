@@ -7,8 +7,9 @@ import types
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
-from support.memory import MIB, about, plain_megabyte, ready
+from support.memory import MIB, about, active, plain_megabyte, ready
 from support.processes import command
 
 import pyarray as pa
@@ -186,3 +187,91 @@ def test_what_is_used_unseen_or_still_gains_entries_is_not_idle():
             recent.pop(step - 20, None)
 
     assert idle_in(main)[0] == []
+
+
+def suspended(engine):
+    def stream(model):
+        yield
+        yield model
+
+    next(generator := stream(engine.model))
+    return generator
+
+
+def view(engine):
+    return np.array(
+        ready(mx.concatenate([layer.weight for layer in engine.model.layers])), copy=False
+    )
+
+
+def keep_the_text(engine):
+    engine.kept = str(engine.kept)
+
+
+FIXES = {
+    "drop this reference": (lambda engine: [engine.model], lambda engine: delattr(engine, "kept")),
+    "close the generator or task that runs stream()": (suspended, lambda e: e.kept.close()),
+    "keep the error's text": (error, keep_the_text),
+    "drop this compiled function": (trace, lambda engine: delattr(engine, "kept")),
+    "drop the NumPy view": (view, lambda engine: setattr(engine, "kept", engine.kept.copy())),
+}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("words", "case"), FIXES.items(), ids=FIXES)
+def test_an_idle_row_has_a_fix_that_gives_the_memory_back(words, case, tmp_path):
+    def main(fixed):
+        engine = types.SimpleNamespace(model=load())
+        serve(engine.model)
+        engine.kept, engine.model = case[0](engine), None
+        case[1](engine) if fixed else None
+        unload()
+        left.append(active() - before)
+
+    before, left = active(), []
+    (held,), report = idle_in(main, False, path=tmp_path / "run.jsonl")
+    assert words in held.fix and held.fix in command("show", tmp_path / "run.jsonl").stdout
+    assert not any(other in held.fix for other in FIXES if other != words)
+    assert "half precision" not in str(report)
+    assert idle_in(main, True)[0] == [] and left == [about(2 * MIB), about(0)]
+
+
+def test_a_long_peak_takes_no_line_from_the_idle_rows(monkeypatch):
+    def main():
+        first, second, third = load(), load(), load()
+        serve(lambda x: first(second(third(x))))
+        ready([mx.sort(mx.arange(MIB + i)).sum() for i in range(8)])
+        unload()
+
+    monkeypatch.setenv("COLUMNS", "60")
+    before_the_peak = str(idle_in(main)[1]).partition("Peak")[0]
+    assert all(f"-> {name}" in before_the_peak for name in ("first", "second", "third"))
+
+
+class Experts(nn.Module):
+    """It reads an expert when that is first needed, and keeps the latest few."""
+
+    def __init__(self, make):
+        super().__init__()
+        self.router, self.kept, self.make = nn.Linear(512, 1), {}, make
+
+    def __call__(self, x, expert):
+        if expert not in self.kept:
+            self.kept[expert] = self.make()
+        for old in list(self.kept)[:-6]:
+            del self.kept[old]
+        found = self.kept[expert]
+        return self.router(found(x) if callable(found) else x @ found)
+
+
+@pytest.mark.parametrize("make", [lambda: mx.ones((512, 512)), lambda: nn.Linear(512, 512)])
+@pytest.mark.parametrize("is_unloaded", [False, True])
+def test_a_bounded_cache_in_a_model_is_idle_only_with_that_model(make, is_unloaded):
+    def main():
+        model = Experts(make)
+        for expert in [*range(8), *[7] * 24]:
+            model(mx.ones(512), expert).item()
+        unload() if is_unloaded else model(mx.ones(512), 7).item()
+
+    idle, report = idle_in(main)
+    assert bool(idle) == is_unloaded and (is_unloaded or "drop" not in report.peak.advice)

@@ -329,3 +329,63 @@ def test_the_error_for_a_freed_array_names_no_part_of_ipython(run):
     with pytest.raises(pa.FreedArrayError) as caught:
         run("_ + 1")
     assert "held by" not in str(caught.value)
+
+
+TRAINING = """
+def loss(x):
+    for _ in range(40):
+        x = mx.sin(x)
+    return x.sum()
+x = mx.arange(2.0**15); mx.eval(x)
+"""
+STEP = "mx.eval(mx.grad(loss)(x))"
+
+
+def test_the_advice_on_a_cell_is_a_magic_that_holds_until_it_is_turned_off(run, capsys):
+    run(TRAINING)
+    mx.reset_peak_memory()
+    peak = run(f"%%peak\n{STEP}")
+    magic = re.match(r'%budget ".+?" --fit', peak.advice)[0]
+    run(magic)
+    assert "--fit, until %budget off" in capsys.readouterr().out
+    mx.reset_peak_memory()
+    run(STEP), run(STEP)
+    assert mx.get_peak_memory() <= peak.fit_bytes < peak.bytes / 2
+    run("%budget OFF")
+    run(STEP)
+    assert mx.get_peak_memory() > 2 * peak.fit_bytes and not probe.is_armed()
+
+
+def test_without_the_extension_the_advice_is_a_with_block(run):
+    run(f"{TRAINING}%budget 1 GiB")
+    pa.unload_ipython_extension(InteractiveShell.instance())
+    assert not probe.is_armed()
+    peak = run(f"with pa.record() as recording:\n    {STEP}\nrecording.report.peak")
+    mx.reset_peak_memory()
+    run(re.match(r"with pa.budget\(.+?\)", peak.advice)[0] + f": {STEP}")
+    assert mx.get_peak_memory() <= peak.fit_bytes
+    run("%load_ext pyarray\n%reload_ext pyarray")
+
+
+def test_a_budget_for_one_cell_covers_its_value_and_ends_after_an_error(run):
+    run(TRAINING)
+    mx.reset_peak_memory()
+    gradient = run(f"%%budget --budget {active() + 2 * MIB} --fit\nmx.grad(loss)(x)")
+    assert gradient.shape == (2**15,) and mx.get_peak_memory() <= active() + 2 * MIB
+    with pytest.raises(pa.MemoryBudgetError, match="not started"):
+        run(f"%%budget 1 MiB --strict\n{STEP}")
+    assert not probe.is_armed()
+
+
+def test_a_new_budget_replaces_the_old_one_unless_it_is_wrong(run, capsys):
+    run(f"{TRAINING}%budget 1MiB --strict")
+    for line in ("lots", "1 GiB --strict --soft", "1 GiB --fits", "''"):
+        with pytest.raises(UsageError):
+            run(f"%budget {line}")
+    with pytest.raises(pa.MemoryBudgetError, match="`%%leaks` explains"):
+        run("%budget 1 KiB")
+    capsys.readouterr()
+    run("%budget")
+    assert "The budget is 1.0 MiB --strict" in capsys.readouterr().out
+    run(f"%budget 1 GiB --chunk --soft\n{STEP}\n%budget off\n%budget off")
+    assert "No budget" in capsys.readouterr().out and not probe.is_armed()

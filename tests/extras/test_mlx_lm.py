@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.language_model import VOCABULARY, serving
 from support.memory import MIB
-from support.processes import pyarray
+from support.processes import pyarray, run_code
 
 COMMANDS = {
     "generate": "generate --model model --prompt w1 --max-tokens 600 --temp 1 --seed 0",
@@ -116,3 +116,50 @@ def test_the_server_has_a_finding_only_if_its_cache_is_far_from_its_bound(
     for finding in findings:
         assert "prompt_cache" in finding["holder"] and finding["holder"].count("[*]") < 5
         assert finding["site"].startswith("mlx_lm/")
+
+
+GENERATE = """
+import mlx.core as mx, pyarray as pa
+from mlx_lm.generate import generate_step
+from mlx_lm.models import cache, llama
+from mlx_lm.perplexity import eval_ppl
+
+def llama_with(**sizes):
+    common = dict(hidden_size=16, intermediate_size=16, num_attention_heads=1, rms_norm_eps=1e-5)
+    mx.eval(model := llama.Model(llama.ModelArgs("llama", **common, **sizes)))
+    return model
+
+def peak_of(work):
+    mx.clear_cache(), mx.reset_peak_memory()
+    with pa.record() as recording:
+        work()
+    assert not recording.report.findings
+    return recording.report.peak
+
+def generate(**options):
+    steps = generate_step(mx.arange(400) % 32, model, max_tokens=2, prefill_step_size=64, **options)
+    return peak_of(lambda: list(steps))
+
+model = llama_with(num_hidden_layers=24, head_dim=128, vocab_size=32)
+plain = generate()
+assert "prompt_cache[*] to 4 bits (in mlx-lm, kv_bits=4 and quantized_kv_start=0" in plain.advice
+assert "RotatingKVCache(256)" in plain.advice and "Concatenate" not in plain.advice
+quantized = generate(kv_bits=4, quantized_kv_start=0)
+assert quantized.bytes < 0.6 * plain.bytes and "kv_bits" not in quantized.advice, quantized
+windows = [cache.RotatingKVCache(256) for _ in model.layers]
+bounded = generate(prompt_cache=windows)
+assert bounded.bytes < 0.8 * plain.bytes, bounded
+
+del windows
+model, texts = llama_with(num_hidden_layers=1, vocab_size=4096), mx.arange(516).reshape(4, 129)
+results = []
+plain = peak_of(lambda: results.append(eval_ppl(model, texts, batch_size=2)))
+with pa.budget(plain.chunk_bytes, chunk=True):
+    cut = peak_of(lambda: results.append(eval_ppl(model, texts, batch_size=2)))
+assert cut.bytes <= plain.chunk_bytes < plain.bytes / 3
+assert abs(results[0][0] / results[1][0] - 1) < 1e-5
+"""
+
+
+def test_the_advice_on_its_cache_and_its_perplexity_can_be_followed_with_no_edit():
+    run_code(GENERATE)

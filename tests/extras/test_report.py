@@ -296,3 +296,24 @@ def test_a_missing_extra_is_one_line_that_says_what_to_install(tmp_path, monkeyp
     monkeypatch.setitem(sys.modules, "plotly.graph_objects", None)
     with pytest.raises(ImportError, match="pip install plotly"):
         pa.snapshot().plot()
+
+
+def test_the_page_of_a_fitted_run_draws_the_budget_and_each_steps_peak(open_report, tmp_path):
+    def loss(x):
+        for _ in range(40):
+            x = mx.sin(x)
+        return x.sum()
+
+    mx.reset_peak_memory()
+    limit, path = mx.get_active_memory() + 2 * MIB, tmp_path / "run.jsonl"
+    with pa.record(path) as recording, pa.budget(limit, fit=True):
+        for size in (2**12, 2**15, 2**15, 2**12):  # Only the larger ones need a plan.
+            mx.eval(mx.grad(loss)(mx.arange(float(size))))
+    traces = {trace.name.split()[0]: trace for trace in recording.report.plot().data if trace.name}
+    peaks = list(map(parse_bytes, traces["each"].text))
+    assert MIB / 2 < min(peaks[0], peaks[3]) <= max(peaks[0], peaks[3]) < MIB < min(peaks[1:3])
+    assert max(traces["each"].y) <= traces["budget"].y[0] == pytest.approx(limit / MIB)
+    legend = open_report(path).locator(".legendtext").all_text_contents()
+    assert "each step's peak" in legend and "budget 2.0 MiB" in legend
+    assert command("export", path, "-o", tmp_path / "trace.json").returncode == 0
+    assert (tmp_path / "trace.json").read_text().count("Step's peak") == 4

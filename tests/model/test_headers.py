@@ -44,6 +44,7 @@ DECLARES = {
     "tuple": "apply get tuple",
     "type_traits": "is_same_v",
     "unordered_map": "unordered_map",
+    "unordered_set": "unordered_set",
     "utility": "exchange move pair swap",
     "variant": "get_if",
     "vector": "erase_if vector",

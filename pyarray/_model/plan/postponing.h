@@ -17,6 +17,8 @@
 
 class Postponed {
 public:
+    int64_t kept_bytes = 0;  // What the copy keeps alive.
+
     // Nothing if the array is no inner node that only its Python object holds, or if no copy would
     // keep less memory alive than the array takes.
     static std::optional<Postponed> of(const Outline &outline, const mx::array &array) {
@@ -65,7 +67,6 @@ private:
     const Outline *outline;
     int node;
     std::unordered_set<int> copied, kept;
-    int64_t kept_bytes = 0;
     bool has_loans =
         false;  // Whether an input's memory is another framework's, which may change it.
 
