@@ -16,6 +16,7 @@ GROUPS = [
     "run",
     "tokens",
     "beside",
+    "loading",
     "peaks",
     "sizing",
     "fit",

@@ -151,7 +151,8 @@ def _temporaries(work: Work) -> Iterator[Option]:
         yield _only(Advice(AdviceKind.OTHER, f"use {less}: {why}", saving=total))
         return
     largest = temporaries(work.of_the_data)[0]
-    if largest.arrays >= _MANY_BUFFERS and not work.has_checkpoints:
+    is_one_for_each_layer = any(step.stands_for_many for step in largest._path)
+    if largest.arrays >= _MANY_BUFFERS and not (is_one_for_each_layer or work.has_checkpoints):
         step = "evaluate more often, or chunk the input: MLX ran ahead and held "
         yield _about(AdviceKind.OTHER, step, largest, total)
     else:

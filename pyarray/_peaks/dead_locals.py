@@ -22,7 +22,7 @@ from pyarray._probe import probe
 from pyarray._records.advice import LEAST_SAVING
 
 from .evaluation import Evaluation
-from .lowest import HighestGraphs, Lowest
+from .lowest import HighestGraphs, Lowest, with_spare
 
 # For a report, an array below this share of the peak so far is not worth the checks.
 _LEAST_SHARE = 0.05
@@ -95,6 +95,8 @@ class ChunkForecast:
         """The arrays that would have stayed pending, for as long as they live."""
         self._whole_within: dict[Variable, dict[int, int]] = {}
         """For each size of a variable's array, the least memory that had room for it whole."""
+        self._beside_them = 0
+        """The most that a later evaluation needed while such an array lived, less that array."""
 
     def before(self, evaluation: Evaluation, peak: int) -> tuple[Outline | None, int]:
         """Return the outline as `chunk` would change it, and how much less would be held."""
@@ -119,16 +121,25 @@ class ChunkForecast:
     def add(self, evaluation: Evaluation, after: int, changed: Outline | None, less: int) -> None:
         if self._graphs is not self._for_fit:
             self._graphs.add(evaluation, after, changed, less)
+        if less:
+            outline = evaluation.outline
+            rise = (outline["bound"] or outline["pending_bytes"]) if outline else 0
+            self._beside_them = max(self._beside_them, max(after, evaluation.level + rise) - less)
 
     def lowest(self, *, below: float) -> Lowest | None:
-        if not (lowest := self._graphs.lowest(below=below, chunk=True)):
-            return None
+        plain = self._for_fit.lowest(below=below, chunk=True)
+        below = plain.bytes if plain else below
+        if self._graphs is self._for_fit or not (
+            found := self._graphs.lowest(below=below, chunk=True)
+        ):
+            return plain
         # A budget makes an array whole if it has the room, and then holds it at later evaluations.
-        budget, previous = lowest.bytes, 0
+        budget, previous = found.bytes, 0
         while budget > previous:
             held = sum(
                 max((size for size, whole in sizes.items() if whole <= budget), default=0)
                 for sizes in self._whole_within.values()
             )
-            budget, previous = rounded_up(lowest.bytes + held), budget
-        return lowest._replace(bytes=budget) if budget < below else None
+            later = min(found.bytes, with_spare(self._beside_them)) + held
+            budget, previous = max(budget, rounded_up(later)), budget
+        return found._replace(bytes=budget) if budget < below else plain
