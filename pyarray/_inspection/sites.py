@@ -1,7 +1,7 @@
 """Where arrays are made, from the calls that the probe recorded."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import CodeType
 from typing import NamedTuple
 
@@ -50,18 +50,32 @@ def start_recording(
     probe.watch(token, recording=True, callback=callback, cleared=cleared)
 
 
-def site_of_calls(calls: Iterable[tuple[CodeType, int]]) -> Site:
-    innermost = None
+def _lines_to_cite(calls: Iterable[tuple[CodeType, int]]) -> list[tuple[str, int]]:
+    """Return the file and number of each line of the calls' `Site`, as far as it has them."""
+    lines: list[tuple[str, int]] = []
     for code, line in calls:
         if not is_plumbing(file := code.co_filename):
-            innermost = innermost or cite(file, line)
+            lines = lines or [(file, line)]
             if is_users(file):
-                return Site(innermost, cite(file, line))
-    return Site(innermost)
+                return [*lines, (file, line)]
+    return lines
+
+
+def site_of_calls(calls: Iterable[tuple[CodeType, int]]) -> Site:
+    return Site(*(cite(*line) for line in _lines_to_cite(calls)))
+
+
+def _running_calls() -> Iterator[tuple[CodeType, int]]:
+    return ((frame.f_code, frame.f_lineno) for frame in frames.stack(sys._getframe(1)))
 
 
 def running_site() -> str | None:
-    return site_of_calls((f.f_code, f.f_lineno) for f in frames.stack(sys._getframe(1))).text
+    return site_of_calls(_running_calls()).text
+
+
+def running_lines() -> Hashable:
+    """Return a value that stands for `running_site`, and takes far less time."""
+    return tuple(_lines_to_cite(_running_calls()))
 
 
 def site_of_stack(stack: probe.Stack | None) -> Site:

@@ -26,6 +26,8 @@ from .lowest import HighestGraphs, Lowest, with_spare
 
 # For a report, an array below this share of the peak so far is not worth the checks.
 _LEAST_SHARE = 0.05
+# A report plans a graph in this many sizes. Any other may not let its array be cut as those do.
+_FEW_SIZES = 4
 
 Variable = tuple[CodeType, int, str]
 """A function's code, the instruction that it is at, and the name of one of its variables."""
@@ -129,9 +131,9 @@ class ChunkForecast:
     def lowest(self, *, below: float) -> Lowest | None:
         plain = self._for_fit.lowest(below=below, chunk=True)
         below = plain.bytes if plain else below
-        if self._graphs is self._for_fit or not (
-            found := self._graphs.lowest(below=below, chunk=True)
-        ):
+        sizes_seen = max(map(len, self._whole_within.values()), default=0)
+        found = 0 < sizes_seen <= _FEW_SIZES and self._graphs.lowest(below=below, chunk=True)
+        if not found:
             return plain
         # A budget makes an array whole if it has the room, and then holds it at later evaluations.
         budget, previous = found.bytes, 0

@@ -1,6 +1,9 @@
-"""Adding up what a budget's plans did in a run."""
+"""What a budget that fits did in a run: its plans, and the peak of each step."""
 
+import math
 from dataclasses import dataclass, field
+
+import mlx.core as mx
 
 from pyarray._inspection.sites import running_site
 from pyarray._model.interface import Graph, Model, Plan
@@ -12,6 +15,8 @@ from .lowest import work_ratio
 
 # An evaluation that cannot rise by this share of the budget is no step, and not worth a replay.
 _LEAST_STEP = 0.02
+# Nor is one that repeats the graph before, at sizes within this factor, as a token does.
+_SAME_SIZE = 1.02
 
 
 @dataclass
@@ -49,13 +54,25 @@ class Fits:
         return Fitted(self.evaluations, self.plain_bytes, work, cuts) if self.evaluations else None
 
 
-def step_peak(evaluation: Evaluation) -> int | None:
-    """Return the peak of an evaluation that has ended, if a budget that fits was in force."""
-    limit, outline = evaluation.limit, evaluation.outline
-    if not (limit and limit.fit and outline):
-        return None
-    if evaluation.plans and not evaluation.is_measured:
-        planned = max(level + plan["rise"] for _, plan, level in evaluation.plans)
-        return min(planned, evaluation.counter)
-    is_small = outline["bound"] is not None and outline["bound"] < _LEAST_STEP * limit.bytes
-    return None if is_small and not evaluation.plans else evaluation.peak_above(0)
+class StepPeaks:
+    """Finds the peak of each evaluation under a budget that fits."""
+
+    def __init__(self) -> None:
+        self._modelled = (0, 0), 0
+        """The form and the rough size of the latest graph that was replayed, and its rise."""
+
+    def of(self, evaluation: Evaluation) -> int | None:
+        limit, outline = evaluation.limit, evaluation.outline
+        if not (limit and limit.fit and outline):
+            return None
+        if evaluation.is_measured:
+            return mx.get_peak_memory()
+        if evaluation.plans:
+            planned = max(level + plan["rise"] for _, plan, level in evaluation.plans)
+            return min(planned, evaluation.counter)
+        if outline["bound"] is not None and outline["bound"] < _LEAST_STEP * limit.bytes:
+            return None
+        graph = outline["form"], int(math.log(outline["pending_bytes"] + 1, _SAME_SIZE))
+        if graph != self._modelled[0]:
+            self._modelled = graph, evaluation.modelled_peak - evaluation.level
+        return min(evaluation.level + self._modelled[1], evaluation.counter)

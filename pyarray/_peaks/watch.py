@@ -1,7 +1,7 @@
 """Finding a program's highest evaluation as it runs, and deciding when to explain it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 import mlx.core as mx
@@ -12,7 +12,7 @@ from pyarray._holders.roots import Roots
 from pyarray._inspection import loads
 from pyarray._inspection.rows import LiveSample
 from pyarray._inspection.sampler import Sampler
-from pyarray._inspection.sites import running_site
+from pyarray._inspection.sites import running_lines, running_site
 from pyarray._inspection.stacks import Stacks
 from pyarray._model import loader
 from pyarray._model.interface import Outline
@@ -26,7 +26,7 @@ from . import evaluation as evaluations
 from .dead_locals import ChunkForecast
 from .evaluation import Ending, Evaluation
 from .explanation import NOTHING, Explainer, Explanation
-from .fits import Fits, step_peak
+from .fits import Fits, StepPeaks
 from .forecast import Before, Forecast, Offload
 from .lowest import HighestGraphs, Lowest
 
@@ -72,14 +72,14 @@ class PeakWatch:
     ) -> None:
         self._model, self._on_step = loader.load_if_possible(), on_step
         self._explainer, self.explanations = Explainer(self._model, sampler, stacks, first), 0
-        self._was_refused = False
+        self._was_refused, self._step_peaks = False, StepPeaks()
         self._by_site: dict[str | None, Explanation] = {}
         self._bytes, self._measured = 0, True
         self._site: str | None = None
         self._tied_at, self._tied = 0, set[str | None]()
         """A peak, and the lines that have tied for it. The one that joined last is `_site`."""
-        self._lower = set[tuple[str | None, int]]()
-        """The lines and rough bounds of evaluations that a replay has shown not to tie."""
+        self._compared = set[tuple[Hashable, int]]()
+        """The lines and rough bounds of the evaluations that were checked for a tie."""
         self._is_copying = False
         """Whether a copy set the peak, and no evaluation has done work since."""
         self._fits, self._graphs = Fits(), HighestGraphs(self._model) if self._model else None
@@ -129,7 +129,7 @@ class PeakWatch:
                     self._chunk.add(evaluation, after, *for_chunk)
                 if succeeded and evaluation.plans:
                     self._fits.add(self._model, evaluation.plans)
-            if succeeded and (step := step_peak(evaluation)):
+            if succeeded and (step := self._step_peaks.of(evaluation)):
                 self._on_step(step)
             if peak:
                 self._note_peak(evaluation, peak)
@@ -170,7 +170,7 @@ class PeakWatch:
         # Another thread's short evaluation may have been credited with this one's peak.
         has_overlapped = evaluation.counter < self._bytes
         if has_overlapped or peak > self._tied_at + _by_chance(peak):
-            self._tied_at, self._tied = peak, set()
+            self._tied_at, self._tied, self._compared = peak, set(), set()
         if site == self._site or site not in self._tied:
             self._by_site = known
             self._take_over(site, evaluation, peak)
@@ -180,13 +180,12 @@ class PeakWatch:
         """Let a line that ties for the peak take it over, as it would by a byte more."""
         least = self._bytes - _by_chance(self._bytes)
         most = evaluation.level + (outline["bound"] or outline["pending_bytes"])
-        if most < least or evaluation.only_reads or (site := running_site()) in self._tied:
+        if most < least or evaluation.only_reads:
             return
-        if (rough := (site, int(math.log(most + 1, _GROWTH)))) in self._lower:
+        if (alike := (running_lines(), int(math.log(most + 1, _GROWTH)))) in self._compared:
             return
-        if evaluation.modelled_peak < least:
-            self._lower.add(rough)
-        else:
+        self._compared.add(alike)
+        if (site := running_site()) not in self._tied and evaluation.modelled_peak >= least:
             self._take_over(site, evaluation, self._bytes)
 
     def _take_over(self, site: str | None, evaluation: Evaluation, peak: int) -> None:

@@ -270,3 +270,12 @@ def test_the_advised_budget_allows_for_a_last_batch_that_is_made_whole(inputs):
     peak = peak_of(program)
     with pa.budget(peak.chunk_bytes, chunk=True):
         assert peak_of(program).bytes <= peak.chunk_bytes < peak.bytes / 2
+
+
+def test_no_budget_is_advised_from_a_few_of_many_sizes(inputs):
+    def program():
+        for rows in range(1024, 512, -64):
+            scores = inputs[0][:rows] @ inputs[1]
+            mx.eval(scores.max(1))
+
+    assert peak_of(program).chunk_bytes is None

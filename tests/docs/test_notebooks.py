@@ -75,10 +75,14 @@ def test_the_memory_of_a_language_model(run):
 def test_peaks(run):
     outputs = run("4-peaks")
     (small, _), (huge, _) = outputs("%estimate")
-    (high, rich), (low, _) = outputs("%%peak")
+    (high, rich), (low, _), (whole, _), (cut, _) = outputs("%%peak")
     assert re.search(r"rise by 25\d\.\d MiB", small) and re.search(r"rise by 12\d\.\d GiB", huge)
     assert re.search(r"Peak 25\d\.\d MiB", high) and "slice first" in rich["text/html"]
     assert re.search(r"Peak \d\.\d MiB", low) and high.split()[0] == low.split()[0]
+    assert re.search(r'%budget "\d\.\d MiB" --chunk', " ".join(whole.split()))
+    assert float(re.search(r"Peak (\S+) MiB", cut)[1]) <= 16
+    losses = [float(text.split()[0]) for text in (whole, cut, outputs("%%budget")[0][0])]
+    assert losses == pytest.approx([losses[0]] * 3)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
