@@ -91,13 +91,19 @@ def caches_in_models(rows: list[LiveRow], since: int) -> set[Key]:
             first_use = min((life.used for life in entries if life.used > life.born), default=0)
             is_filled_later = 0 < first_use < max((life.born for life in entries), default=0)
             has_rounds = len({life.round for life in entries}) >= _ROUNDS_OF_A_CACHE
-            if has_rounds and (is_filled_later or not same[0].row.in_module):
+            if has_rounds and is_filled_later and not _is_in_layers(same[0].row):
                 found.add(key)
     return found
 
 
 def _is_in_one_model(row: Row) -> bool:
     return Via.MODULE in row.via and max(row.fanout[: len(whole(row))]) == 1
+
+
+def _is_in_layers(row: Row) -> bool:
+    """Whether the row is the weights of a list of layers, which a program may replace in turn."""
+    by_key = (via is Via.DICT and count > 1 for via, count in zip(row.via, row.fanout, strict=True))
+    return bool(row.in_module) and not any(by_key)
 
 
 def is_data_set(row: Row) -> bool:

@@ -78,6 +78,8 @@ class PeakWatch:
         self._site: str | None = None
         self._tied_at, self._tied = 0, set[str | None]()
         """A peak, and the lines that have tied for it. The one that joined last is `_site`."""
+        self._modelled = 0
+        """The model's figure for the peak that was explained last."""
         self._compared = set[tuple[Hashable, int]]()
         """The lines and rough bounds of the evaluations that were checked for a tie."""
         self._is_copying = False
@@ -178,20 +180,23 @@ class PeakWatch:
 
     def _note_any_tie(self, evaluation: Evaluation, outline: Outline) -> None:
         """Let a line that ties for the peak take it over, as it would by a byte more."""
-        least = self._bytes - _by_chance(self._bytes)
+        margin = _by_chance(self._bytes)
         most = evaluation.level + (outline["bound"] or outline["pending_bytes"])
-        if most < least or evaluation.only_reads:
+        if most < self._bytes - margin or evaluation.only_reads:
             return
         if (alike := (running_lines(), int(math.log(most + 1, _GROWTH)))) in self._compared:
             return
         self._compared.add(alike)
-        if (site := running_site()) not in self._tied and evaluation.modelled_peak >= least:
+        if (site := running_site()) in self._tied:
+            return
+        # How far MLX runs ahead depends on timing, so lines that the model finds equal tie too.
+        if any(abs(evaluation.modelled_peak - n) <= margin for n in (self._bytes, self._modelled)):
             self._take_over(site, evaluation, self._bytes)
 
     def _take_over(self, site: str | None, evaluation: Evaluation, peak: int) -> None:
         if site not in self._by_site:
             self._by_site[site] = self._explainer.explain(peak, evaluation)
-            self._is_copying = evaluation.is_copy
+            self._is_copying, self._modelled = evaluation.is_copy, evaluation.modelled_peak
             self.explanations += 1
         self._site = site
         self._tied.add(site)

@@ -216,7 +216,7 @@ static PyObject *on_load(PyObject *function, PyObject *const *args, size_t flags
     return result;
 }
 
-// `vjp` and its like, under which a compiled function runs its body and keeps no trace.
+// `jvp` and its like, under which a compiled function runs its body and keeps no trace.
 static PyObject *on_tracing(PyObject *function, PyObject *const *args, size_t count,
                             PyObject *names) {
     gradients++;
@@ -224,6 +224,19 @@ static PyObject *on_tracing(PyObject *function, PyObject *const *args, size_t co
     PyObject *result = on_call(function, args, count, names);
     tracing.depth--;
     return result;
+}
+
+static PyObject *on_vjp(PyObject *function, PyObject *const *args, size_t count, PyObject *names) {
+    if (note_uses(args, count, names) < 0) return NULL;
+    gradients++;
+    tracing.depth++;
+    PyObject *result = call_mlx(function, args, count, names);
+    tracing.depth--;
+    if (!result || !needs) return result;
+    tracing.returning = ORIGIN_GRADIENT;
+    int status = each_new_array(result, note_birth);
+    tracing.returning = ORIGIN_PLAIN;
+    return finish(result, status);
 }
 
 // Exporting writes out each constant's data, so what is exported is first checked for freed arrays.
@@ -478,6 +491,7 @@ static const struct {
     {"clear", on_clear, NULL},
     {"cache_limit", on_cache_limit, NULL},
     {"tracing", on_tracing, NULL},
+    {"vjp", on_vjp, NULL},
     {"synchronize", on_synchronize, NULL},
     {"eval", on_eval, evaluate_unwatched},
     {"async_eval", on_async_eval, evaluate_unwatched},

@@ -33,7 +33,8 @@ _READS = "item tolist __bool__ __int__ __float__ __complex__ __index__ __repr__ 
 _ROLES = {
     **dict.fromkeys(["__init__", "__setstate__"], "construction"),
     **dict.fromkeys(["__setitem__", *(f"__i{name}__" for name in _IN_PLACE.split())], "update"),
-    **dict.fromkeys(["vjp", "jvp"], "tracing"),
+    "vjp": "vjp",
+    "jvp": "tracing",
     **dict.fromkeys(["export_function", "exporter"], "export"),
     **dict.fromkeys(["asarray", "from_dlpack"], "copy"),
     "eval": "eval",

@@ -11,7 +11,7 @@ import pytest
 from mlx.utils import tree_map
 from support import attention
 from support.memory import MIB, about, peak_of, ready
-from support.processes import command
+from support.processes import ROOT, command
 from support.training import in_turn, linear_layers, train
 
 import pyarray as pa
@@ -191,3 +191,41 @@ def test_a_search_skips_the_middle_of_a_deep_stack_until_it_holds_something(monk
         descend(600, holds=False)
         assert len(frames) < 300 * len(samples)
     assert held_by(peak_of(lambda: descend(600, holds=True)), "descend() -> kept")
+
+
+@pytest.mark.native
+def test_vjp_has_a_backward_pass_too():
+    def forward(x):
+        for _ in range(24):
+            x = mx.sin(x)
+        return x
+
+    x = ready(mx.arange(2.0**16))
+    peak = peak_of(lambda: ready(mx.vjp(forward, [x], [x])[1]))
+    assert by_role(peak.temporaries)["activations"] > peak.bytes / 2
+
+
+def test_layers_that_are_replaced_in_turn_are_still_weights():
+    def program():
+        model, x = linear_layers(8), mx.ones(256)
+        for i in range(8):
+            model.layers[i] = ready(nn.Linear(256, 256, bias=False))
+            mx.eval(x := model.layers[i](x))
+
+    assert by_role(peak_of(program).held)["weights"] >= 1.5 * MIB
+
+
+def test_a_stored_recording_has_its_roles_its_idle_fix_and_its_steps(tmp_path):
+    sample = ROOT / "tests/samples/recording-2-roles.jsonl"
+    report = json.loads(command("show", "--json", sample).stdout)
+    assert {row["role"] for row in report["peak"]["held"]} >= {"weights", "optimizer"}
+    assert report["idle"][0]["fix"].startswith("drop this reference")
+    assert command("export", sample, "-o", tmp_path / "trace.json").returncode == 0
+    assert "Step's peak" in (tmp_path / "trace.json").read_text()
+
+
+def test_an_older_recording_has_no_roles_and_no_fix():
+    sample = ROOT / "tests/samples/recording-2-stacks-idle.jsonl"
+    report = json.loads(command("show", "--json", sample).stdout)
+    assert {row["role"] for row in report["peak"]["held"]} == {None}
+    assert report["idle"][0]["fix"] == "" and "made of" not in command("show", sample).stdout
