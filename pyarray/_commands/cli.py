@@ -1,5 +1,6 @@
 """The `pyarray` command."""
 
+import io
 import os
 import sys
 
@@ -22,6 +23,9 @@ def main() -> int:
         command = import_module(
             _IN_A_FOLDER.get(options.command, f".{options.command}"), __package__
         )
+    # A name may be outside the terminal's encoding. Under `run`, stdout is the program's own.
+    if options.command != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(command.main(options))
     except BrokenPipeError:

@@ -81,22 +81,22 @@ def caches_in_models(rows: list[LiveRow], since: int) -> set[Key]:
     Such a cache has old entries, and those are neither weights nor forgotten.
     """
     found = set()
-    in_one_model = (each for each in rows if _is_in_one_model(each.row))
+    in_one_model = (each for each in rows if is_in_one_model(each.row))
     for model in grouped(in_one_model, lambda each: whole(each.row)).values():
         lives = [life for each in model for life in each.lives]
         if not any(life is None or life.used >= since for life in lives):
             continue
         for key, same in grouped(model, lambda each: each.row.key).items():
             entries = [life for each in same for life in each.sampled_lives]
-            first_use = min((life.used for life in entries if life.used > life.born), default=0)
-            is_filled_later = 0 < first_use < max((life.born for life in entries), default=0)
+            newest = max((life.born for life in entries), default=0)
+            is_filled_later = any(life.used < newest for life in entries)
             has_rounds = len({life.round for life in entries}) >= _ROUNDS_OF_A_CACHE
             if has_rounds and is_filled_later and not _is_in_layers(same[0].row):
                 found.add(key)
     return found
 
 
-def _is_in_one_model(row: Row) -> bool:
+def is_in_one_model(row: Row) -> bool:
     return Via.MODULE in row.via and max(row.fanout[: len(whole(row))]) == 1
 
 

@@ -98,7 +98,7 @@ private:
         auto passes_on = [](const Node &node) {
             Cut cut = node.operation->cut;
             return only_rearranges(*node.operation) || cut == cuts::pointwise ||
-                   cut == cuts::broadcast;
+                   cut == cuts::broadcast || cut == cuts::concatenate;
         };
         std::vector<bool> is_from_softmax(becomes.size()), leads_to_softmax(becomes.size());
         for (int i : nodes) {

@@ -8,14 +8,13 @@ import mlx.core as mx
 
 from pyarray._holders.roots import Roots
 from pyarray._inspection.holder_search import SearchCache
-from pyarray._inspection.lives import LiveRow, caches_in_models, part_of
+from pyarray._inspection.lives import LiveRow, caches_in_models, is_in_one_model, part_of
 from pyarray._inspection.rows import LiveSample
 from pyarray._inspection.sampler import Ended, Sampler
 from pyarray._inspection.stacks import Stacks
 from pyarray._model import loader
 from pyarray._model.interface import Graph, Model
 from pyarray._probe import probe
-from pyarray._records.advice import WORTHWHILE
 from pyarray._records.peak import (
     MOST_ROWS,
     HeldAtPeak,
@@ -32,6 +31,9 @@ from .advice import Option
 from .evaluation import CallKind, Evaluation
 from .moment import Buffer
 from .roles import Held, Part, Roles, arrays_of, groups
+
+# An earlier peak of this share of a later one is near it.
+_NEAR = 0.9
 
 
 class Explanation(NamedTuple):
@@ -71,6 +73,10 @@ class Explanation(NamedTuple):
         results = [part for part in self.results if part.role is not Role.DATA]
         done_with, needed = self._by_use(0 if was_refused else self.dropping_from)
         needed += self.replaced
+        # A program that evaluates layer by layer needs the earlier layers again at any next step.
+        in_turn = {part.row.key for part in needed + results if _is_in_layers(part)}
+        needed += [part for part in done_with if part.row.key in in_turn]
+        done_with = [part for part in done_with if part.row.key not in in_turn]
         options = [
             *advice.on_unused(done_with, needed),
             advice.on_conversion(min(converted, self.newly_loaded) - self.largest_converted),
@@ -98,6 +104,10 @@ class Explanation(NamedTuple):
 
 NOTHING = Explanation(0, [], 0, [], [], [], [], [], 0, 0, 0, [], PeakShares([], []))
 """What is known before any peak has been explained."""
+
+
+def _is_in_layers(part: Part) -> bool:
+    return part.role is Role.CACHE or (part.role is Role.WEIGHTS and is_in_one_model(part.row))
 
 
 def _rows(parts: list[Part], beside: list[Part] | None = None) -> list[HeldAtPeak]:
@@ -194,7 +204,7 @@ class Explainer:
             notes.append(f"The temporaries are left out. {loader.problem()}")
         if not evaluation:
             held = [each._replace(live=self._with_new_as_used(each.live)) for each in held]
-        self._climb = [each for each in self._climb if each[0] > (1 - WORTHWHILE) * peak]
+        self._climb = [each for each in self._climb if each[0] > _NEAR * peak]
         dropping_from = max(1, self._climb[0][1]) if self._climb else since
         self._climb.append((peak, self._previous.ticks))
         return Explanation(

@@ -69,6 +69,7 @@ def test_two_such_variables_and_one_of_a_caller(inputs):
     assert mx.get_peak_memory() <= budget.bytes
 
 
+@pytest.mark.once
 def test_a_loop_keeps_within_the_advised_budget_and_has_no_finding(inputs):
     def perplexity():
         losses = []
@@ -260,18 +261,20 @@ def test_the_bytecode_says_whether_a_variable_is_read_again(body, expected):
     assert answers == [expected] or "x" in space["f"].__code__.co_cellvars
 
 
+@pytest.mark.once
 def test_the_advised_budget_allows_for_a_last_batch_that_is_made_whole(inputs):
     def program():
         for rows in (1024, 64):
             scores = inputs[0][:rows] @ inputs[1]
             mx.eval(scores.max(1))
-        ready(mx.sort(mx.arange(MIB // 8)))
+        ready(mx.arange(MIB // 8))
 
     peak = peak_of(program)
     with pa.budget(peak.chunk_bytes, chunk=True):
         assert peak_of(program).bytes <= peak.chunk_bytes < peak.bytes / 2
 
 
+@pytest.mark.once
 def test_no_budget_is_advised_from_a_few_of_many_sizes(inputs):
     def program():
         for rows in range(1024, 512, -64):

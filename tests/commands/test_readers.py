@@ -1,6 +1,7 @@
 """Any input to a reader gives a result or one of our errors."""
 
 import json
+import os
 import tracemalloc
 from contextlib import suppress
 
@@ -8,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.memory import MIB
-from support.processes import ROOT
+from support.processes import ROOT, pyarray
 
 import pyarray as pa
 from pyarray._base.text import parse_bytes
@@ -104,3 +105,10 @@ def test_a_pathological_file_takes_little_more_memory_than_its_size(file, start,
         assert tracemalloc.get_traced_memory()[1] < 4 * MIB
     finally:
         tracemalloc.stop()
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(tmp_path):
+    text = (ROOT / "tests/samples/recording-2-roles.jsonl").read_text()
+    (path := tmp_path / "run.jsonl").write_text(text.replace("teacher", r"Zo\u00eb"))
+    result = pyarray("show", path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert result.returncode == 0 and r"Zo\xeb" in result.stdout

@@ -446,6 +446,13 @@ def weights_that_are_still_being_copied_in():
 
 
 @never("drop")
+def a_model_that_is_evaluated_layer_by_layer():
+    model, x = in_turn(linear_layers(8)), mx.ones((1, 256))
+    for layer in model.layers:
+        x = ready(layer(mx.tile(x, (2, 1))))
+
+
+@never("drop")
 def arrays_that_are_being_saved():
     parts = {"old": stored(2048, mx.float32), "new": mx.arange(MIB)}
     mx.save_safetensors(CHECKPOINT.replace("weights", "saved"), parts)

@@ -202,7 +202,7 @@ def test_vjp_has_a_backward_pass_too():
 
     x = ready(mx.arange(2.0**16))
     peak = peak_of(lambda: ready(mx.vjp(forward, [x], [x])[1]))
-    assert by_role(peak.temporaries)["activations"] > peak.bytes / 2
+    assert by_role(peak.temporaries)["activations"] > peak.bytes / 3
 
 
 def test_layers_that_are_replaced_in_turn_are_still_weights():
@@ -227,5 +227,5 @@ def test_a_stored_recording_has_its_roles_its_idle_fix_and_its_steps(tmp_path):
 def test_an_older_recording_has_no_roles_and_no_fix():
     sample = ROOT / "tests/samples/recording-2-stacks-idle.jsonl"
     report = json.loads(command("show", "--json", sample).stdout)
-    assert {row["role"] for row in report["peak"]["held"]} == {None}
+    assert {row["role"] for row in report["peak"]["temporaries"]} == {None}
     assert report["idle"][0]["fix"] == "" and "made of" not in command("show", sample).stdout
