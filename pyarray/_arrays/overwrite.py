@@ -46,6 +46,12 @@ def overwrite(
     return {i: RANDOM_STATE if arrays[i] is key else _reason(refusals[i]) for i in refusals}
 
 
+def any_may_be_viewed(arrays: list[mx.array]) -> bool:
+    """Whether a view or C code may point into one of the arrays. This runs nothing of MLX's."""
+    refusals = probe.overwrite(arrays, values=None, classes=None, spared=None, all_or_none=False)
+    return bool(refusals)
+
+
 def _reason(holder: type | None) -> str:
     if holder is None:
         return UNSEEN

@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from pyarray._arrays import graph, registry
 from pyarray._arrays.live import everything, is_live
-from pyarray._arrays.overwrite import RANDOM_STATE, overwrite
+from pyarray._arrays.overwrite import any_may_be_viewed
 from pyarray._base.text import rounded_up
 from pyarray._base.weak import Table
 from pyarray._cpython import collector
@@ -64,7 +64,7 @@ def _has_steady_inputs(array: mx.array) -> bool:
         if (inputs := graph.inputs_among(everything(), [array])) is None:
             return False
         inputs[:] = [each for each in inputs if graph.buffer_size(each) is not None]
-        return set(overwrite(inputs, None, None).values()) <= {RANDOM_STATE}
+        return not any_may_be_viewed(inputs)
 
     with lock, collector.paused():
         return probe.quietly(check)

@@ -119,7 +119,7 @@ class Roles:
             return Part(row, Role.CACHE, self._can_quantize_cache(shape), shape[axis])
         if not row.is_weights:  # A model can also be a dict of loaded arrays, and some functions.
             is_a_model = any(use and use.is_loaded and use.is_factor for *_, use in members)
-            return Part(row, Role.WEIGHTS if is_a_model else Role.DATA)
+            return Part(row, Role.WEIGHTS if is_a_model or row.kept_weights else Role.DATA)
         if (row.graph_bytes or 0) > row.buffer_bytes:  # Most of it is inputs of pending weights.
             is_shallow = (row.pending_nodes or 0) <= _NODES_OF_A_CONVERSION * row.pending
             return Part(row, Role.LOADING if is_shallow else Role.DATA)

@@ -23,7 +23,7 @@ _WENT_ON_SHARE, _WENT_ON_ROUNDS = 1 / 3, 8
 _FIXES = {
     Via.FRAME: "finish or close the generator or task that runs {function}(), which is suspended",
     Via.EXCEPTION: "keep the error's text, not the exception: its traceback holds every variable",
-    Via.THREAD: "have that thread `del` its variable, or return from the function that has it",
+    Via.THREAD: "have that thread let go of it, with `del` or by leaving the function",
     Via.VIEW: "drop the NumPy view, or keep a copy of what you need",
     Via.HISTORY: "run `%release`, or `%reset -f out`",
     Via.CYCLE: "call gc.collect(): only a reference cycle holds it",

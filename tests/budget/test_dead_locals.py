@@ -282,3 +282,12 @@ def test_no_budget_is_advised_from_a_few_of_many_sizes(inputs):
             mx.eval(scores.max(1))
 
     assert peak_of(program).chunk_bytes is None
+
+
+def test_offloaded_weights_can_be_its_inputs(inputs, tmp_path):
+    mx.save_safetensors(path := str(tmp_path / "head.safetensors"), {"w": inputs[1]})
+    expected = bits(inputs[0] @ inputs[1])
+    with chunking(offload=True) as budget:
+        scores = inputs[0] @ mx.load(path)["w"]
+        mx.eval(scores.max(1))
+    assert mx.get_peak_memory() <= budget.bytes and bits(as_a_debugger("scores")) == expected

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import gc
+import threading
 import types
 
 import mlx.core as mx
@@ -107,7 +108,8 @@ def test_a_model_in_an_old_cycle_needs_the_collector():
         del engine
         gc.collect() if collect else mx.clear_cache()
 
-    assert idle_in(main, False)[0][0].holder == "<cycle> -> SimpleNamespace.model"
+    (held,), _ = idle_in(main, False)
+    assert held.holder == "<cycle> -> SimpleNamespace.model" and "gc.collect()" in held.fix
     assert idle_in(main, True)[0] == []
 
 
@@ -234,6 +236,27 @@ def test_an_idle_row_has_a_fix_that_gives_the_memory_back(words, case, tmp_path)
     assert not any(other in held.fix for other in FIXES if other != words)
     assert "half precision" not in str(report)
     assert idle_in(main, True)[0] == [] and left == [about(2 * MIB), about(0)]
+
+
+def test_a_thread_that_waits_with_a_model_is_told_to_let_go():
+    def work(fixed):
+        serve(model := load())
+        if fixed:
+            del model
+        served.set()
+        finished.wait()
+
+    def main(fixed):
+        served.clear(), finished.clear()
+        (thread := threading.Thread(target=work, args=[fixed])).start()
+        served.wait()
+        unload()
+        finished.set()
+        thread.join()
+
+    served, finished = threading.Event(), threading.Event()
+    (held,), _ = idle_in(main, False)
+    assert "have that thread let go" in held.fix and idle_in(main, True)[0] == []
 
 
 def test_a_long_peak_takes_no_line_from_the_idle_rows(monkeypatch):

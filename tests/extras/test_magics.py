@@ -389,3 +389,11 @@ def test_a_new_budget_replaces_the_old_one_unless_it_is_wrong(run, capsys):
     assert "The budget is 1.0 MiB --strict" in capsys.readouterr().out
     run(f"%budget 1 GiB --chunk --soft\n{STEP}\n%budget off\n%budget off")
     assert "No budget" in capsys.readouterr().out and not probe.is_armed()
+
+
+def test_an_idle_model_in_the_history_is_told_to_release_it(run):
+    run("import gc, mlx.nn as nn; recorder = pa.record().__enter__()")
+    run("mx.eval(model := nn.Linear(512, 1024)); model")
+    run("None"), run("del model; gc.collect();")
+    (held,) = run("recorder.__exit__(); recorder.report.idle")
+    assert "`%release`" in held.fix and run("%release").released_bytes == about(2 * MIB)
