@@ -108,7 +108,7 @@ def test_a_pathological_file_takes_little_more_memory_than_its_size(file, start,
 
 
 def test_a_name_that_the_terminal_cannot_encode_is_escaped(tmp_path):
-    text = (ROOT / "tests/samples/recording-2-roles.jsonl").read_text()
+    text = (ROOT / "tests/samples/recording-2-stacks-roles.jsonl").read_text()
     (path := tmp_path / "run.jsonl").write_text(text.replace("teacher", r"Zo\u00eb"))
     result = pyarray("show", path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert result.returncode == 0 and r"Zo\xeb" in result.stdout

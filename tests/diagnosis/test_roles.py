@@ -216,7 +216,7 @@ def test_layers_that_are_replaced_in_turn_are_still_weights():
 
 
 def test_a_stored_recording_has_its_roles_its_idle_fix_and_its_steps(tmp_path):
-    sample = ROOT / "tests/samples/recording-2-roles.jsonl"
+    sample = ROOT / "tests/samples/recording-2-stacks-roles.jsonl"
     report = json.loads(command("show", "--json", sample).stdout)
     assert {row["role"] for row in report["peak"]["held"]} >= {"weights", "optimizer"}
     assert report["idle"][0]["fix"].startswith("drop this reference")
