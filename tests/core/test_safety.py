@@ -205,6 +205,8 @@ def test_finished_threads_leave_nothing_behind():
         for _ in range(threads):
             on_thread(lambda: pa.track(mx.array(1)))
         gc.collect()
+        # Python's cache of attributes keeps a few hundred of the names that C code has looked up.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         return sys.getallocatedblocks()
 
     before = blocks_after(20)
