@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from pyarray._base.errors import FreedArrayError
-from pyarray._base.paths import root
+from pyarray._base.paths import root, spelled
 from pyarray._base.privacy import unless_redacted
 from pyarray._base.text import format_shape
 from pyarray._holders.namer import holder_of
@@ -49,7 +49,7 @@ def error(array: mx.array, lead: str = "") -> FreedArrayError:
         (root(name or type_name(obj)), obj) for obj, name in registry.tracked_holders.items()
     ]
     holder = holder_of(array, tracked)
-    held = f" It is held by {holder}." if holder else ""
+    held = f" It is held by {spelled(holder)}." if holder else ""
     return FreedArrayError(f"{lead}{fate(array)}.{held}\n{causes.get(id(array), _UNKNOWN).remedy}")
 
 

@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from pyarray._arrays.live import everything
 from pyarray._base.display import as_text
+from pyarray._base.paths import spelled, without_keys
 from pyarray._base.text import format_bytes
 from pyarray._cpython.locking import lock
 from pyarray._holders.namer import holder_of
@@ -58,9 +59,11 @@ def _on_variables(model: Model, evaluation: Evaluation, graph: Graph, least: flo
         roles = model.roles(graph, arrays)
         whole = [array for array, role in zip(arrays, roles, strict=True) if role == "result"]
         whole.sort(key=lambda array: -array.nbytes)
-        names = [f"`{name}`" for array in whole[:_MOST_NAMES] if (name := holder_of(array, []))]
+        paths = [holder_of(array, []) for array in whole[:_MOST_NAMES]]
     if not whole:
         return ""
+    # A recording stores this sentence as text, where `redact` could not find a key.
+    names = dict.fromkeys(f"`{spelled(without_keys(path))}`" for path in paths if path)
     which = " and ".join(names) or "any large one"
     return (
         f" An array that a variable refers to is made whole: `del` {which} before you evaluate, "

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from pyarray._base.notebook import shell
-from pyarray._base.paths import Path, StepKind, Via, brief, spelled
+from pyarray._base.paths import Path, StepKind, Via, brief
 from pyarray._probe.probe import held_by
 
 from . import roots
@@ -108,7 +108,7 @@ def paths_to(ids: set[int], cls: type = object) -> dict[int, Path]:
     return {id(obj): brief(namer.paths.to(obj)) for obj in found}
 
 
-def holder_of(target: object, first: Roots) -> str | None:
+def holder_of(target: object, first: Roots) -> Path | None:
     """Return the target's holder as an error names it.
 
     A container says more than a variable does, but a closure or a frame says less.
@@ -122,5 +122,5 @@ def holder_of(target: object, first: Roots) -> str | None:
         variable = next((name for name, obj in group if obj is target), None)
         is_hidden = not path or any(step.kind in _INDIRECT for step in path[1:])
         if best := (variable or path) if is_hidden else path:
-            return spelled(brief(best))
+            return brief(best)
     return None

@@ -213,7 +213,7 @@ REFUSED += [under(lambda x: np.array(x, copy=False)), under(memoryview), under(d
 @pytest.mark.parametrize("case", REFUSED)
 def test_any_other_case_is_refused_by_the_variables_name(case, inputs):
     LARGE[:] = [ready(mx.contiguous(mx.ones((1024, 1024))))]
-    with pytest.raises(pa.MemoryBudgetError, match=r"`del` `(scores|others\[0\])`"), chunking():
+    with pytest.raises(pa.MemoryBudgetError, match=r"`del` `(scores|others\[\*\])`"), chunking():
         case(*inputs)
     LARGE.clear()
 
@@ -291,3 +291,12 @@ def test_offloaded_weights_can_be_its_inputs(inputs, tmp_path):
         scores = inputs[0] @ mx.load(path)["w"]
         mx.eval(scores.max(1))
     assert mx.get_peak_memory() <= budget.bytes and bits(as_a_debugger("scores")) == expected
+
+
+@pytest.mark.once
+def test_a_refusal_puts_no_key_into_a_redacted_recording(inputs, tmp_path):
+    by_user = {"a secret": inputs[0] @ inputs[1]}
+    recording = pa.record(path := tmp_path / "run.jsonl", redact=True)
+    with recording, pytest.raises(pa.MemoryBudgetError, match="`del` `by_user"), chunking():
+        mx.eval(by_user["a secret"].max(1))
+    assert "by_user" in recording.report.refusal.advice and "secret" not in path.read_text()
