@@ -156,6 +156,7 @@ def test_a_node_that_python_holds_is_made_whole_and_a_refusal_says_so():
     result, matrix = build()
     with pytest.raises(pa.MemoryBudgetError, match="`del` `matrix` before"), chunking(MIB):
         mx.eval(result)
+    assert is_pending(matrix)  # Unless it is read again, the budget would leave it out.
     del matrix
     with chunking(MIB):
         assert bits(result) == expected[:1]
