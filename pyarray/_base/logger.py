@@ -1,6 +1,7 @@
 """The one way that events reach structlog."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 from . import ranks
@@ -48,6 +49,12 @@ def emit(level: str, event: str, /, **record: Any) -> None:
         if "'name' in LogRecord" not in str(error) or "name" not in fields:
             raise
         log(event, pyarray_name=fields.pop("name"), **fields)
+
+
+def emit_warning(event: str, /, **record: Any) -> None:
+    """Log a warning. If the program's logging fails, the program still goes on."""
+    with suppress(Exception):
+        emit("warning", event, **record)
 
 
 def _shown(key: str, value: Any) -> object:

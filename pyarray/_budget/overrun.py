@@ -5,7 +5,7 @@ from functools import partial
 
 from pyarray._base.display import Note, as_text
 from pyarray._base.errors import PyArrayError
-from pyarray._base.logger import emit, is_configured
+from pyarray._base.logger import emit, emit_warning, is_configured
 from pyarray._base.text import format_bytes
 from pyarray._diagnosis.snapshot import Snapshot
 from pyarray._holders import in_flight
@@ -45,6 +45,5 @@ def over_budget(problem: str, budget: int, advice: str, *, log: bool = True) -> 
 
 
 def warn(event: str, **facts: object) -> None:
-    """Log a warning. If the program's logging fails, its evaluation still goes on."""
-    with suppress(Exception):
-        probe.quietly(partial(emit, "warning", event, **facts))
+    """Log a warning, with what the program's logging does kept out of any budget."""
+    probe.quietly(partial(emit_warning, event, **facts))

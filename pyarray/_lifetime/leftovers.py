@@ -64,5 +64,6 @@ def leftovers(kept: list[object]) -> Leftovers | None:
         known = probe.arrays_under([*pins.roots(), *kept])
         known += [array for array in probe.recorded() if isinstance(array, Array) and array.valid]
         left = active - mx.get_array_buffer_size([array for array in known if buffer_size(array)])
-        ids = frozenset(map(id, probe.arrays_under(kept)))
-    return Leftovers(left, ids) if left >= ONLY_SCALARS else None
+        if left < ONLY_SCALARS:
+            return None
+        return Leftovers(left, frozenset(map(id, probe.arrays_under(kept))))

@@ -6,7 +6,6 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from types import FrameType
 from typing import Any, Self, TypeVar, overload
 
@@ -17,7 +16,7 @@ from pyarray._arrays.graph import buffer_size
 from pyarray._base import events
 from pyarray._base.errors import BadTypeError, BadValueError
 from pyarray._base.interrupt_safe import InterruptSafeContext
-from pyarray._base.logger import emit
+from pyarray._base.logger import emit_warning
 from pyarray._base.sources import cite, is_ours
 from pyarray._cpython.frames import call_site, stack
 from pyarray._holders.code import code_of
@@ -123,8 +122,10 @@ class Scope(InterruptSafeContext):
 
     def _warn_of_plain_arrays(self) -> None:
         """Say, once for the scope's line, that it needs `include_untracked` to be of any use."""
+        if not self._line or self._line in _warned:
+            return
         skipped = sum(each.nbytes for each in self.result.skipped if each.reason == _PLAIN)
-        if not self._line or self._line in _warned or skipped < _WORTH_A_WARNING:
+        if skipped < _WORTH_A_WARNING:
             return
         loose = probe.not_under(self._untracked(), [*pins.roots(), *self._kept()])
         # A pending array has no buffer, and a broadcast has one that is smaller than it.
@@ -137,8 +138,7 @@ class Scope(InterruptSafeContext):
             "To free those too, pin what must survive, such as a model, an optimizer or a cache, "
             "and pass include_untracked=True"
         )
-        with suppress(Exception):  # If the program's logging fails, the scope still ends well.
-            emit("warning", "pyarray.untracked", site=cite(*self._line), bytes=left, fix=fix)
+        emit_warning("pyarray.untracked", site=cite(*self._line), bytes=left, fix=fix)
 
 
 def scope(name: str | None = None, *, include_untracked: bool = False) -> Scope:

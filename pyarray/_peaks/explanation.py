@@ -74,7 +74,7 @@ class Explanation(NamedTuple):
         done_with, needed = self._by_use(0 if was_refused else self.dropping_from)
         needed += self.replaced
         # A program that evaluates layer by layer needs the earlier layers again at any next step.
-        in_turn = {part.row.key for part in needed + results if _is_in_layers(part)}
+        in_turn = {part.row.key for part in needed + results if _is_needed_at_each_step(part)}
         needed += [part for part in done_with if part.row.key in in_turn]
         done_with = [part for part in done_with if part.row.key not in in_turn]
         options = [
@@ -106,7 +106,7 @@ NOTHING = Explanation(0, [], 0, [], [], [], [], [], 0, 0, 0, [], PeakShares([], 
 """What is known before any peak has been explained."""
 
 
-def _is_in_layers(part: Part) -> bool:
+def _is_needed_at_each_step(part: Part) -> bool:
     return part.role is Role.CACHE or (part.role is Role.WEIGHTS and is_in_one_model(part.row))
 
 
